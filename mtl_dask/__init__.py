@@ -1,0 +1,1 @@
+"""Exact multi-task linear models for data larger than memory."""

@@ -1,0 +1,1 @@
+"""Sources of row blocks, and `scan`, the one map-reduce over them."""

@@ -1,0 +1,51 @@
+"""Where work runs: on the current `distributed` client if there is one, else on threads."""
+
+import sys
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import dask.base
+import dask.threaded
+from dask.callbacks import Callback
+
+from mtl_dask.progress import Advance
+from mtl_dask.threads import thread_count
+
+
+def current_client() -> Any:
+    """The client that Dask itself would compute on, or None."""
+    if "distributed" not in sys.modules:
+        return None
+    return getattr(dask.base.get_scheduler(), "__self__", None)
+
+
+def parallelism(client: Any) -> int:
+    """The number of tasks that run at once."""
+    return max(1, sum(client.nthreads().values())) if client else thread_count()
+
+
+def compute(
+    graph: Mapping[Hashable, Any],
+    outputs: Sequence[Hashable],
+    client: Any,
+    milestones: Mapping[Hashable, int],
+    advance: Advance,
+) -> list[Any]:
+    """Compute the outputs, advancing by each milestone's steps as that task finishes."""
+    if client is None:
+        callback = Callback(posttask=lambda key, *_: advance(milestones.get(key, 0)))
+        return list(dask.threaded.get(graph, list(outputs), callbacks=[callback._callback]))
+
+    from distributed import as_completed
+
+    futures = client.get(graph, [*outputs, *milestones], sync=False)
+    results, watched = futures[: len(outputs)], as_completed(futures[len(outputs) :])
+    del futures
+    for future in watched:
+        if future.status != "finished":
+            future.result()
+        advance(milestones[future.key])
+        # A held future would keep its result in the worker's memory.
+        if future.key not in outputs:
+            future.release()
+    return list(client.gather(results))

@@ -1,0 +1,156 @@
+"""Row blocks from Arrow tables, the form that every frame and table file passes through."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mtl_dask.block import Block, Column
+from mtl_dask.compiled import frozen, kernel
+from mtl_dask.errors import DataError
+from mtl_dask.schema import Roles, Schema
+
+
+def is_number(kind: pa.DataType) -> bool:
+    tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
+    return pa.types.is_null(kind) or any(test(kind) for test in tests)
+
+
+def is_date(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_timestamp(kind) or pa.types.is_date(kind))
+
+
+def is_category(kind: pa.DataType) -> bool:
+    return pa.types.is_dictionary(kind) or kind in (
+        pa.string(),
+        pa.large_string(),
+        pa.string_view(),
+    )
+
+
+def require_columns(wanted: Iterable[str], present: Sequence[str], origin: str = "") -> None:
+    counts = Counter(present)
+    for name in wanted:
+        if counts[name] > 1:
+            raise DataError(f"{origin or 'the data'} has {counts[name]} columns called {name!r}")
+        if counts[name] == 0:
+            close = get_close_matches(name, present, n=1)
+            shown = ", ".join(present[:8]) + (", …" if len(present) > 8 else "")
+            hint = f"did you mean {close[0]!r}?" if close else f"it has {shown}"
+            raise DataError(f"{origin or 'the data'} has no column {name!r}: {hint}")
+
+
+def table_schema(fields: pa.Schema, roles: Roles, origin: str = "") -> Schema:
+    """Sort a table's feature columns into numbers, categories and dates by their types."""
+    single = [name for name in (roles.task, roles.weight, roles.offset) if name is not None]
+    taken = {*single, *roles.target}
+    features = roles.features
+    if features is None:
+        others = taken | (set(roles.keep) - set(roles.categorical))
+        features = tuple(name for name in fields.names if name not in others)
+    named = [*single, *roles.target, *roles.keep, *roles.categorical, *features]
+    require_columns(named, fields.names, origin)
+    if roles.task in roles.target:
+        raise DataError(f"column {roles.task!r} cannot be both the task and the target")
+    numeric, categorical, dates = [], [], []
+    for name in dict.fromkeys(features):
+        kind = fields.field(name).type
+        if name in roles.target or name == roles.task:
+            raise DataError(f"column {name!r} cannot be a feature as well as the task or target")
+        if name in roles.categorical or is_category(kind):
+            categorical.append(name)
+        elif is_date(kind):
+            dates.append(name)
+        elif is_number(kind):
+            numeric.append(name)
+        else:
+            raise DataError(f"column {name!r} holds {kind}, not numbers, text or dates")
+    return Schema(
+        numeric=tuple(numeric),
+        categorical=tuple(categorical),
+        dates=tuple(dates),
+        task=roles.task,
+        target=roles.target,
+        weight=roles.weight,
+        offset=roles.offset,
+        keep=roles.keep,
+        tabular=True,
+    )
+
+
+def table_block(table: pa.Table, schema: Schema, origin: str = "", start: int = 0) -> Block:
+    """The schema's columns of a table. Missing numbers become NaN."""
+    require_columns(schema.columns, table.column_names, origin)
+
+    def numbers(name: str | None) -> np.ndarray | None:
+        return None if name is None else _numbers(table, name, origin)
+
+    y = None
+    if len(schema.target) == 1:
+        y = as_column(table[schema.target[0]])
+    elif schema.target:
+        y = _matrix(table, schema.target, origin)
+    others = (*schema.categorical, *schema.dates, *schema.keep)
+    return Block(
+        X=_matrix(table, schema.numeric, origin),
+        y=y,
+        task=None if schema.task is None else as_column(table[schema.task]),
+        weight=numbers(schema.weight),
+        offset=numbers(schema.offset),
+        columns={name: as_column(table[name]) for name in others},
+        origin=origin,
+        positions=range(start, start + table.num_rows),
+    )
+
+
+def as_column(values: pa.ChunkedArray) -> Column:
+    """Values kept exact: text, and integers with gaps, as a Categorical; dates in local time."""
+    kind = values.type
+    if pa.types.is_timestamp(kind) and kind.tz:
+        values = pc.local_timestamp(values)
+    if is_date(kind):
+        return values.cast(pa.timestamp("us"), safe=False).to_numpy()
+    if pa.types.is_decimal(kind):
+        return as_column(values.cast(pa.int64() if kind.scale == 0 else pa.float64()))
+    if pa.types.is_null(kind):
+        return np.full(len(values), np.nan)
+    if pa.types.is_floating(kind) or (is_number(kind) and values.null_count == 0):
+        return values.to_numpy()
+    encoded = values.dictionary_encode().unify_dictionaries().combine_chunks()
+    codes = encoded.indices.cast(pa.int32()).fill_null(-1).to_numpy()
+    levels = encoded.dictionary.to_numpy(zero_copy_only=False)
+    return pd.Categorical.from_codes(codes, pd.Index(levels, levels.dtype), validate=False)
+
+
+def _numbers(table: pa.Table, name: str, origin: str) -> np.ndarray:
+    values = table[name]
+    if not is_number(values.type) and values.null_count < len(values):
+        where = f" of {origin}" if origin else ""
+        raise DataError(f"column {name!r}{where} holds {values.type}, where numbers are needed")
+    if values.type not in (pa.float32(), pa.float64()):
+        values = values.cast(pa.float64(), safe=False)
+    return values.to_numpy()
+
+
+def _matrix(table: pa.Table, names: Sequence[str], origin: str) -> np.ndarray:
+    columns = [_numbers(table, name, origin) for name in names]
+    single = all(column.dtype == np.float32 for column in columns)
+    matrix = np.empty((table.num_rows, len(names)), np.float32 if single else np.float64)
+    # Eight columns at a time, since one at a time would touch every cache line eight times.
+    for first in range(0, len(columns), 8):
+        group = [frozen(column, matrix.dtype) for column in columns[first : first + 8]]
+        _interleave(tuple(group + group[:1] * (8 - len(group))), len(group), first, matrix)
+    return matrix
+
+
+@kernel
+def _interleave(columns: tuple, count: int, first: int, matrix: np.ndarray) -> None:
+    for top in range(0, len(matrix), 256):
+        for j in range(count):
+            column, target = columns[j][top : top + 256], matrix[top : top + 256, first + j]
+            for i in range(len(column)):
+                target[i] = column[i]

@@ -1,0 +1,25 @@
+"""Errors that name their cause in one line, which the command line prints as they are."""
+
+
+class MtlDaskError(Exception):
+    """Something that the user can put right."""
+
+
+class DataError(MtlDaskError, ValueError):
+    """The data cannot be used as it is."""
+
+
+class SettingsError(MtlDaskError, ValueError):
+    """A parameter, flag or pipeline key is wrong."""
+
+
+class LimitError(MtlDaskError, MemoryError):
+    """The work is past a stated limit, or would not fit in memory."""
+
+
+class StorageError(MtlDaskError, OSError):
+    """Something stored is missing, damaged, in the way or of an unknown format."""
+
+
+class NewTaskWarning(UserWarning):
+    """Rows of tasks that were not in the training data got the shared model."""

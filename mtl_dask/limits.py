@@ -1,0 +1,23 @@
+"""Memory is projected before it is taken, so that what cannot fit is refused at once."""
+
+from dask.utils import format_bytes
+
+from mtl_dask.errors import LimitError
+
+
+def memory_limit() -> int:
+    """The bytes that this process may use: a Dask worker's limit, else the machine's."""
+    from distributed import Worker
+    from distributed.system import MEMORY_LIMIT
+
+    limits = [worker.memory_manager.memory_limit for worker in Worker._instances]
+    return int(min([MEMORY_LIMIT, *filter(None, limits)]))
+
+
+def require_memory(needed: float, what: str, remedy: str) -> None:
+    # Anything this small fits, and asking would import distributed.
+    if needed > 2**27 and needed > (limit := memory_limit()):
+        raise LimitError(
+            f"{what} would need {format_bytes(int(needed))} of memory, "
+            f"but {format_bytes(limit)} is available. {remedy}"
+        )

@@ -1,0 +1,137 @@
+"""Moments that grow as blocks of rows arrive, in any order of tasks."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import scipy.sparse as sp
+
+from mtl_dask.block import BLOCK_BYTES, Block, as_numbers
+from mtl_dask.compiled import frozen, frozen_floats, kernel
+from mtl_dask.errors import DataError
+from mtl_dask.labels import LabelCodes
+from mtl_dask.limits import require_memory
+from mtl_dask.moments.cells import Cells
+from mtl_dask.moments.kernel import add_rows, sort_by_cell
+from mtl_dask.moments.labelled import Moments
+
+
+class Accumulator:
+    """Adds up blocks. With `targets`, y holds those columns; without, it holds class labels."""
+
+    def __init__(self, features: Sequence[str], targets: Sequence[str], folds: int = 1) -> None:
+        self._features, self._targets = features, targets
+        self._width = len(features) + len(targets)
+        self._tasks, self._classes = LabelCodes("task"), LabelCodes("class")
+        #: The cell of each (task, fold, class), or -1.
+        self._directory = np.full((0, folds, 0), -1, np.int32)
+        self._count = 0
+        self._cells, self._rows = Cells.zeros(0, self._width), np.zeros(0, np.int64)
+        self._origin: np.ndarray | None = None
+        self._whole_weights = True
+
+    def add(self, block: Block, fold: np.ndarray | None = None) -> None:
+        """Add a block's rows, each in the given fold."""
+        if len(block) == 0:
+            return
+        if sp.issparse(block.X):
+            size = max(1, BLOCK_BYTES // (8 * self._width))
+            for start in range(0, len(block), size):
+                piece = block.take(rows := slice(start, start + size))
+                piece = Block(**vars(piece) | {"X": piece.X.toarray()})
+                self.add(piece, None if fold is None else fold[rows])
+            return
+        X, Y, weight = frozen_floats(block.X), self._target_columns(block), block.checked_weight()
+        cell = self._cell_of_each_row(block, fold)
+        order, bounds = sort_by_cell(cell, self._count)
+        if weight is None:
+            self._rows[: self._count] += np.diff(bounds)
+        else:
+            self._rows[: self._count] += np.bincount(cell[weight > 0], minlength=self._count)
+            self._whole_weights &= bool((weight == np.rint(weight)).all())
+        if self._origin is None:
+            row = 0 if weight is None else weight.argmax()
+            self._origin = np.concatenate([X[row], Y[row]])
+        weight = frozen(np.empty(0) if weight is None else weight, np.float64)
+        if not add_rows(X, Y, weight, order, bounds, self._origin, *vars(self._cells).values()):
+            block.require_finite(X, self._features)
+            block.require_finite(Y, self._targets)
+            raise DataError("the data holds values too large to add up as float64")
+
+    def result(self) -> Moments:
+        """The moments so far, in the order first seen; `Moments.merge` sorts them."""
+        occupied = np.nonzero(self._directory >= 0)
+        order = np.argsort(self._directory[occupied])
+        task, fold, label = (codes[order] for codes in occupied)
+        moments = Moments(
+            tasks=_labels_or_zero(self._tasks),
+            classes=_labels_or_zero(self._classes),
+            task=task,
+            fold=fold,
+            label=label,
+            rows=self._rows[: self._count],
+            cells=self._cells[: self._count],
+            origin=np.zeros(self._width) if self._origin is None else self._origin,
+            n_features=len(self._features),
+            whole_weights=self._whole_weights,
+        )
+        if moments.rows.all():
+            return moments
+        return moments.select(moments.rows > 0).without_unused_labels()
+
+    def _target_columns(self, block: Block) -> np.ndarray:
+        if not self._targets:
+            return frozen(np.empty((len(block), 0)))
+        Y = as_numbers(block.y, "the target").reshape(len(block), -1)
+        return frozen(Y if block.offset is None else Y - block.offset[:, None], np.float64)
+
+    def _cell_of_each_row(self, block: Block, fold: np.ndarray | None) -> np.ndarray:
+        """Number the rows' cells, making room for those not seen before."""
+        if block.task is None:
+            key = np.zeros(len(block), np.intp)
+        else:
+            key = self._tasks.encode(block.task, block)
+        if fold is not None:
+            key = key * self._directory.shape[1] + fold
+        if not self._targets:
+            label = self._classes.encode(block.y, block)
+            key = key * len(self._classes.labels) + label
+        new_tasks = len(_labels_or_zero(self._tasks)) - self._directory.shape[0]
+        new_classes = len(_labels_or_zero(self._classes)) - self._directory.shape[2]
+        if new_tasks or new_classes:
+            padding = ((0, new_tasks), (0, 0), (0, new_classes))
+            self._directory = np.pad(self._directory, padding, constant_values=-1)
+        cell, count = _number_cells(frozen(key, np.intp), self._directory.ravel(), self._count)
+        if count > len(self._cells):
+            self._make_room(count)
+        self._count = count
+        return cell
+
+    def _make_room(self, count: int) -> None:
+        require_memory(
+            2 * Cells.projected_bytes(count, self._width) + 16 * self._width**2,
+            f"The moments of {len(self._features):,} features in {count:,} cells",
+            "Use fewer features, or reduce their dimension first.",
+        )
+        # Pages that are never written cost nothing, so spare room is free.
+        room = count + count // 2 if self._directory.size > 1 else 1
+        cells, rows = Cells.zeros(room, self._width), np.zeros(room, np.int64)
+        old_arrays = [*vars(self._cells).values(), self._rows]
+        for new, old in zip([*vars(cells).values(), rows], old_arrays, strict=True):
+            new[: self._count] = old[: self._count]
+        self._cells, self._rows = cells, rows
+
+
+def _labels_or_zero(codes: LabelCodes) -> np.ndarray:
+    """Rows with no task, or no class, all have label 0."""
+    return codes.labels if len(codes.labels) else np.zeros(1, np.int64)
+
+
+@kernel
+def _number_cells(key: np.ndarray, directory: np.ndarray, count: int) -> tuple[np.ndarray, int]:
+    cell = np.empty(len(key), np.uint32)
+    for row in range(len(key)):
+        if directory[key[row]] < 0:
+            directory[key[row]] = count
+            count += 1
+        cell[row] = directory[key[row]]
+    return cell, count

@@ -1,0 +1,98 @@
+"""The moments of groups of rows, without labels."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Self
+
+import numpy as np
+
+from mtl_dask.compiled import frozen
+from mtl_dask.moments.kernel import add_cells
+
+
+def packed_size(width: int) -> int:
+    return width * (width + 1) // 2
+
+
+@lru_cache(maxsize=4)
+def packed_positions(width: int) -> np.ndarray:
+    """Where each entry of a symmetric matrix lies in its packed lower triangle."""
+    index = np.arange(width)
+    row = np.maximum.outer(index, index)
+    return frozen(row * (row + 1) // 2 + np.minimum.outer(index, index))
+
+
+def pack(matrices: np.ndarray) -> np.ndarray:
+    return matrices[..., np.tri(matrices.shape[-1], dtype=bool)]
+
+
+@dataclass(frozen=True)
+class Cells:
+    """For each cell of rows v with weights c: Σc, the mean, and Σ c (v − mean)(v − mean)ᵀ."""
+
+    weight: np.ndarray
+    mean: np.ndarray
+    #: Packed lower triangles, one per row.
+    scatter: np.ndarray
+
+    @classmethod
+    def zeros(cls, count: int, width: int) -> Self:
+        return cls(np.zeros(count), np.zeros((count, width)), np.zeros((count, packed_size(width))))
+
+    @staticmethod
+    def projected_bytes(count: int, width: int) -> int:
+        return 8 * count * (1 + width + packed_size(width))
+
+    def __len__(self) -> int:
+        return len(self.weight)
+
+    def __getitem__(self, cells: slice | np.ndarray) -> Self:
+        return type(self)(self.weight[cells], self.mean[cells], self.scatter[cells])
+
+    @property
+    def width(self) -> int:
+        return int(self.mean.shape[1])
+
+    def matrices(self, columns: np.ndarray | None = None) -> np.ndarray:
+        """The scatter as full symmetric matrices, over all columns or the given ones."""
+        positions = packed_positions(self.width)
+        if columns is not None:
+            positions = positions[np.ix_(columns, columns)]
+        return self.scatter.take(positions, axis=1)
+
+    def squares(self) -> np.ndarray:
+        """The diagonal of each scatter matrix."""
+        index = np.arange(self.width)
+        return self.scatter[:, index * (index + 3) // 2]
+
+    def add(self, other: "Cells", target: np.ndarray, factor: np.ndarray | None = None) -> None:
+        """Add other's cell i to our cell target[i], in place; a negative target leaves it out."""
+        factor = np.ones(len(other)) if factor is None else factor
+        arrays = (other.weight, other.mean, other.scatter, factor)
+        add_cells(*map(frozen, arrays), frozen(target, np.int64), *vars(self).values())
+
+    def grouped(self, target: np.ndarray, count: int, factor: np.ndarray | None = None) -> "Cells":
+        """The `count` cells that result from adding cell i to target[i]."""
+        groups = Cells.zeros(count, self.width)
+        groups.add(self, target, factor)
+        return groups
+
+    def pooled(self) -> "Cells":
+        """All rows as one cell."""
+        return self.grouped(np.zeros(len(self), np.int64), 1)
+
+    def select(self, columns: np.ndarray) -> Self:
+        """The moments of some of the columns, in the given order."""
+        positions = pack(packed_positions(self.width)[np.ix_(columns, columns)])
+        return type(self)(self.weight, self.mean[:, columns], self.scatter.take(positions, axis=1))
+
+    def transformed(self, matrix: np.ndarray) -> Self:
+        """The moments of the rows v @ matrix."""
+        scatter = pack(matrix.T @ self.matrices() @ matrix)
+        return type(self)(self.weight, self.mean @ matrix, scatter)
+
+    def with_constants(self, values: np.ndarray) -> Self:
+        """Append columns that are constant within each cell."""
+        mean = np.hstack([self.mean, values])
+        extra = packed_size(mean.shape[1]) - self.scatter.shape[1]
+        return type(self)(self.weight, mean, np.pad(self.scatter, ((0, 0), (0, extra))))

@@ -1,0 +1,134 @@
+"""Moments by task, fold and class, and the ways to merge, select and reweight them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from mtl_dask import labels
+from mtl_dask.moments.cells import Cells
+
+
+@dataclass(frozen=True)
+class Moments:
+    """The moments of [features, targets] for each occupied (task, fold, class) cell.
+
+    A regression has one class. A classification has no target columns until `one_vs_rest`.
+    After `merge`, which ends every scan, labels and cells are sorted.
+    """
+
+    tasks: np.ndarray
+    classes: np.ndarray
+    #: For each cell: its codes in `tasks`, its fold, its code in `classes`, its row count.
+    task: np.ndarray
+    fold: np.ndarray
+    label: np.ndarray
+    rows: np.ndarray
+    cells: Cells
+    #: Means are relative to this row of the data, so that a large offset costs them no digits.
+    origin: np.ndarray
+    n_features: int
+    #: Whether every sample weight was a whole number.
+    whole_weights: bool = True
+
+    @classmethod
+    def merge(cls, parts: Sequence[Self]) -> Self:
+        """The moments of all the parts' rows together."""
+        parts = [part for part in parts if len(part.cells)] or parts[:1]
+        first = parts[0]
+        tasks, task_codes = labels.union([part.tasks for part in parts], "task")
+        classes, class_codes = labels.union([part.classes for part in parts], "class")
+        keys, target = _distinct_keys(
+            np.concatenate([c[part.task] for c, part in zip(task_codes, parts, strict=True)]),
+            np.concatenate([part.fold for part in parts]),
+            np.concatenate([c[part.label] for c, part in zip(class_codes, parts, strict=True)]),
+        )
+        cells, start = Cells.zeros(len(keys[0]), first.cells.width), 0
+        for part in parts:
+            moved = replace(part.cells, mean=part.cells.mean + (part.origin - first.origin))
+            cells.add(moved, target[start : start + len(moved)])
+            start += len(moved)
+        rows = _sum_rows(target, np.concatenate([part.rows for part in parts]))
+        whole = all(part.whole_weights for part in parts)
+        return cls(tasks, classes, *keys, rows, cells, first.origin, first.n_features, whole)
+
+    @property
+    def n_targets(self) -> int:
+        return self.cells.width - self.n_features
+
+    @property
+    def observations(self) -> float:
+        """How much evidence the rows carry.
+
+        Whole-number weights repeat rows, as everywhere in scikit-learn. Other weights are
+        relative precisions, whose scale must not matter.
+        """
+        return float(self.cells.weight.sum() if self.whole_weights else self.rows.sum())
+
+    def select(self, cells: np.ndarray | slice) -> Self:
+        """Some of the cells. The labels stay, so that codes keep their meaning."""
+        keys = {name: getattr(self, name)[cells] for name in ("task", "fold", "label", "rows")}
+        return replace(self, cells=self.cells[cells], **keys)
+
+    def without_unused_labels(self) -> Self:
+        used_tasks, task = np.unique(self.task, return_inverse=True)
+        used_classes, label = np.unique(self.label, return_inverse=True)
+        tasks, classes = self.tasks[used_tasks], self.classes[used_classes]
+        return replace(self, tasks=tasks, classes=classes, task=task, label=label)
+
+    def reweighted(self, factor: np.ndarray | float) -> Self:
+        """Multiply the weight of every row by its cell's factor."""
+        factor = np.broadcast_to(factor, len(self.cells))
+        weight, scatter = self.cells.weight * factor, self.cells.scatter * factor[:, None]
+        whole = self.whole_weights and bool((factor == np.rint(factor)).all())
+        return replace(self, cells=Cells(weight, self.cells.mean, scatter), whole_weights=whole)
+
+    def balanced(self) -> Self:
+        """Give each class a total weight of one within each task."""
+        group = self.task * len(self.classes) + self.label
+        return self.reweighted(1 / np.bincount(group, self.cells.weight)[group])
+
+    def one_vs_rest(self) -> Self:
+        """Append a ±1 target for each class; with two classes, for the second alone."""
+        targets = 2.0 * np.eye(len(self.classes))[:, 1 if len(self.classes) == 2 else 0 :] - 1
+        origin = np.concatenate([self.origin, np.zeros(targets.shape[1])])
+        return replace(self, cells=self.cells.with_constants(targets[self.label]), origin=origin)
+
+    def collapsed(self, *, folds: bool = True, classes: bool = True) -> Self:
+        """Pool each task's cells over folds, classes or both."""
+        none = np.zeros_like(self.task)
+        fold, label = none if folds else self.fold, none if classes else self.label
+        if not (folds and self.fold.any()) and not (classes and self.label.any()):
+            return self
+        (task, fold, label), target = _distinct_keys(self.task, fold, label)
+        cells, rows = self.cells.grouped(target, len(task)), _sum_rows(target, self.rows)
+        return replace(self, task=task, fold=fold, label=label, rows=rows, cells=cells)
+
+    def targets_as_tasks(self) -> Self:
+        """Turn each target column into a task of its own on the same rows."""
+        n, count = self.n_features, self.n_targets
+        views = [self.cells.select(np.r_[:n, n + column]) for column in range(count)]
+        cells = Cells(*map(np.concatenate, zip(*(vars(v).values() for v in views), strict=True)))
+        cells.mean[:, n] += np.repeat(self.origin[n:] - self.origin[n], len(self.cells))
+        keys = {name: np.tile(getattr(self, name), count) for name in ("fold", "label", "rows")}
+        task = np.repeat(np.arange(count), len(self.cells))
+        origin = self.origin[: n + 1]
+        return replace(self, tasks=np.arange(count), task=task, cells=cells, origin=origin, **keys)
+
+    def mean_and_deviation(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each column's mean, relative to `origin`, and its standard deviation over all rows."""
+        weight, total = self.cells.weight, self.cells.weight.sum()
+        mean = weight @ self.cells.mean / total
+        squares = self.cells.squares().sum(axis=0) + weight @ (self.cells.mean - mean) ** 2
+        return mean, np.sqrt(np.maximum(squares, 0) / total)
+
+
+def _distinct_keys(*keys: np.ndarray) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
+    shape = [int(key.max(initial=0)) + 1 for key in keys]
+    flat, target = np.unique(np.ravel_multi_index(keys, shape), return_inverse=True)
+    return np.unravel_index(flat, shape), target
+
+
+def _sum_rows(target: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    return np.bincount(target, rows).astype(np.int64)
