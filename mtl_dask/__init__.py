@@ -1,1 +1,30 @@
 """Exact multi-task linear models for data larger than memory."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mtl_dask.data.dataset import Dataset as Dataset
+    from mtl_dask.estimators.base import load as load
+    from mtl_dask.estimators.proximal import MultiTaskPSVC as MultiTaskPSVC
+    from mtl_dask.estimators.proximal import MultiTaskPSVR as MultiTaskPSVR
+
+# Imported on first use, so that the command line starts at once.
+_MODULES = {
+    "Dataset": "data.dataset",
+    "load": "estimators.base",
+    "MultiTaskPSVC": "estimators.proximal",
+    "MultiTaskPSVR": "estimators.proximal",
+}
+
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -23,8 +23,8 @@ BLOCK_BYTES = 2**25
 @dataclass(frozen=True)
 class Block:
     X: Matrix
-    y: Column | None = None
-    task: Column | None = None
+    y: Column = None
+    task: Column = None
     weight: np.ndarray | None = None
     offset: np.ndarray | None = None
     #: Categorical, date and kept columns, by name.

@@ -121,12 +121,3 @@ class LabelCodes:
             codes[new] = len(self.labels) + np.arange(len(new))
             self._set(concatenate([self.labels, labels[new]], self.role))
         return codes[rows]
-
-
-def labels_to_json(labels: np.ndarray) -> dict[str, object]:
-    values = labels.astype(str) if labels.dtype.kind == "M" else labels
-    return {"dtype": str(labels.dtype), "values": values.tolist()}
-
-
-def labels_from_json(fields: dict) -> np.ndarray:
-    return np.array(fields["values"], dtype=fields["dtype"])

@@ -77,6 +77,11 @@ class Moments:
         tasks, classes = self.tasks[used_tasks], self.classes[used_classes]
         return replace(self, tasks=tasks, classes=classes, task=task, label=label)
 
+    def with_classes(self, classes: np.ndarray) -> Self:
+        """Know of these classes too, though no row has them yet."""
+        every, (codes, _) = labels.union([self.classes, classes], "class")
+        return replace(self, classes=every, label=codes[self.label])
+
     def reweighted(self, factor: np.ndarray | float) -> Self:
         """Multiply the weight of every row by its cell's factor."""
         factor = np.broadcast_to(factor, len(self.cells))

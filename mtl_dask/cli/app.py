@@ -1,0 +1,30 @@
+"""The list of commands, and errors as one line."""
+
+import os
+import sys
+import warnings
+
+import typer
+
+from mtl_dask.errors import MtlDaskError
+
+app = typer.Typer(
+    help="Multi-task linear models for data larger than memory.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    try:
+        app(prog_name="mtl-dask")
+    except Exception as error:
+        if os.environ.get("MTL_DASK_TRACEBACK"):
+            raise
+        message = " ".join(str(error).split())
+        if not isinstance(error, MtlDaskError | OSError):
+            message = f"{type(error).__name__}: {message} (set MTL_DASK_TRACEBACK=1 to see where)"
+        print(f"error: {message}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,58 @@
+"""Flags and displays that several commands share."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from time import monotonic
+from typing import Annotated
+
+import typer
+
+from mtl_dask import progress
+
+Task = Annotated[str, typer.Option(metavar="COL", help="The column that names each row's task.")]
+Target = Annotated[str, typer.Option(metavar="COL", help="The column to predict.")]
+Scheduler = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler. Default: this machine.")
+]
+
+
+def names(text: str | None) -> tuple[str, ...] | None:
+    """The names in a comma-separated flag."""
+    return None if text is None else tuple(name.strip() for name in text.split(",") if name.strip())
+
+
+@contextmanager
+def working(scheduler: str | None = None) -> Iterator[None]:
+    """Show progress, and compute on the scheduler's cluster if there is one."""
+    from mtl_dask.cluster.connection import connected
+
+    with progress.listening(_bar), connected(scheduler) if scheduler else nullcontext():
+        yield
+
+
+@contextmanager
+def _bar(description: str, total: int) -> Iterator[progress.Advance]:
+    """A bar on a terminal, once the work has lasted long enough to need one."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console, start = Console(stderr=True), monotonic()
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bars:
+        bar = bars.add_task(description, total=total, visible=False)
+        yield lambda steps: bars.update(bar, advance=steps, visible=monotonic() > start + 0.5)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(box=None, pad_edge=False)
+    for position, title in enumerate(header):
+        table.add_column(title, justify="right" if position else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(f"{cell:.6g}" if isinstance(cell, float) else str(cell) for cell in row))
+    # Users' labels are text, not markup.
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 1000
+    console.print(table)

@@ -1,0 +1,1 @@
+"""Reaching a Dask cluster, and running on it."""

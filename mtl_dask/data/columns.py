@@ -1,0 +1,117 @@
+"""Give a source's columns other roles, or match them to a model's."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import scipy.sparse as sp
+
+from mtl_dask.block import Block, as_numbers
+from mtl_dask.data.scan import scan
+from mtl_dask.data.source import Source
+from mtl_dask.data.tables import require_columns
+from mtl_dask.errors import DataError
+from mtl_dask.schema import Schema
+
+
+def with_task_column(source: Source, column: int | str) -> Source:
+    """Take the task labels out of the features, by name or by position."""
+    schema = source.schema
+    if column == schema.task:
+        return source
+    if schema.task is not None:
+        raise DataError(f"the data has its tasks already, so task_column={column!r} cannot apply")
+    if isinstance(column, str) and not schema.tabular:
+        raise DataError(f"task_column={column!r} is a name, but X is an array: give its position")
+    name = column_at(schema.features, column)
+    if name not in schema.numeric:
+        others = {kind: _without(getattr(schema, kind), name) for kind in ("categorical", "dates")}
+        return source.map(partial(_task_from_columns, name), replace(schema, task=name, **others))
+    changed = replace(schema, task=name, numeric=_without(schema.numeric, name))
+    return source.map(partial(_task_from_matrix, schema.numeric.index(name)), changed)
+
+
+def column_at(names: tuple[str, ...], column: int | str) -> str:
+    if isinstance(column, str):
+        require_columns([column], names)
+        return column
+    if not -len(names) <= column < len(names):
+        raise DataError(f"task_column={column} is out of range: X has {len(names)} feature(s)")
+    return names[column]
+
+
+def conformed(source: Source, schema: Schema) -> Source:
+    """The source with a model's features in the model's order: by name where both have names."""
+    given = source.schema
+    if schema.task is not None and given.task is None:
+        raise DataError(
+            "the model needs each row's task: pass a Dataset that has tasks, or set task_column"
+        )
+    if schema.offset is not None and given.offset is None:
+        raise DataError(f"the model needs the offset column {schema.offset!r}")
+    if not (schema.tabular and given.tabular):
+        if len(given.features) != len(schema.features) or len(given.numeric) != len(schema.numeric):
+            raise DataError(
+                f"the data has {len(given.numeric)} numeric features, "
+                f"but the model is expecting {len(schema.features)} features as input"
+            )
+        return source
+    require_columns(schema.numeric, given.numeric)
+    require_columns(schema.categorical + schema.dates, given.categorical + given.dates + given.keep)
+    if given.numeric == schema.numeric:
+        return source
+    order = [given.numeric.index(name) for name in schema.numeric]
+    return source.map(partial(_select_features, order), replace(given, numeric=schema.numeric))
+
+
+def signed_columns(source: Source) -> tuple[Source, np.ndarray]:
+    """Recode a 2-D y of two classes as ±1. Returns the classes too."""
+    seen = scan(replace(source, parts=source.parts[:1]), _first_labels, np.concatenate)
+    classes = np.array([False, True] if seen.dtype == bool else [-1 if -1 in seen else 0, 1])
+    return source.map(partial(_signed, classes)), classes
+
+
+def columns_as_tasks(source: Source) -> Source:
+    """Repeat each block for each column of y, as a task of its own. X is not copied."""
+    parts = [replace(part, rows=None) for part in source.parts]
+    schema = replace(source.schema, task="task", target=("y",))
+    return replace(source.flat_map(_one_block_per_column, schema), parts=parts)
+
+
+def _without(names: tuple[str, ...], name: str) -> tuple[str, ...]:
+    return tuple(other for other in names if other != name)
+
+
+def _task_from_columns(name: str, block: Block) -> Block:
+    return replace(block, task=block.columns[name])
+
+
+def _task_from_matrix(position: int, block: Block) -> Block:
+    if sp.issparse(block.X):
+        task = block.X[:, [position]].toarray()[:, 0]
+        X = block.X[:, np.delete(np.arange(block.X.shape[1]), position)]
+    else:
+        task, X = block.X[:, position], np.delete(block.X, position, axis=1)
+    return replace(block, X=X, task=task)
+
+
+def _select_features(order: list[int], block: Block) -> Block:
+    return replace(block, X=block.X[:, order])
+
+
+def _first_labels(blocks: Iterator[Block]) -> np.ndarray:
+    return next((np.unique(block.y) for block in blocks), np.empty(0))
+
+
+def _signed(classes: np.ndarray, block: Block) -> Block:
+    y = as_numbers(block.y, "a 2-D y")
+    positive = y == 1
+    problem = f"a 2-D y holds one task per column, labelled {classes[0]} or {classes[1]}; not so"
+    block.require((positive | (y == classes[0])).all(axis=1), problem)
+    return replace(block, y=np.where(positive, 1.0, -1.0))
+
+
+def _one_block_per_column(block: Block) -> Iterator[Block]:
+    for column in range(block.y.shape[1]):
+        yield replace(block, y=block.y[:, column], task=np.full(len(block), column))

@@ -1,0 +1,225 @@
+"""What all estimators share: reading input, predicting, saving and loading."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from numbers import Integral
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils._param_validation import StrOptions
+from sklearn.utils.validation import check_is_fitted
+
+import mtl_dask
+from mtl_dask.block import Block
+from mtl_dask.data.arrays import as_array
+from mtl_dask.data.columns import conformed
+from mtl_dask.data.encoding import fit_encoder
+from mtl_dask.data.frames import column_names, frame_source, is_frame
+from mtl_dask.data.lazy import map_rows
+from mtl_dask.data.scan import scan
+from mtl_dask.data.source import Source
+from mtl_dask.errors import DataError, NewTaskWarning
+from mtl_dask.estimators.inputs import as_source, require_trainable
+from mtl_dask.features import Encoder
+from mtl_dask.model import Coefficients, Model, read_model, write_model
+from mtl_dask.storage import Folder, Location
+
+Output = Callable[[Model, np.ndarray], np.ndarray]
+
+INPUT_DETAILS = ("n_features_in", "feature_names_in")
+
+
+class MultiTaskEstimator(BaseEstimator):
+    """A subclass gives `_fit`. All that it learns lives in `model_`, which is what is saved."""
+
+    task_column: int | str | None
+    features: dict[str, Any] | None
+    model_: Model
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        "task_column": [None, str, Integral],
+        "standardize": ["boolean"],
+        "features": [None, dict],
+        "unknown_task": [StrOptions({"shared", "error"})],
+    }
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Fit on a `Dataset`, or on an array or frame with y. The columns of a 2-D y are tasks."""
+        source, encoder, columns = self._training_input(X, y, sample_weight)
+        self.model_ = self._fit(source, encoder)
+        self.model_.details.update(columns)
+        return self
+
+    def predict(self, X: Any) -> Any:
+        """Predictions in row order: NumPy for rows in memory, else a lazy Dask array."""
+        return self._apply(X, Model.prediction)
+
+    def save(self, location: Location, storage_options: Mapping[str, Any] | None = None) -> None:
+        """Write the model to a folder or URL, replacing any model that is there."""
+        check_is_fitted(self)
+        write_model(self.model_, Folder.at(location, storage_options))
+
+    @property
+    def tasks_(self) -> np.ndarray:
+        """The sorted task labels."""
+        return self.model_.tasks
+
+    @property
+    def coef_(self) -> np.ndarray:
+        """(tasks, features) in original units, behind a class axis for more than two classes."""
+        return class_axis_first(self.model_.coefficients.slopes[:-1])
+
+    @property
+    def intercept_(self) -> np.ndarray:
+        return class_axis_first(self.model_.coefficients.intercepts[:-1])
+
+    @property
+    def shared_coef_(self) -> np.ndarray:
+        """The slopes that a new task gets."""
+        return class_axis_first(self.model_.coefficients.slopes[-1:])[..., 0, :]
+
+    @property
+    def shared_intercept_(self) -> np.ndarray:
+        return class_axis_first(self.model_.coefficients.intercepts[-1:])[..., 0]
+
+    @property
+    def coef_names_(self) -> np.ndarray:
+        """The name of each column of `coef_`."""
+        return np.array(self.model_.encoder.names, object)
+
+    @property
+    def n_features_in_(self) -> int:
+        """The columns of X, the task column included."""
+        return int(self.model_.details["n_features_in"])
+
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        if (names := self.model_.details["feature_names_in"]) is None:
+            raise AttributeError("X had no column names")
+        return np.array(names, object)
+
+    def _fit(self, source: Source, encoder: Encoder) -> Model:
+        raise NotImplementedError
+
+    def _model(
+        self, encoder: Encoder, tasks: np.ndarray, coefficients: Coefficients, **fields: Any
+    ) -> Model:
+        """A model that records this estimator and its parameters."""
+        if len(encoder.schema.target) > 1 and encoder.schema.tabular:
+            tasks = np.array(encoder.schema.target, object)
+        contiguous = Coefficients(*map(np.ascontiguousarray, coefficients))
+        parameters = self.get_params(deep=False)
+        return Model(type(self).__name__, parameters, encoder, tasks, contiguous, **fields)
+
+    def _training_input(
+        self, X: Any, y: Any, weight: Any
+    ) -> tuple[Source, Encoder, dict[str, Any]]:
+        """The rows, the feature steps fitted on them, and what scikit-learn records of X."""
+        self._validate_params()
+        source = as_source(X, y, weight, self.task_column)
+        require_trainable(source, type(self).__name__)
+        count = len(source.schema.features) + (self.task_column is not None)
+        names = column_names(X) if is_frame(X) else None
+        return source, fit_encoder(source), dict(zip(INPUT_DETAILS, (count, names), strict=True))
+
+    def _conformed_source(self, X: Any, y: Any = None, weight: Any = None) -> Source:
+        """Further rows, with their columns matched to those that were fitted."""
+        check_is_fitted(self)
+        schema, task_column = self.model_.schema, self.task_column
+        if is_frame(X) and schema.tabular:
+            return frame_source(X, schema.for_scoring(), y=y, weight=weight)
+        if not isinstance(X, Source):
+            X = X if is_frame(X) else as_array(X)
+            if len(X.shape) == 2 and X.shape[1] != self.n_features_in_:
+                raise DataError(
+                    f"X has {X.shape[1]} features, but {type(self).__name__} "
+                    f"is expecting {self.n_features_in_} features as input"
+                )
+            if isinstance(task_column, str) and hasattr(self, "feature_names_in_"):
+                task_column = list(self.feature_names_in_).index(task_column)
+        elif X.schema.task is not None:
+            task_column = None
+        return conformed(as_source(X, y, weight, task_column), schema)
+
+    def _apply(self, X: Any, output: Output) -> Any:
+        source, model = self._conformed_source(X), self.model_
+        outputs = (
+            len(model.tasks) if model.columns_are_tasks else model.coefficients.slopes.shape[1]
+        )
+        empty = output(model, np.empty((0, outputs)))
+        if not source.in_memory:
+            return map_rows(source, partial(_output_of_block, model, output), empty)
+        pieces = scan(source, partial(_outputs, model, output), _chain, "Scoring")
+        _warn_of_new_tasks(sum(new for _, new in pieces))
+        return np.concatenate([empty, *(values for values, _ in pieces)])
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+
+class MultiTaskRegressor(RegressorMixin, MultiTaskEstimator):
+    pass
+
+
+class MultiTaskClassifier(ClassifierMixin, MultiTaskEstimator):
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        **MultiTaskEstimator._parameter_constraints,
+        "class_weight": [None, dict, StrOptions({"balanced"})],
+    }
+
+    @property
+    def classes_(self) -> np.ndarray:
+        assert self.model_.classes is not None
+        return self.model_.classes
+
+    def decision_function(self, X: Any) -> Any:
+        """Scores: positive for the second of two classes, else one column per class."""
+        return self._apply(X, Model.decision)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+
+def load(location: Location, storage_options: Mapping[str, Any] | None = None) -> Any:
+    """The fitted estimator that `save` or the command line wrote to a folder or URL."""
+    return as_estimator(read_model(Folder.at(location, storage_options)))
+
+
+def as_estimator(model: Model) -> MultiTaskEstimator:
+    estimator: MultiTaskEstimator = getattr(mtl_dask, model.estimator)(**model.parameters)
+    estimator.model_ = model
+    return estimator
+
+
+def class_axis_first(array: np.ndarray) -> np.ndarray:
+    """From (tasks, outputs, …) to the public shape, which has no axis for a single output."""
+    return array[:, 0] if array.shape[1] == 1 else array.swapaxes(0, 1)
+
+
+def _outputs(model: Model, output: Output, blocks: Iterator[Block]) -> list[tuple[Any, int]]:
+    return [(output(model, scores), int(new.sum())) for scores, new in map(model.score, blocks)]
+
+
+def _output_of_block(model: Model, output: Output, block: Block) -> np.ndarray:
+    scores, new = model.score(block)
+    _warn_of_new_tasks(int(new.sum()))
+    return output(model, scores)
+
+
+def _chain(lists: Any) -> list[Any]:
+    return [item for items in lists for item in items]
+
+
+def _warn_of_new_tasks(rows: int) -> None:
+    if rows:
+        message = f"{rows:,} row(s) of tasks that were not seen in fit got the shared model"
+        warnings.warn(message, NewTaskWarning, stacklevel=4)

@@ -1,0 +1,58 @@
+"""Whatever is passed to `fit` or `predict`, as a source of rows."""
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+from sklearn.exceptions import DataConversionWarning
+
+from mtl_dask.block import Block, as_numbers
+from mtl_dask.data.arrays import array_source, as_array
+from mtl_dask.data.columns import column_at, with_task_column
+from mtl_dask.data.frames import column_names, frame_source, is_frame
+from mtl_dask.data.source import Source
+from mtl_dask.errors import DataError
+from mtl_dask.schema import Roles
+
+
+def as_source(X: Any, y: Any, weight: Any, task_column: int | str | None) -> Source:
+    if isinstance(X, Source):
+        if y is not None or weight is not None:
+            raise DataError("a Dataset brings its own y and sample weights: pass it alone")
+        source = X
+    elif is_frame(X):
+        task = None if task_column is None else column_at(tuple(column_names(X)), task_column)
+        return frame_source(X, Roles(task=task), y=_target(y), weight=weight)
+    else:
+        source = array_source(X, _target(y), weight=weight)
+    if task_column is not None:
+        source = with_task_column(source, task_column)
+    return source.map(_numeric)
+
+
+def require_trainable(source: Source, estimator: str) -> None:
+    schema = source.schema
+    if not schema.target:
+        raise DataError(f"{estimator} requires y to be passed, but the target y is None")
+    if not schema.features:
+        raise DataError(
+            f"found 0 feature(s) (shape=({source.n_rows}, 0)) while a minimum of 1 is required."
+        )
+    if len(schema.target) > 1 and schema.task is not None:
+        raise DataError("the columns of a 2-D y are the tasks, so there can be no task column too")
+
+
+def _target(y: Any) -> Any:
+    if y is None or (is_frame(y) and len(y.columns) > 1):
+        return y
+    y = y if hasattr(y, "npartitions") and y.ndim == 1 else as_array(y)
+    if y.ndim == 2 and y.shape[1] == 1:
+        message = "A column-vector y was passed when a 1d array was expected"
+        warnings.warn(message, DataConversionWarning, stacklevel=5)
+        return y[:, 0]
+    return y
+
+
+def _numeric(block: Block) -> Block:
+    """Arrays of objects can be converted once text labels are out of them."""
+    return replace(block, X=as_numbers(block.X, "X")) if block.X.dtype == object else block

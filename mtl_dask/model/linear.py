@@ -1,0 +1,148 @@
+"""One linear function per task, and a shared one for tasks that are new."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.special import expit, log_expit, softmax
+
+from mtl_dask.block import Block
+from mtl_dask.compiled import frozen, frozen_floats, prefetch_row, summing_kernel
+from mtl_dask.errors import DataError
+from mtl_dask.features import Encoder
+from mtl_dask.labels import LabelCodes
+from mtl_dask.schema import Schema
+
+
+class Coefficients(NamedTuple):
+    """In the features' own units. The last task is the shared model, so code -1 finds it."""
+
+    #: (tasks + 1, outputs, features). There is one output, or one per class beyond two.
+    slopes: np.ndarray
+    #: (tasks + 1, outputs)
+    intercepts: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    #: The public name of the estimator that fitted it, and that estimator's parameters.
+    estimator: str
+    parameters: Mapping[str, Any]
+    encoder: Encoder
+    tasks: np.ndarray
+    coefficients: Coefficients
+    #: None for a regression.
+    classes: np.ndarray | None = None
+    #: (outputs, 2): the slope and intercept that turn each score into log-odds.
+    calibration: np.ndarray | None = None
+    #: What else the fit found, as JSON values and arrays.
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def schema(self) -> Schema:
+        return self.encoder.schema
+
+    @property
+    def columns_are_tasks(self) -> bool:
+        """Whether it was fitted on a 2-D y, so that every row is scored for every task."""
+        return len(self.schema.target) > 1
+
+    @cached_property
+    def _codes(self) -> LabelCodes:
+        return LabelCodes("task", self.tasks)
+
+    def task_codes(self, block: Block) -> np.ndarray:
+        """Each row's position in `tasks`, or -1 for a new task."""
+        if self.schema.task is None:
+            return np.zeros(len(block), np.intp)
+        codes = self._codes.find(block.task, block)
+        if self.parameters.get("unknown_task") == "error" and (codes < 0).any():
+            row = int(codes.argmin())
+            raise DataError(f"task {block.task[row]!s} in {block.place(row)} was not seen in fit")
+        return codes
+
+    def score(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
+        """The scores of raw rows, one column per output, and which rows have a new task."""
+        codes, scores, start = self.task_codes(block), [], 0
+        for piece in self.encoder.encode(block):
+            scores.append(self.score_encoded(piece, codes[start : start + len(piece)]))
+            start += len(piece)
+        return scores[0] if len(scores) == 1 else np.concatenate(scores), codes < 0
+
+    def score_encoded(self, block: Block, codes: np.ndarray) -> np.ndarray:
+        slopes, intercepts = self.coefficients
+        if self.columns_are_tasks:
+            scores = block.X @ slopes[:-1, 0].T + intercepts[:-1, 0]
+        else:
+            scores = row_scores(block.X, codes, self.coefficients)
+        if block.offset is not None:
+            scores += block.offset[:, None]
+        if not np.isfinite(scores.sum()):
+            block.require_finite(block.X, self.encoder.names)
+            block.require(np.isfinite(scores).all(axis=1), "the offset or score is not finite")
+        return scores
+
+    def decision(self, scores: np.ndarray) -> np.ndarray:
+        """Scores in scikit-learn's shape: a vector where there is one output."""
+        return scores[:, 0] if scores.shape[1] == 1 else scores
+
+    def prediction(self, scores: np.ndarray) -> np.ndarray:
+        if self.classes is None:
+            return self.decision(scores)
+        if len(self.classes) > 2:
+            return self.classes[scores.argmax(axis=1)]
+        return self.classes[(self.decision(scores) > 0).astype(np.intp)]
+
+    def probability(self, scores: np.ndarray) -> np.ndarray:
+        """One column per class; with a 2-D y, the positive class's for each task."""
+        assert self.calibration is not None
+        assert self.classes is not None
+        odds = scores * self.calibration[:, 0] + self.calibration[:, 1]
+        if self.columns_are_tasks:
+            return expit(odds)
+        if len(self.classes) == 2:
+            return expit(np.hstack([-odds, odds]))
+        return softmax(log_expit(odds), axis=1)
+
+
+def row_scores(X: Any, codes: np.ndarray, coefficients: Coefficients) -> np.ndarray:
+    """Each row of X against the coefficients of its own task."""
+    codes, slopes = frozen(codes, np.intp), frozen(coefficients.slopes)
+    scores = coefficients.intercepts[codes]
+    if sp.issparse(X):
+        indices = frozen(X.indptr, np.int64), frozen(X.indices, np.int32)
+        _add_sparse_products(frozen_floats(X.data), *indices, codes, slopes, scores)
+    else:
+        _add_products(frozen_floats(X), codes, slopes, scores)
+    return scores
+
+
+@summing_kernel
+def _add_products(X: np.ndarray, codes: np.ndarray, slopes: np.ndarray, out: np.ndarray) -> None:
+    for row in range(len(X)):
+        prefetch_row(slopes, codes[min(row + 8, len(X) - 1)])
+        for output in range(slopes.shape[1]):
+            total, slope = 0.0, slopes[codes[row], output]
+            for j in range(X.shape[1]):
+                total += X[row, j] * slope[j]
+            out[row, output] += total
+
+
+@summing_kernel
+def _add_sparse_products(
+    values: np.ndarray,
+    bounds: np.ndarray,
+    columns: np.ndarray,
+    codes: np.ndarray,
+    slopes: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    for row in range(len(codes)):
+        for output in range(slopes.shape[1]):
+            total, slope = 0.0, slopes[codes[row], output]
+            for entry in range(bounds[row], bounds[row + 1]):
+                total += values[entry] * slope[columns[entry]]
+            out[row, output] += total

@@ -1,0 +1,88 @@
+"""Choose ν and λ by maximising the marginal likelihood, with no validation rows.
+
+The objective is that of a Gaussian mixed model: noise σ², deviations N(0, σ²/ρ) and shared slopes
+N(0, σ²ν). σ² has a closed form, ν is cheap given ρ, and each ρ costs one solve of every task.
+"""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+
+from mtl_dask.solvers.problem import Problem, Spectrum
+
+#: Where to look, as the logarithms of ρ and of 1/ν in the problem's unit.
+COARSE = np.arange(-10.0, 19.0, 2.0)
+STEP = 0.25
+FINE = np.arange(COARSE[0], COARSE[-1] + STEP, STEP)
+#: Differences in deviance that the data can tell apart, and that are not worth another solve.
+SIGNIFICANT, NEGLIGIBLE = 2.0, 0.002
+
+
+def choose_penalties(problem: Problem, nu: float | None, lam: float | None) -> tuple[float, float]:
+    """ν and λ, each as given or else the most likely."""
+    n_tasks, unit = problem.n_tasks, problem.unit
+    if problem.structure.pooling != "partial":
+        return nu or 1 / _best_rho(problem, lambda spectrum, _: _deviance(spectrum, 1.0)), lam or 0
+    if nu and lam:
+        return nu, lam
+
+    def nu_at(spectrum: Spectrum, rho: float) -> float:
+        if nu or lam:
+            return nu or lam / (n_tasks * rho)  # type: ignore[operator]
+        deviances = _deviance(spectrum, np.exp(-FINE) / unit)
+        return float(np.exp(-_lowest(FINE, deviances)) / unit)
+
+    rho = _best_rho(problem, lambda spectrum, rho: _deviance(spectrum, nu_at(spectrum, rho)))
+    chosen = nu_at(problem.spectrum(rho), rho)
+    return chosen, lam or rho * n_tasks * chosen
+
+
+def _deviance(spectrum: Spectrum, nu: float | np.ndarray) -> np.ndarray:
+    """−2 log marginal likelihood, up to a constant, for each ν."""
+    nu = np.asarray(nu)[..., None]
+    inflation = 1 + nu * np.maximum(spectrum.eigenvalues, 0)
+    squares = spectrum.totals - (nu / inflation) @ spectrum.loads**2
+    # A perfect fit leaves only rounding error, which may be negative.
+    squares = np.maximum(squares, 1e-14 * np.abs(spectrum.totals) + np.finfo(float).tiny)
+    log_determinant = spectrum.log_determinant + np.log(inflation).sum(axis=-1)
+    return spectrum.freedom * np.log(squares).sum(axis=-1) + len(spectrum.totals) * log_determinant
+
+
+def _best_rho(problem: Problem, deviance: Callable[[Spectrum, float], np.ndarray]) -> float:
+    """Survey a sample of the tasks, then walk downhill on all of them."""
+
+    def at(tasks: Problem, position: float) -> float:
+        rho = problem.unit * np.exp(position)
+        return float(deviance(tasks.spectrum(rho), rho))
+
+    sample = problem.sample()
+    survey = np.array([at(sample, position) for position in COARSE])
+    start = _lowest(COARSE, survey)
+    if sample is not problem and survey[-1] < survey.min() + SIGNIFICANT:
+        # The sample shows no differences between tasks, but all of them together may.
+        start = min(start, COARSE[np.argmax(survey < survey.min() + SIGNIFICANT)])
+
+    height = cache(lambda index: at(problem, FINE[index]))
+    index = int(np.clip(round((start - FINE[0]) / STEP), 1, len(FINE) - 2))
+    direction = 1 if height(index + 1) < height(index) else -1
+    while 0 < index + direction < len(FINE) - 1:
+        if height(index + direction) > height(index) - NEGLIGIBLE:
+            break
+        index += direction
+    near = [index - 1, index, index + 1]
+    return float(problem.unit * np.exp(_lowest(FINE[near], np.array([height(i) for i in near]))))
+
+
+def _lowest(positions: np.ndarray, heights: np.ndarray) -> float:
+    """The minimum of the parabola through the lowest point of a grid and its neighbours."""
+    if np.ptp(heights) < NEGLIGIBLE:
+        return float(np.median(positions))
+    best = int(heights.argmin())
+    if not 0 < best < len(heights) - 1:
+        return float(positions[best])
+    left, middle, right = heights[best - 1 : best + 2]
+    step = positions[1] - positions[0]
+    vertex = positions[best] + step * (left - right) / (2 * (left - 2 * middle + right))
+    # Rounded, so that rounding errors, which vary with the chunking, do not reach the model.
+    return round(float(vertex), 2)

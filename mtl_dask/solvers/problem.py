@@ -1,0 +1,72 @@
+"""What a proximal problem offers, whichever form its data takes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol, Self
+
+import numpy as np
+
+from mtl_dask.model import Coefficients
+from mtl_dask.moments import Moments
+
+
+@dataclass(frozen=True)
+class Structure:
+    """Everything about the objective but the sizes of its penalties."""
+
+    pooling: Literal["partial", "none", "full"] = "partial"
+    free_intercept: bool = True
+    standardize: bool = True
+    #: The features that have no per-task part.
+    shared_only: tuple[int, ...] = ()
+
+    def rho(self, nu: float, lam: float, n_tasks: int) -> float:
+        """The ridge on each task's own coefficients."""
+        return lam / (n_tasks * nu) if self.pooling == "partial" else 1 / nu
+
+
+class Scaling(NamedTuple):
+    """Each feature's mean, relative to the moments' origin, and its variance (1 if constant)."""
+
+    mean: np.ndarray
+    variance: np.ndarray
+
+    @classmethod
+    def of(cls, moments: Moments) -> "Scaling":
+        n = moments.n_features
+        mean, deviation = (values[:n] for values in moments.mean_and_deviation())
+        rounding = 4 * np.finfo(float).eps * (np.abs(mean) + np.abs(moments.origin[:n]))
+        return cls(mean, np.where(deviation > rounding, deviation**2, 1.0))
+
+
+class Spectrum(NamedTuple):
+    """The shared slopes' normal equations at one ρ, diagonalised, so that any ν is cheap."""
+
+    eigenvalues: np.ndarray
+    #: (eigenvalues, outputs): the right-hand sides in the eigenvectors' basis.
+    loads: np.ndarray
+    #: Each output's penalised squared error when the shared slopes are zero.
+    totals: np.ndarray
+    #: Of the rows' covariance when the shared slopes are zero, up to a constant.
+    log_determinant: float
+    #: Observations, less unpenalised coefficients.
+    freedom: float
+
+
+class Problem(Protocol):
+    @property
+    def structure(self) -> Structure: ...
+
+    @property
+    def n_tasks(self) -> int: ...
+
+    @property
+    def unit(self) -> float:
+        """What a typical row adds to the diagonal: the scale on which to look for ρ and 1/ν."""
+
+    def sample(self) -> Self:
+        """A smaller problem with about the same best ρ."""
+
+    def spectrum(self, rho: float) -> Spectrum: ...
+
+    def solve(self, rho: float, nus: Sequence[float]) -> list[Coefficients]: ...
