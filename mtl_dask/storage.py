@@ -1,20 +1,36 @@
 """A folder on disk or in an object store, with writes that are atomic and durable."""
 
+import io
 import os
-from collections.abc import Mapping
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 from urllib.parse import urlsplit
+from uuid import uuid4
 
 import obstore
 import obstore.store
-from obstore.exceptions import AlreadyExistsError
+from obstore.exceptions import AlreadyExistsError, BaseError
 
-from mtl_dask.errors import SettingsError
+from mtl_dask.errors import SettingsError, StorageError
 
 Location: TypeAlias = "str | os.PathLike[str] | Folder"
+Bytes: TypeAlias = bytes | memoryview
+
+#: Ends the name of a local file that is still being written.
+PARTIAL = ".partial"
+
+
+class Fingerprint(NamedTuple):
+    """Changes whenever an object does."""
+
+    size: int
+    #: The modification time on disk, or the ETag in an object store.
+    version: str
 
 
 @dataclass(frozen=True)
@@ -31,7 +47,9 @@ class Folder:
         address = os.fspath(location).removeprefix("file://")
         if "://" not in address:
             return cls(str(Path(address).expanduser().resolve()))
-        if "@" in urlsplit(address).netloc:
+        # A secret key may hold a slash, which would end the host before its "@".
+        host = urlsplit(address).netloc
+        if "@" in host or (":" in host and "@" in address):
             raise SettingsError("give credentials in the environment or as storage options")
         return cls(address.rstrip("/"), options or {})
 
@@ -39,7 +57,7 @@ class Folder:
         return self.address
 
     def __truediv__(self, name: str) -> Self:
-        return replace(self, address=f"{self.address}/{name}")
+        return replace(self, address=f"{self.address.rstrip('/')}/{name}")
 
     def __reduce__(self) -> tuple[type, tuple[str, Mapping[str, Any]]]:
         return type(self), (self.address, self.options)
@@ -48,39 +66,127 @@ class Folder:
     def is_local(self) -> bool:
         return "://" not in self.address
 
+    def split(self) -> tuple[Self, str]:
+        """The folder above, and the name in it. A bucket has an empty name."""
+        above, _, name = self.address.rpartition("/")
+        if above.endswith(":/"):
+            return self, ""
+        return replace(self, address=above or "/"), name
+
     @cached_property
     def store(self) -> Any:
-        if self.is_local:
-            return obstore.store.LocalStore(self.address, automatic_cleanup=True)
-        return obstore.store.from_url(self.address, **self.options)
+        """The obstore client of a folder that is not local."""
+        with self._errors():
+            return obstore.store.from_url(self.address, **self.options)
+
+    @contextmanager
+    def _errors(self, name: str = "") -> Iterator[None]:
+        """Turn obstore's errors, which run to many lines, into the usual ones."""
+        place = str(self / name if name else self)
+        try:
+            yield
+        except FileNotFoundError as error:
+            raise FileNotFoundError(2, "No such file or bucket", place) from error
+        except AlreadyExistsError as error:
+            raise FileExistsError(17, "File exists", place) from error
+        except BaseError as error:
+            raise StorageError(f"cannot use {place}: {str(error).splitlines()[0]}") from error
 
     def read(self, name: str) -> bytes:
         """An object's bytes, or FileNotFoundError."""
         if self.is_local:
             return Path(self.address, name).read_bytes()
-        return bytes(obstore.get(self.store, name).bytes())
+        with self._errors(name):
+            return bytes(obstore.get(self.store, name).bytes())
 
-    def write(self, name: str, data: bytes, *, replace: bool = True) -> None:
+    def open(self, name: str, size: int) -> io.RawIOBase:
+        """A seekable reader of a remote object whose size is known."""
+        return _RemoteFile(self, name, size)
+
+    def write(self, name: str, data: Bytes, *, replace: bool = True) -> None:
         """Write an object whole or not at all. Unless replacing, FileExistsError if it exists."""
+        if not self.is_local:
+            with self._errors(name):
+                obstore.put(self.store, name, data, mode="overwrite" if replace else "create")
+            return
+        path = Path(self.address, name)
+        with staging(path) as staged:
+            staged.write_bytes(data)
+            publish(staged, path, replace=replace)
+
+    def upload(self, name: str, path: Path) -> None:
+        """Copy a local file of any size to a remote object, whole or not at all."""
+        with self._errors(name):
+            obstore.put(self.store, name, path)
+
+    def fill(self, objects: Mapping[str, Bytes]) -> None:
+        """Write the objects of a new folder that nothing refers to yet. Durable, not atomic."""
+        if not self.is_local:
+            for name, data in objects.items():
+                self.write(name, data)
+            return
+        root = Path(self.address)
+        _make_folder(root)
+        for name, data in objects.items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_bytes(data)
+        _flush(root, deep=True)
+
+    def fingerprint(self, name: str) -> Fingerprint | None:
+        """That of an object, or None where there is none."""
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if self.is_local:
+                path = Path(self.address, name)
+                return _local_fingerprint(path) if path.is_file() else None
+            with self._errors(name):
+                return _remote_fingerprint(obstore.head(self.store, name)) if name else None
+        return None
+
+    def fingerprints(self) -> dict[str, Fingerprint]:
+        """The objects below this folder, at any depth, sorted. Never cached."""
+        found = {}
         if self.is_local:
-            Path(self.address).mkdir(parents=True, exist_ok=True)
-        try:
-            obstore.put(self.store, name, data, mode="overwrite" if replace else "create")
-        except AlreadyExistsError as error:
-            raise FileExistsError(f"{self}/{name}") from error
-        if self.is_local:
-            path = Path(self.address, name)
-            _flush(path)
-            _flush(path.parent)
+            for folder, _, names in os.walk(self.address, _unless_gone, followlinks=True):
+                for path in (Path(folder, name) for name in names if not name.endswith(PARTIAL)):
+                    with suppress(FileNotFoundError):
+                        found[path.relative_to(self.address).as_posix()] = _local_fingerprint(path)
+        else:
+            with self._errors():
+                entries = obstore.list(self.store).collect()
+            found = {entry["path"]: _remote_fingerprint(entry) for entry in entries}
+        return dict(sorted(found.items()))
 
     def names(self) -> list[str]:
-        """The objects below this folder, at any depth, sorted. Never cached."""
-        if self.is_local and not Path(self.address).exists():
-            return []
-        return sorted(entry["path"] for entry in obstore.list(self.store).collect())
+        return list(self.fingerprints())
+
+    def children(self) -> list[str]:
+        """The objects and folders directly inside this one, sorted."""
+        if self.is_local:
+            path = Path(self.address)
+            names = [child.name for child in path.iterdir()] if path.is_dir() else []
+            return sorted(name for name in names if not name.endswith(PARTIAL))
+        with self._errors():
+            found = obstore.list_with_delimiter(self.store)
+        return sorted([*found["common_prefixes"], *(entry["path"] for entry in found["objects"])])
 
     def delete(self, *names: str) -> None:
-        obstore.delete(self.store, list(names))
+        """Delete objects if they exist, and the folders inside this one that are left empty."""
+        if not self.is_local:
+            with self._errors():
+                obstore.delete(self.store, list(names))
+            return
+        for name in names:
+            Path(self.address, name).unlink(missing_ok=True)
+            with suppress(OSError):
+                for folder in Path(name).parents[:-1]:
+                    Path(self.address, folder).rmdir()
+
+    def remove(self) -> None:
+        """Delete this folder and all that is in it."""
+        if self.is_local:
+            _remove(Path(self.address))
+        else:
+            self.delete(*self.names())
 
     def zarr_store(self, *, read_only: bool = True) -> Any:
         import zarr.storage
@@ -90,9 +196,89 @@ class Folder:
         return zarr.storage.ObjectStore(self.store, read_only=read_only)
 
 
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+class _RemoteFile(io.RawIOBase):
+    """One request for each read: obstore's own reader lacks what pyarrow and zipfile call."""
+
+    def __init__(self, folder: Folder, name: str, size: int) -> None:
+        self._folder, self._name, self._size, self._position = folder, name, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        start, count = self._position, min(len(buffer), self._size - self._position)
+        if count <= 0:
+            return 0
+        with self._folder._errors(self._name):
+            data = obstore.get_range(self._folder.store, self._name, start=start, length=count)
+        buffer[: len(data)] = memoryview(data)
+        self._position += len(data)
+        return len(data)
+
+
+@contextmanager
+def staging(path: Path) -> Iterator[Path]:
+    """A hidden path beside another at which to build its content. What is left there is removed."""
+    _make_folder(path.parent)
+    staged = path.with_name(f".{uuid4().hex}{PARTIAL}")
     try:
-        os.fsync(descriptor)
+        yield staged
     finally:
-        os.close(descriptor)
+        _remove(staged)
+
+
+def publish(staged: Path, path: Path, *, replace: bool = True) -> None:
+    """Put a finished file or folder in place, once its bytes are on the disk."""
+    _flush(staged, deep=True)
+    if not replace:
+        os.link(staged, path)
+    elif path.is_dir() and staged.is_dir():
+        with staging(path) as old:
+            path.rename(old)
+            staged.rename(path)
+    else:
+        staged.replace(path)
+    _flush(path.parent)
+
+
+def _local_fingerprint(path: Path) -> Fingerprint:
+    status = path.stat()
+    return Fingerprint(status.st_size, str(status.st_mtime_ns))
+
+
+def _remote_fingerprint(entry: Mapping[str, Any]) -> Fingerprint:
+    return Fingerprint(entry["size"], str(entry["e_tag"] or entry["last_modified"]).strip('"'))
+
+
+def _unless_gone(error: OSError) -> None:
+    # os.walk would pass over a folder that it may not read, and its rows would go missing.
+    if not isinstance(error, FileNotFoundError | NotADirectoryError):
+        raise error
+
+
+def _make_folder(path: Path) -> None:
+    if not path.is_dir():
+        _make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        _flush(path.parent)
+
+
+def _remove(path: Path) -> None:
+    with suppress(FileNotFoundError):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def _flush(path: Path, *, deep: bool = False) -> None:
+    for member in [*(path.rglob("*") if deep else ()), path]:
+        descriptor = os.open(member, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

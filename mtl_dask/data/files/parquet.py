@@ -1,0 +1,68 @@
+"""Parquet files: the footer tells the types and row groups, and rows stream in batches."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mtl_dask.block import BLOCK_BYTES
+from mtl_dask.data.files.listing import InputFile
+from mtl_dask.data.files.pieces import Piece, Survey
+from mtl_dask.data.tables import is_category
+
+
+def survey_parquet(file: InputFile) -> Survey:
+    with file.open() as raw:
+        reader = pq.ParquetFile(raw)
+        metadata, fields = reader.metadata, reader.schema_arrow
+    groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
+    empty = _empty_columns(groups)
+    # pandas saves an index without a name as a column, which is no feature.
+    types = {
+        field.name: pa.null() if field.name in empty else field.type
+        for field in fields
+        if not field.name.startswith(("__index_level_", "__null_dask_index__"))
+    }
+    row_bytes = max(1, sum(4 if kind == pa.float32() else 8 for kind in types.values()))
+    batch = max(1, BLOCK_BYTES // row_bytes)
+    text = [name for name, kind in types.items() if is_category(kind)]
+    pieces, first, rows = [], 0, 0
+    for stop, group in enumerate(groups, 1):
+        rows += group.num_rows
+        if rows and (stop == len(groups) or rows + groups[stop].num_rows > batch):
+            even = -(-rows // -(-rows // batch))
+            read = partial(_read, file, range(first, stop), even, text)
+            pieces.append(Piece(read, rows, rows * row_bytes))
+            first, rows = stop, 0
+    return Survey(file, tuple(name for name in fields.names if name in types), pieces, types)
+
+
+def _empty_columns(groups: Sequence[pq.RowGroupMetaData]) -> set[str]:
+    """Those without a value, whose type is only what the writer guessed."""
+
+    def is_empty(group: pq.RowGroupMetaData, column: int) -> bool:
+        statistics = group.column(column).statistics
+        return not group.num_rows or bool(statistics and statistics.null_count == group.num_rows)
+
+    return {
+        groups[0].column(column).path_in_schema
+        for column in range(groups[0].num_columns if groups else 0)
+        if all(is_empty(group, column) for group in groups)
+    }
+
+
+def _read(
+    file: InputFile, groups: range, batch: int, text: Sequence[str], columns: Sequence[str]
+) -> Iterator[pa.Table]:
+    with file.open() as raw:
+        # Without a buffer size, a whole row group would be held, however large.
+        reader = pq.ParquetFile(
+            raw,
+            read_dictionary=text,
+            buffer_size=2**18 if file.folder.is_local else 2**21,
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
+        for rows in reader.iter_batches(batch, groups, columns, use_threads=False):
+            yield pa.Table.from_batches([rows])
