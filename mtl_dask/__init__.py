@@ -8,10 +8,12 @@ if TYPE_CHECKING:
     from mtl_dask.estimators.base import load as load
     from mtl_dask.estimators.proximal import MultiTaskPSVC as MultiTaskPSVC
     from mtl_dask.estimators.proximal import MultiTaskPSVR as MultiTaskPSVR
+    from mtl_dask.estimators.scoring import evaluate as evaluate
 
 # Imported on first use, so that the command line starts at once.
 _MODULES = {
     "Dataset": "data.dataset",
+    "evaluate": "estimators.scoring",
     "load": "estimators.base",
     "MultiTaskPSVC": "estimators.proximal",
     "MultiTaskPSVR": "estimators.proximal",
