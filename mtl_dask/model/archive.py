@@ -10,7 +10,9 @@ from typing import Any
 from mtl_dask import documents
 from mtl_dask.errors import StorageError
 from mtl_dask.features import Encoder
+from mtl_dask.model.deferred import resolved
 from mtl_dask.model.linear import Coefficients, Model
+from mtl_dask.model.uncertainty import Uncertainty
 from mtl_dask.storage import Folder
 
 FORMAT, VERSION = "mtl-dask model", 1
@@ -39,7 +41,9 @@ def require_room_for_model(folder: Folder) -> list[str]:
 def write_model(model: Model, folder: Folder) -> None:
     """Save a model, replacing an earlier one in one step."""
     earlier = require_room_for_model(folder)
-    fields = {name: getattr(model, name) for name in Model.__dataclass_fields__}
+    fields = {name: resolved(getattr(model, name)) for name in Model.__dataclass_fields__}
+    if fields["uncertainty"] is not None:
+        fields["uncertainty"] = vars(fields["uncertainty"])
     fields |= {
         "parameters": dict(model.parameters),
         "encoder": model.encoder.to_document(),
@@ -84,4 +88,6 @@ def read_model(folder: Folder) -> Model:
         fields["parameters"]["class_weight"] = dict(weights)
     fields["encoder"] = Encoder.from_document(fields["encoder"])
     fields["coefficients"] = Coefficients(**fields["coefficients"])
+    if fields["uncertainty"] is not None:
+        fields["uncertainty"] = Uncertainty(**fields["uncertainty"])
     return Model(**fields)

@@ -1,9 +1,9 @@
 """One linear function per task, and a shared one for tasks that are new."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import scipy.sparse as sp
@@ -14,6 +14,8 @@ from mtl_dask.compiled import frozen, frozen_floats, prefetch_row, summing_kerne
 from mtl_dask.errors import DataError
 from mtl_dask.features import Encoder
 from mtl_dask.labels import LabelCodes
+from mtl_dask.model.deferred import Deferred, resolved
+from mtl_dask.model.uncertainty import Uncertainty
 from mtl_dask.schema import Schema
 
 
@@ -37,9 +39,13 @@ class Model:
     #: None for a regression.
     classes: np.ndarray | None = None
     #: (outputs, 2): the slope and intercept that turn each score into log-odds.
-    calibration: np.ndarray | None = None
+    calibration: np.ndarray | Deferred[np.ndarray] | None = None
     #: What else the fit found, as JSON values and arrays.
     details: dict[str, Any] = field(default_factory=dict)
+    #: (tasks + 1, outputs): what each task's own class frequencies add to the log-odds, where
+    #: balancing took them out of the scores.
+    task_odds: np.ndarray | None = None
+    uncertainty: Uncertainty | Deferred[Uncertainty] | None = None
 
     @property
     def schema(self) -> Schema:
@@ -49,6 +55,10 @@ class Model:
     def columns_are_tasks(self) -> bool:
         """Whether it was fitted on a 2-D y, so that every row is scored for every task."""
         return len(self.schema.target) > 1
+
+    def for_workers(self) -> Self:
+        """Only what scoring needs, so that little has to travel."""
+        return replace(self, calibration=resolved(self.calibration), uncertainty=None, details={})
 
     @cached_property
     def _codes(self) -> LabelCodes:
@@ -85,6 +95,19 @@ class Model:
             block.require(np.isfinite(scores).all(axis=1), "the offset or score is not finite")
         return scores
 
+    def predictive_deviation(self, block: Block) -> np.ndarray:
+        """The standard deviation of each raw row's outcome about its prediction."""
+        uncertainty = resolved(self.uncertainty)
+        assert uncertainty is not None
+        codes, pieces, start = self.task_codes(block), [], 0
+        for piece in self.encoder.encode(block):
+            tasks = [codes[start : start + len(piece)]]
+            if self.columns_are_tasks:
+                tasks = [np.full(len(piece), task) for task in range(len(self.tasks))]
+            pieces.append(np.hstack([uncertainty.predictive_deviation(piece.X, t) for t in tasks]))
+            start += len(piece)
+        return self.decision(np.concatenate(pieces))
+
     def decision(self, scores: np.ndarray) -> np.ndarray:
         """Scores in scikit-learn's shape: a vector where there is one output."""
         return scores[:, 0] if scores.shape[1] == 1 else scores
@@ -96,11 +119,19 @@ class Model:
             return self.classes[scores.argmax(axis=1)]
         return self.classes[(self.decision(scores) > 0).astype(np.intp)]
 
-    def probability(self, scores: np.ndarray) -> np.ndarray:
-        """One column per class; with a 2-D y, the positive class's for each task."""
-        assert self.calibration is not None
+    def probability(self, scores: np.ndarray, codes: np.ndarray | None = None) -> np.ndarray:
+        """One column per class; with a 2-D y, the positive class's for each task.
+
+        Without the rows' `task_codes`, classes are taken to be as frequent as over all tasks.
+        """
+        calibration = resolved(self.calibration)
+        assert calibration is not None
         assert self.classes is not None
-        odds = scores * self.calibration[:, 0] + self.calibration[:, 1]
+        odds = scores * calibration[:, 0] + calibration[:, 1]
+        if self.task_odds is not None and self.columns_are_tasks:
+            odds += self.task_odds[:-1, 0]
+        elif self.task_odds is not None and codes is not None:
+            odds += self.task_odds[codes]
         if self.columns_are_tasks:
             return expit(odds)
         if len(self.classes) == 2:
