@@ -38,7 +38,7 @@ class Block:
 
     def take(self, rows: slice | np.ndarray) -> Self:
         """The rows that a slice, a mask or an array of indices selects."""
-        positions = range(len(self)) if self.positions is None else self.positions
+        positions: Any = range(len(self)) if self.positions is None else self.positions
         if isinstance(positions, range) and not isinstance(rows, slice):
             positions = np.arange(positions.start, positions.stop, positions.step)
         arrays = {name: getattr(self, name) for name in ("X", "y", "task", "weight", "offset")}
@@ -46,7 +46,7 @@ class Block:
             self,
             **{name: array[rows] for name, array in arrays.items() if array is not None},
             columns={name: column[rows] for name, column in self.columns.items()},
-            positions=positions[rows],  # type: ignore[index]
+            positions=positions[rows],
         )
 
     def split(self, rows: int) -> Iterator[Self]:

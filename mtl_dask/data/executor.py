@@ -1,12 +1,13 @@
 """Where work runs: on the current `distributed` client if there is one, else on threads."""
 
 import sys
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import dask.base
 import dask.threaded
 from dask.callbacks import Callback
+from dask.typing import Key
 
 from mtl_dask.progress import Advance
 from mtl_dask.threads import thread_count
@@ -25,10 +26,10 @@ def parallelism(client: Any) -> int:
 
 
 def compute(
-    graph: Mapping[Hashable, Any],
-    outputs: Sequence[Hashable],
+    graph: Mapping[Key, Any],
+    outputs: Sequence[Key],
     client: Any,
-    milestones: Mapping[Hashable, int],
+    milestones: Mapping[Key, int],
     advance: Advance,
 ) -> list[Any]:
     """Compute the outputs, advancing by each milestone's steps as that task finishes."""

@@ -1,12 +1,13 @@
 """The one map-reduce: read each row once, summarise runs of blocks, merge the summaries."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, TypeVar
 from uuid import uuid4
 
 import numpy as np
 from dask.task_spec import DataNode, List, Task, TaskRef
+from dask.typing import Key
 
 from mtl_dask import progress
 from mtl_dask.block import Block
@@ -16,7 +17,7 @@ from mtl_dask.threads import serial_blas, slices
 
 Summary = TypeVar("Summary")
 Summarise = Callable[[Iterator[Block]], Summary]
-Graph = dict[Hashable, Any]
+Graph = dict[Key, Any]
 
 #: The most that one task reads on a cluster, and so the most that a lost worker has to redo.
 RUN_BYTES = 2**31
@@ -79,7 +80,7 @@ def run_graph(
     return graph, keys
 
 
-def add_reduction(graph: Graph, keys: Sequence[Any], merge: Callable[..., Any]) -> Hashable:
+def add_reduction(graph: Graph, keys: Sequence[Any], merge: Callable[..., Any]) -> Key:
     """Add a tree of merges over the keys to a graph, and return its root."""
     name = f"merge-{uuid4().hex}"
     while True:

@@ -1,10 +1,12 @@
 """A lazy sequence of row blocks."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from typing import Any, Self
+
+from dask.typing import Key
 
 from mtl_dask.block import Block
 from mtl_dask.schema import Schema
@@ -21,14 +23,14 @@ class Part:
     nbytes: int
     rows: int | None = None
     #: Keys in the source's Dask graph whose results `read` takes.
-    inputs: tuple[Hashable, ...] = ()
+    inputs: tuple[Key, ...] = ()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Source:
     schema: Schema
     parts: Sequence[Part]
-    graph: Mapping[Hashable, Any] = field(default_factory=dict)
+    graph: Mapping[Key, Any] = field(default_factory=dict)
     #: Rows that are in this process already are worked on here, never sent to a cluster.
     in_memory: bool = False
     #: Applied to each block as it is read.

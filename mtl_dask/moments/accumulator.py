@@ -52,7 +52,7 @@ class Accumulator:
             row = 0 if weight is None else weight.argmax()
             self._origin = np.concatenate([X[row], Y[row]])
         weight = frozen(np.empty(0) if weight is None else weight, np.float64)
-        if not add_rows(X, Y, weight, order, bounds, self._origin, *vars(self._cells).values()):
+        if not add_rows(X, Y, weight, order, bounds, self._origin, *self._cells.arrays):
             block.require_finite(X, self._features)
             block.require_finite(Y, self._targets)
             raise DataError("the data holds values too large to add up as float64")
@@ -115,8 +115,8 @@ class Accumulator:
         # Pages that are never written cost nothing, so spare room is free.
         room = count + count // 2 if self._directory.size > 1 else 1
         cells, rows = Cells.zeros(room, self._width), np.zeros(room, np.int64)
-        old_arrays = [*vars(self._cells).values(), self._rows]
-        for new, old in zip([*vars(cells).values(), rows], old_arrays, strict=True):
+        old_arrays = [*self._cells.arrays, self._rows]
+        for new, old in zip([*cells.arrays, rows], old_arrays, strict=True):
             new[: self._count] = old[: self._count]
         self._cells, self._rows = cells, rows
 

@@ -50,6 +50,10 @@ class Cells:
         return type(self)(self.weight[cells], self.mean[cells], self.scatter[cells])
 
     @property
+    def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return self.weight, self.mean, self.scatter
+
+    @property
     def width(self) -> int:
         return int(self.mean.shape[1])
 
@@ -68,8 +72,8 @@ class Cells:
     def add(self, other: "Cells", target: np.ndarray, factor: np.ndarray | None = None) -> None:
         """Add other's cell i to our cell target[i], in place; a negative target leaves it out."""
         factor = np.ones(len(other)) if factor is None else factor
-        arrays = (other.weight, other.mean, other.scatter, factor)
-        add_cells(*map(frozen, arrays), frozen(target, np.int64), *vars(self).values())
+        weight, mean, scatter = map(frozen, other.arrays)
+        add_cells(weight, mean, scatter, frozen(factor), frozen(target, np.int64), *self.arrays)
 
     def grouped(self, target: np.ndarray, count: int, factor: np.ndarray | None = None) -> "Cells":
         """The `count` cells that result from adding cell i to target[i]."""

@@ -11,7 +11,7 @@ from mtl_dask.compiled import add_cross_products, kernel, prefetch_row
 @kernel
 def sort_by_cell(cell: np.ndarray, n_cells: int) -> tuple[np.ndarray, np.ndarray]:
     """A counting sort: order[bounds[c]:bounds[c + 1]] are the rows of cell c."""
-    bounds = np.zeros(n_cells + 2, np.uint32)
+    bounds = np.zeros(n_cells + 2, np.int32)
     for row in range(len(cell)):
         bounds[cell[row] + 2] += 1
     for position in range(2, n_cells + 2):
@@ -58,7 +58,7 @@ def add_rows(
     weighted, check = len(row_weight) > 0, 0.0
 
     for cell in range(len(bounds) - 1):
-        start, stop = np.int64(bounds[cell]), np.int64(bounds[cell + 1])
+        start, stop = bounds[cell], bounds[cell + 1]
         if start == stop:
             continue
         heaviest = order[start]

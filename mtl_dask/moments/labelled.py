@@ -39,19 +39,21 @@ class Moments:
         first = parts[0]
         tasks, task_codes = labels.union([part.tasks for part in parts], "task")
         classes, class_codes = labels.union([part.classes for part in parts], "class")
-        keys, target = _distinct_keys(
+        (task, fold, label), target = _distinct_keys(
             np.concatenate([c[part.task] for c, part in zip(task_codes, parts, strict=True)]),
             np.concatenate([part.fold for part in parts]),
             np.concatenate([c[part.label] for c, part in zip(class_codes, parts, strict=True)]),
         )
-        cells, start = Cells.zeros(len(keys[0]), first.cells.width), 0
+        cells, start = Cells.zeros(len(task), first.cells.width), 0
         for part in parts:
             moved = replace(part.cells, mean=part.cells.mean + (part.origin - first.origin))
             cells.add(moved, target[start : start + len(moved)])
             start += len(moved)
         rows = _sum_rows(target, np.concatenate([part.rows for part in parts]))
         whole = all(part.whole_weights for part in parts)
-        return cls(tasks, classes, *keys, rows, cells, first.origin, first.n_features, whole)
+        return cls(
+            tasks, classes, task, fold, label, rows, cells, first.origin, first.n_features, whole
+        )
 
     @property
     def n_targets(self) -> int:
@@ -114,12 +116,18 @@ class Moments:
         """Turn each target column into a task of its own on the same rows."""
         n, count = self.n_features, self.n_targets
         views = [self.cells.select(np.r_[:n, n + column]) for column in range(count)]
-        cells = Cells(*map(np.concatenate, zip(*(vars(v).values() for v in views), strict=True)))
+        cells = Cells(*map(np.concatenate, zip(*(v.arrays for v in views), strict=True)))
         cells.mean[:, n] += np.repeat(self.origin[n:] - self.origin[n], len(self.cells))
-        keys = {name: np.tile(getattr(self, name), count) for name in ("fold", "label", "rows")}
-        task = np.repeat(np.arange(count), len(self.cells))
-        origin = self.origin[: n + 1]
-        return replace(self, tasks=np.arange(count), task=task, cells=cells, origin=origin, **keys)
+        return replace(
+            self,
+            tasks=np.arange(count),
+            task=np.repeat(np.arange(count), len(self.cells)),
+            fold=np.tile(self.fold, count),
+            label=np.tile(self.label, count),
+            rows=np.tile(self.rows, count),
+            cells=cells,
+            origin=self.origin[: n + 1],
+        )
 
     def mean_and_deviation(self) -> tuple[np.ndarray, np.ndarray]:
         """Each column's mean, relative to `origin`, and its standard deviation over all rows."""

@@ -63,7 +63,7 @@ def _best_rho(problem: Problem, deviance: Callable[[Spectrum, float], np.ndarray
         # The sample shows no differences between tasks, but all of them together may.
         start = min(start, COARSE[np.argmax(survey < survey.min() + SIGNIFICANT)])
 
-    height = cache(lambda index: at(problem, FINE[index]))
+    height = cache(lambda index: at(problem, float(FINE[index])))
     index = int(np.clip(round((start - FINE[0]) / STEP), 1, len(FINE) - 2))
     direction = 1 if height(index + 1) < height(index) else -1
     while 0 < index + direction < len(FINE) - 1:

@@ -1,0 +1,87 @@
+"""The estimators inside scikit-learn's and dask-ml's tools."""
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.compose import make_column_transformer
+from sklearn.metrics import r2_score
+from sklearn.model_selection import GridSearchCV, KFold, cross_val_predict
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from mtl_dask import MultiTaskPSVC, MultiTaskPSVR
+from tests.oracles import assert_same, expanded_ridge, make_tasks
+
+GRID = {"lam": [0.01, 30, 1e6]}
+
+
+@parametrize_with_checks([MultiTaskPSVR(), MultiTaskPSVC()])
+def test_estimator_contract(estimator, check):
+    check(estimator)
+
+
+@pytest.fixture
+def rows():
+    X, y, task = make_tasks(0, rows=200)
+    return np.column_stack([task, X]), y
+
+
+def oracle_predictions(X, y, train, test, lam):
+    task = X[:, 0].astype(int)
+    slopes, intercepts = expanded_ridge(X[train, 1:], y[train], task[train], 2, lam)
+    return (X[test, 1:] * slopes[task[test]]).sum(axis=1) + intercepts[task[test]]
+
+
+def oracle_scores(X, y):
+    folds = list(KFold(3).split(X))
+    return [
+        np.mean([r2_score(y[b], oracle_predictions(X, y, a, b, lam)) for a, b in folds])
+        for lam in GRID["lam"]
+    ]
+
+
+def test_pipeline_with_a_named_task_column(rows):
+    X, y = rows
+    frame = pd.DataFrame(X[:, 1:], columns=list("abcd")).assign(shop=[f"s{t:g}" for t in X[:, 0]])
+    scaler = make_column_transformer(
+        (StandardScaler(), list("abcd")), remainder="passthrough", verbose_feature_names_out=False
+    ).set_output(transform="pandas")
+    pipeline = make_pipeline(scaler, MultiTaskPSVR("shop", nu=2, lam=30, standardize=False))
+    every = np.arange(len(y))
+    np.testing.assert_allclose(
+        pipeline.fit(frame, y).predict(frame), oracle_predictions(X, y, every, every, 30)
+    )
+
+
+def test_grid_search_and_cross_val_predict(rows):
+    X, y = rows
+    search = GridSearchCV(MultiTaskPSVR(0, nu=2), GRID, cv=3, scoring="r2").fit(X, y)
+    np.testing.assert_allclose(search.cv_results_["mean_test_score"], oracle_scores(X, y))
+    expected = [oracle_predictions(X, y, a, b, 30) for a, b in KFold(3).split(X)]
+    predicted = cross_val_predict(MultiTaskPSVR(0, nu=2, lam=30), X, y, cv=3)
+    np.testing.assert_allclose(predicted, np.concatenate(expected))
+
+
+def test_dask_ml_grid_search(rows):
+    from dask_ml.model_selection import GridSearchCV
+
+    X, y = rows
+    search = GridSearchCV(MultiTaskPSVR(0, nu=2), GRID, cv=3, iid=False)
+    search.fit(da.from_array(X, (50, -1)), da.from_array(y, 50))
+    np.testing.assert_allclose(search.cv_results_["mean_test_score"], oracle_scores(X, y))
+
+
+@pytest.mark.parametrize("estimator", [MultiTaskPSVR, MultiTaskPSVC])
+def test_dask_ml_wrappers(rows, estimator):
+    from dask_ml.wrappers import Incremental, ParallelPostFit
+
+    X, y = rows
+    y, extra = (y, {}) if estimator is MultiTaskPSVR else ((y > 0).astype(int), {"classes": [0, 1]})
+    lazy = da.from_array(X, (30, -1))
+    whole = ParallelPostFit(estimator(0)).fit(X, y)
+    stepwise = Incremental(estimator(0)).fit(lazy, da.from_array(y, 30), **extra)
+    assert_same(stepwise.estimator_, whole.estimator)
+    for wrapper in (whole, stepwise):
+        np.testing.assert_allclose(wrapper.predict(lazy).compute(), whole.estimator.predict(X))
