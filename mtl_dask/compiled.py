@@ -13,6 +13,7 @@ from numba.extending import get_cython_function_address, intrinsic
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _OPTIONS: dict[str, Any] = {"nogil": True, "cache": True, "error_model": "numpy"}
+_intrinsic: Any = intrinsic
 
 
 def kernel(function: Function) -> Function:
@@ -44,7 +45,7 @@ llvmlite.binding.add_symbol(
 _dgemm: Any = types.ExternalFunction("mtl_dask_dgemm", types.void(*[types.uintp] * 13))
 
 
-@intrinsic
+@_intrinsic
 def _reference(_: Any, value: Any) -> Any:
     """The address of a stack copy of `value`: Fortran takes every argument by reference."""
 
@@ -78,7 +79,7 @@ def add_cross_products(
     )
 
 
-@intrinsic
+@_intrinsic
 def _prefetch(_: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         pointer, word = ir.IntType(8).as_pointer(), ir.IntType(32)
