@@ -11,7 +11,8 @@ from mtl_dask.block import Block, as_numbers
 from mtl_dask.data.scan import scan
 from mtl_dask.data.source import Source
 from mtl_dask.data.tables import require_columns
-from mtl_dask.errors import DataError
+from mtl_dask.errors import DataError, SettingsError
+from mtl_dask.features.settings import FeatureSettings
 from mtl_dask.schema import Schema
 
 
@@ -41,6 +42,29 @@ def column_at(names: tuple[str, ...], column: int | str) -> str:
     return names[column]
 
 
+def with_roles(source: Source, settings: FeatureSettings) -> Source:
+    """Give columns the roles that the settings name. Doing so again changes nothing."""
+    given = source.schema
+    roles = {role: name for role in ("weight", "offset") if (name := getattr(settings, role))}
+    for role, name in roles.items():
+        if getattr(given, role) not in (None, name):
+            raise SettingsError(f"features.{role} is {name!r}, but the rows have a {role} already")
+    roles = {role: name for role, name in roles.items() if getattr(given, role) is None}
+    if not given.tabular and (roles or settings.drop or settings.categorical):
+        raise SettingsError("features.drop, categorical, weight and offset need a table's columns")
+    require_columns([*settings.categorical, *settings.shared_only, *roles.values()], given.features)
+    gone = {*settings.drop, *roles.values()}
+    named = {*settings.categorical, *given.categorical}
+    schema = replace(
+        given,
+        numeric=tuple(name for name in given.numeric if name not in gone | named),
+        categorical=tuple(name for name in given.features if name in named - gone),
+        dates=tuple(name for name in given.dates if name not in gone | named),
+        **roles,
+    )
+    return source if schema == given else _rearranged(source, schema)
+
+
 def conformed(source: Source, schema: Schema) -> Source:
     """The source with a model's features in the model's order: by name where both have names."""
     given = source.schema
@@ -48,21 +72,43 @@ def conformed(source: Source, schema: Schema) -> Source:
         raise DataError(
             "the model needs each row's task: pass a Dataset that has tasks, or set task_column"
         )
-    if schema.offset is not None and given.offset is None:
+    roles = {
+        role: name
+        for role in ("weight", "offset")
+        if getattr(given, role) is None and (name := getattr(schema, role)) in given.numeric
+    }
+    if schema.offset is not None and given.offset is None and "offset" not in roles:
         raise DataError(f"the model needs the offset column {schema.offset!r}")
     if not (schema.tabular and given.tabular):
+        if others := schema.categorical + schema.dates:
+            raise DataError(f"the model needs a table, since column {others[0]!r} is not numeric")
         if len(given.features) != len(schema.features) or len(given.numeric) != len(schema.numeric):
             raise DataError(
                 f"the data has {len(given.numeric)} numeric features, "
                 f"but the model is expecting {len(schema.features)} features as input"
             )
         return source
-    require_columns(schema.numeric, given.numeric)
-    require_columns(schema.categorical + schema.dates, given.categorical + given.dates + given.keep)
-    if given.numeric == schema.numeric:
-        return source
-    order = [given.numeric.index(name) for name in schema.numeric]
-    return source.map(partial(_select_features, order), replace(given, numeric=schema.numeric))
+    kinds = {kind: getattr(schema, kind) for kind in ("numeric", "categorical", "dates")}
+    wanted = replace(given, **kinds, **roles)
+    return source if wanted == given else _rearranged(source, wanted)
+
+
+def _rearranged(source: Source, schema: Schema) -> Source:
+    """Move columns out of X, or reorder them, as a schema of the same names has them."""
+    given = source.schema
+    require_columns(schema.features, tuple(dict.fromkeys(given.features + given.keep)))
+    roles = {
+        role: name
+        for role in ("weight", "offset")
+        if (name := getattr(schema, role)) != getattr(given, role)
+    }
+    position = {name: number for number, name in enumerate(given.numeric)}
+    if others := [name for name in (*schema.numeric, *roles.values()) if name not in position]:
+        raise DataError(f"column {others[0]!r} does not hold numbers")
+    order = None if schema.numeric == given.numeric else [position[n] for n in schema.numeric]
+    moved = {name: position[name] for name in schema.categorical + schema.dates if name in position}
+    sides = {role: position[name] for role, name in roles.items()}
+    return source.map(partial(_rearrange, order, moved, sides), schema)
 
 
 def signed_columns(source: Source) -> tuple[Source, np.ndarray]:
@@ -96,8 +142,13 @@ def _task_from_matrix(position: int, block: Block) -> Block:
     return replace(block, X=X, task=task)
 
 
-def _select_features(order: list[int], block: Block) -> Block:
-    return replace(block, X=block.X[:, order])
+def _rearrange(
+    order: list[int] | None, moved: dict[str, int], sides: dict[str, int], block: Block
+) -> Block:
+    X = block.X
+    columns = {name: X[:, position] for name, position in moved.items()} | dict(block.columns)
+    arrays = {role: X[:, position] for role, position in sides.items()}
+    return replace(block, X=X if order is None else X[:, order], columns=columns, **arrays)
 
 
 def _first_labels(blocks: Iterator[Block]) -> np.ndarray:

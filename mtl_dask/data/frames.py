@@ -54,6 +54,10 @@ def _as_table(frame: Any, columns: Roles | Schema) -> pa.Table:
     wanted = names
     if isinstance(columns, Schema):
         wanted = list(columns.columns)
+    elif columns.features is not None:
+        single = (columns.task, columns.weight, columns.offset)
+        named = (*columns.features, *columns.target, *columns.keep, *filter(None, single))
+        wanted = list(dict.fromkeys(named))
     require_columns(wanted, names)
     if hasattr(frame, "collect_schema"):
         frame = frame.lazy().select(wanted).collect()

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from numbers import Integral
 from typing import Any, ClassVar, Self
@@ -15,14 +16,14 @@ import mtl_dask
 from mtl_dask.block import Block
 from mtl_dask.data.arrays import as_array
 from mtl_dask.data.columns import conformed
-from mtl_dask.data.encoding import fit_encoder
+from mtl_dask.data.encoding import fit_encoder, summarise
 from mtl_dask.data.frames import column_names, frame_source, is_frame
 from mtl_dask.data.lazy import map_rows
 from mtl_dask.data.scan import scan
 from mtl_dask.data.source import Source
 from mtl_dask.errors import DataError, NewTaskWarning
 from mtl_dask.estimators.inputs import as_source, require_trainable
-from mtl_dask.features import Encoder
+from mtl_dask.features import Encoder, FeatureSettings
 from mtl_dask.model import Coefficients, Model, read_model, write_model
 from mtl_dask.storage import Folder, Location
 
@@ -47,8 +48,12 @@ class MultiTaskEstimator(BaseEstimator):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit on a `Dataset`, or on an array or frame with y. The columns of a 2-D y are tasks."""
-        source, encoder, columns = self._training_input(X, y, sample_weight)
-        self.model_ = self._fit(source, encoder)
+        source, settings, columns = self._training_rows(X, y, sample_weight)
+        schema = source.schema
+        if schema.tabular and schema.features == schema.numeric and settings.map is None:
+            self.model_ = self._fit_numeric_table(source, settings)
+        else:
+            self.model_ = self._fit(source, fit_encoder(source, settings))
         self.model_.details.update(columns)
         return self
 
@@ -117,19 +122,48 @@ class MultiTaskEstimator(BaseEstimator):
         self, X: Any, y: Any, weight: Any
     ) -> tuple[Source, Encoder, dict[str, Any]]:
         """The rows, the feature steps fitted on them, and what scikit-learn records of X."""
+        source, settings, columns = self._training_rows(X, y, weight)
+        return source, fit_encoder(source, settings), columns
+
+    def _training_rows(
+        self, X: Any, y: Any, weight: Any
+    ) -> tuple[Source, FeatureSettings, dict[str, Any]]:
         self._validate_params()
-        source = as_source(X, y, weight, self.task_column)
+        settings = FeatureSettings.of(self.features)
+        source = as_source(X, y, weight, self.task_column, settings)
         require_trainable(source, type(self).__name__)
-        count = len(source.schema.features) + (self.task_column is not None)
         names = column_names(X) if is_frame(X) else None
-        return source, fit_encoder(source), dict(zip(INPUT_DETAILS, (count, names), strict=True))
+        count = len(names or source.schema.features) + (not names and self.task_column is not None)
+        return source, settings, dict(zip(INPUT_DETAILS, (count, names), strict=True))
+
+    def _fit_numeric_table(self, source: Source, settings: FeatureSettings) -> Model:
+        """Assume no gaps, which saves a pass, and start again if the fit meets one."""
+        self.__dict__.pop("_moments", None)
+        try:
+            model = self._fit(source, Encoder(source.schema, shared=settings.shared_only))
+        except DataError as error:
+            if "NaN" not in str(error):
+                raise
+            encoder = fit_encoder(source, settings)
+            if not encoder.flagged:
+                raise
+            return self._fit(source, encoder)
+        # Rows that are scored later may have gaps all the same.
+        if (moments := getattr(self, "_moments", None)) is None:
+            means = summarise(source).means
+        else:
+            means = (moments.origin + moments.mean_and_deviation()[0])[: moments.n_features]
+        return replace(model, encoder=replace(model.encoder, means=means))
 
     def _conformed_source(self, X: Any, y: Any = None, weight: Any = None) -> Source:
         """Further rows, with their columns matched to those that were fitted."""
         check_is_fitted(self)
         schema, task_column = self.model_.schema, self.task_column
         if is_frame(X) and schema.tabular:
-            return frame_source(X, schema.for_scoring(), y=y, weight=weight)
+            schema = schema.for_scoring()
+            if y is not None and weight is None:
+                schema = replace(schema, weight=FeatureSettings.of(self.features).weight)
+            return frame_source(X, schema, y=y, weight=weight)
         if not isinstance(X, Source):
             X = X if is_frame(X) else as_array(X)
             if len(X.shape) == 2 and X.shape[1] != self.n_features_in_:

@@ -8,26 +8,50 @@ from sklearn.exceptions import DataConversionWarning
 
 from mtl_dask.block import Block, as_numbers
 from mtl_dask.data.arrays import array_source, as_array
-from mtl_dask.data.columns import column_at, with_task_column
+from mtl_dask.data.columns import column_at, with_roles, with_task_column
 from mtl_dask.data.frames import column_names, frame_source, is_frame
 from mtl_dask.data.source import Source
-from mtl_dask.errors import DataError
+from mtl_dask.data.tables import require_columns
+from mtl_dask.errors import DataError, SettingsError
+from mtl_dask.features import FeatureSettings
 from mtl_dask.schema import Roles
 
 
-def as_source(X: Any, y: Any, weight: Any, task_column: int | str | None) -> Source:
+def as_source(
+    X: Any,
+    y: Any,
+    weight: Any,
+    task_column: int | str | None,
+    settings: FeatureSettings | None = None,
+) -> Source:
+    """With `settings`, columns take the roles that those give them."""
+    settings = settings or FeatureSettings()
+    if weight is not None and settings.weight is not None:
+        raise SettingsError("pass sample_weight or set features.weight, not both")
     if isinstance(X, Source):
         if y is not None or weight is not None:
             raise DataError("a Dataset brings its own y and sample weights: pass it alone")
         source = X
     elif is_frame(X):
-        task = None if task_column is None else column_at(tuple(column_names(X)), task_column)
-        return frame_source(X, Roles(task=task), y=_target(y), weight=weight)
+        roles = _frame_roles(tuple(column_names(X)), task_column, settings)
+        return with_roles(frame_source(X, roles, y=_target(y), weight=weight), settings)
     else:
         source = array_source(X, _target(y), weight=weight)
     if task_column is not None:
         source = with_task_column(source, task_column)
-    return source.map(_numeric)
+    require_columns(settings.drop, source.schema.columns)
+    return with_roles(source.map(_numeric), settings)
+
+
+def _frame_roles(
+    names: tuple[str, ...], task_column: int | str | None, settings: FeatureSettings
+) -> Roles:
+    """Said before the frame is read, so that dropped columns are not, and integers stay exact."""
+    require_columns(settings.drop, names)
+    task = None if task_column is None else column_at(names, task_column)
+    others = {task, settings.weight, settings.offset, *settings.drop}
+    features = tuple(name for name in names if name not in others)
+    return Roles(task, (), features, settings.categorical, settings.weight, settings.offset)
 
 
 def require_trainable(source: Source, estimator: str) -> None:

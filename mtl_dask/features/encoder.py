@@ -2,40 +2,153 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+import scipy.sparse as sp
 
-from mtl_dask.block import Block
+from mtl_dask.block import BLOCK_BYTES, Block
+from mtl_dask.compiled import frozen_floats
+from mtl_dask.features.assembly import assemble, has_nan
+from mtl_dask.features.categories import Vocabulary
+from mtl_dask.features.dates import DATE_COLUMNS, chosen_columns, date_columns, distinct_days
+from mtl_dask.features.maps import FeatureMap
+from mtl_dask.features.settings import FeatureSettings
+from mtl_dask.features.summary import Summary
 from mtl_dask.schema import Schema
 
+#: By default a category has as many columns as keep the moments under this size, within bounds.
+MOMENT_BYTES = 2**29
+FEWEST_LEVELS, MOST_LEVELS = 12, 100
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Encoder:
+    """Encoded columns come in this order: numbers or their map, dates, gap flags, categories."""
+
     #: The raw columns that it takes.
     schema: Schema
+    #: What fills a gap, laid out as in `Summary`. With None, gaps stay and the fit refuses them.
+    means: np.ndarray | None = None
+    #: The numeric and date columns that had gaps in training, and so have an indicator.
+    flagged: tuple[str, ...] = ()
+    #: For each date, the positions in DATE_COLUMNS that it becomes.
+    date_parts: tuple[list[int], ...] = ()
+    vocabularies: tuple[Vocabulary, ...] = ()
+    map: FeatureMap | None = None
+    #: The raw columns whose encoded features have no per-task part.
+    shared: tuple[str, ...] = ()
 
-    @property
+    @classmethod
+    def from_summary(cls, summary: Summary, settings: FeatureSettings) -> Self:
+        """Every step but the map, which `fit_encoder` adds."""
+        schema, spans = summary.schema, summary.latest - summary.earliest
+        gaps = zip(schema.numeric + schema.dates, summary.has_gaps, strict=True)
+        encoder = cls(
+            schema,
+            summary.means,
+            flagged=tuple(name for name, has_gaps in gaps if has_gaps),
+            date_parts=tuple(chosen_columns(settings.date_parts, *span) for span in spans),
+            shared=settings.shared_only,
+        )
+        most = settings.max_levels
+        if most == "auto":
+            most = _affordable_levels(summary, len(encoder.names))
+        vocabularies = [Vocabulary.from_counts(c, most, settings.min_count) for c in summary.counts]
+        return replace(encoder, vocabularies=tuple(vocabularies))
+
+    @cached_property
+    def _columns(self) -> list[tuple[str, str]]:
+        """The name of each encoded feature, and of the raw column that it comes from."""
+        columns = [(name, name) for name in self.schema.numeric]
+        if self.map is not None:
+            columns = self.map.columns(self.schema.numeric)
+        for name, parts in zip(self.schema.dates, self.date_parts, strict=False):
+            columns += [(f"{name} ({DATE_COLUMNS[part]})", name) for part in parts]
+        columns += [(f"{name} (missing)", name) for name in self.flagged]
+        return columns + [(name, v.name) for v in self.vocabularies for name in v.names]
+
+    @cached_property
     def names(self) -> tuple[str, ...]:
         """The encoded features."""
-        return self.schema.numeric
+        return tuple(name for name, _ in self._columns)
+
+    @property
+    def origins(self) -> tuple[str, ...]:
+        """The raw column behind each encoded feature; "" where a map mixes several."""
+        return tuple(origin for _, origin in self._columns)
 
     @property
     def shared_only(self) -> np.ndarray:
         """Which encoded features have no per-task part."""
-        return np.zeros(len(self.names), bool)
+        return np.array([origin in self.shared for origin in self.origins], bool)
 
     def encoded_schema(self, schema: Schema) -> Schema:
         return replace(schema, numeric=self.names, categorical=(), dates=())
 
     def encode(self, block: Block) -> Iterator[Block]:
         """The same rows in order, with X holding the encoded features."""
-        yield block
+        expands = self.flagged or self.date_parts or self.vocabularies or self.map
+        if not expands and not self._has_gaps(block.X):
+            yield block
+            return
+        levels = sum(len(vocabulary.shares) for vocabulary in self.vocabularies)
+        entries = len(self.names) - levels + len(self.vocabularies)
+        # An entry costs half as much again in CSR, and much more than that to work on.
+        sparse = len(self.names) > max(32, 3 * entries)
+        row_bytes = 12 * entries if sparse else 8 * len(self.names)
+        if sp.issparse(block.X) and self.map is not None and self.map.keeps_zeros:
+            row_bytes = 12 * block.X.nnz * len(self.names) // np.prod(block.X.shape)
+        rows = BLOCK_BYTES // max(1, row_bytes)
+        for piece in block.split(rows) if len(block) > rows else [block]:
+            yield replace(piece, X=self._encoded(piece, sparse))
+
+    def _has_gaps(self, X: Any) -> bool:
+        return self.means is not None and not sp.issparse(X) and has_nan(frozen_floats(X))
+
+    def _encoded(self, block: Block, sparse: bool) -> Any:
+        X, numeric, means = block.X, self.schema.numeric, self.means
+        if means is None:
+            assert self.map is not None
+            return self.map.apply(block, numeric)
+        positions = [numeric.index(name) for name in self.flagged if name in numeric]
+        fill, dates, flags = means[: len(numeric)], [], [np.isnan(X[:, positions])]
+        if self.map is not None:
+            X = self.map.apply(replace(block, X=np.where(np.isnan(X), fill, X)), numeric)
+            fill = np.zeros(X.shape[1])
+        date_means = means[len(numeric) :].reshape(-1, len(DATE_COLUMNS))
+        for name, parts, mean in zip(self.schema.dates, self.date_parts, date_means, strict=True):
+            codes, days = distinct_days(name, block)
+            gap = np.isnan(days)[:, None]
+            dates.append(np.where(gap, mean, date_columns(days))[:, parts].take(codes, axis=0))
+            if name in self.flagged:
+                flags.append(gap[codes])
+        extra = np.hstack([*dates, *flags], dtype=np.float64)
+        codes_by_column = [vocabulary.codes(block) for vocabulary in self.vocabularies]
+        shares = [vocabulary.shares for vocabulary in self.vocabularies]
+        return assemble(X, fill, extra, codes_by_column, shares, sparse)
 
     def to_document(self) -> dict[str, Any]:
         """JSON values and arrays."""
-        return {"schema": asdict(self.schema)}
+        return asdict(self)
 
     @classmethod
     def from_document(cls, document: dict[str, Any]) -> Self:
-        return cls(Schema.from_json(document["schema"]))
+        return cls(
+            Schema.from_json(document["schema"]),
+            document["means"],
+            tuple(document["flagged"]),
+            tuple(document["date_parts"]),
+            tuple(Vocabulary(**fields) for fields in document["vocabularies"]),
+            document["map"] and FeatureMap(**document["map"]),
+            tuple(document["shared"]),
+        )
+
+
+def _affordable_levels(summary: Summary, other_columns: int) -> int:
+    """Moments take tasks × width² × 4 bytes, so many tasks leave room for few levels."""
+    room = np.sqrt(MOMENT_BYTES / (4 * max(1, len(summary.tasks)))) - other_columns
+    sizes = np.array([len(counts.levels) for counts in summary.counts])
+    caps = range(MOST_LEVELS, FEWEST_LEVELS, -1)
+    return next((cap for cap in caps if np.minimum(sizes, cap).sum() <= room), FEWEST_LEVELS)

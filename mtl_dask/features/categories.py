@@ -1,0 +1,114 @@
+"""Categories as indicator columns, matched by value."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from mtl_dask.block import Block, Column
+from mtl_dask.errors import DataError
+
+#: Counting stops here, which bounds the memory that it takes to find an identifier.
+LEVEL_LIMIT = 100_000
+#: What a row is coded as when no column stands for its value, or for its having none.
+NEW, GAP = -1, -2
+
+
+def _factorize(column: Column) -> tuple[np.ndarray, Any]:
+    if isinstance(column, pd.Categorical) and len(column.categories) <= len(column):
+        return column.codes, column.categories
+    return pd.factorize(column)
+
+
+def _as_text(values: Any) -> list[str]:
+    """Levels are text, so that 7, 7.0 and "7" are one level whatever type a file gave them."""
+    array = np.asarray(values)
+    items = list(array.astype("datetime64[us]")) if array.dtype.kind == "M" else array.tolist()
+    return [str(int(v) if isinstance(v, float) and v.is_integer() else v) for v in items]
+
+
+@dataclass(frozen=True, eq=False)
+class Counts:
+    """How many rows have each level of one column, and how many have none."""
+
+    name: str
+    levels: np.ndarray
+    rows: np.ndarray
+    gaps: int
+
+    @classmethod
+    def of(cls, name: str, block: Block) -> Self:
+        codes, values = _factorize(block.columns[name])
+        rows = np.bincount(codes.astype(np.intp) + 1, minlength=len(values) + 1)
+        used = np.flatnonzero(rows[1:])
+        _require_few(name, len(used))
+        return cls(name, np.array(_as_text(values[used]), object), rows[1:][used], int(rows[0]))
+
+    @classmethod
+    def merge(cls, parts: Sequence[Self]) -> Self:
+        codes, levels = pd.factorize(np.concatenate([part.levels for part in parts]))
+        _require_few(parts[0].name, len(levels))
+        rows = np.bincount(codes, np.concatenate([part.rows for part in parts])).astype(np.int64)
+        return cls(parts[0].name, levels, rows, sum(part.gaps for part in parts))
+
+
+def _require_few(name: str, levels: int) -> None:
+    if levels > LEVEL_LIMIT:
+        raise _identifier(name, f"more than {LEVEL_LIMIT:,} different values, the limit")
+
+
+def _identifier(name: str, evidence: str) -> DataError:
+    return DataError(
+        f"column {name!r} looks like an identifier, not a category: it has {evidence}. "
+        f"List the features without it, or set features={{'drop': [{name!r}]}}"
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Vocabulary:
+    """A column for each common level, one for all rare levels, and one for gaps."""
+
+    name: str
+    levels: np.ndarray
+    has_rare: bool
+    has_gaps: bool
+    #: The mean of each column, which fills a gap if training had none.
+    shares: np.ndarray
+
+    @classmethod
+    def from_counts(cls, counts: Counts, max_levels: int, min_count: int) -> Self:
+        distinct, filled = len(counts.levels), int(counts.rows.sum())
+        if distinct >= 100 and distinct > 0.95 * filled:
+            raise _identifier(counts.name, f"{distinct:,} different values in {filled:,} rows")
+        # Ties go by name, so that the order of the rows does not matter.
+        by_name = np.argsort(counts.levels)
+        levels, rows = counts.levels[by_name], counts.rows[by_name]
+        common = np.argsort(-rows, kind="stable")[:max_levels]
+        kept = np.sort(common[rows[common] >= min_count])
+        rare = filled - int(rows[kept].sum())
+        sizes = np.array([*rows[kept], *filter(None, (rare, counts.gaps))], float)
+        return cls(counts.name, levels[kept], rare > 0, counts.gaps > 0, sizes / sizes.sum())
+
+    @property
+    def names(self) -> list[str]:
+        names = [f"{self.name}={level}" for level in self.levels]
+        rare, missing = [f"{self.name} (rare)"], [f"{self.name} (missing)"]
+        return names + rare * self.has_rare + missing * self.has_gaps
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {level: position for position, level in enumerate(self.levels)}
+
+    def columns_of(self, levels: Sequence[str] | np.ndarray) -> np.ndarray:
+        """The column of each level and, last, that of a gap. New levels count as rare."""
+        other = len(self.levels) if self.has_rare else NEW
+        gap = len(self.shares) - 1 if self.has_gaps else GAP
+        return np.array([*(self._positions.get(level, other) for level in levels), gap], np.int32)
+
+    def codes(self, block: Block) -> np.ndarray:
+        """The column of each row, or NEW, or GAP."""
+        codes, values = _factorize(block.columns[self.name])
+        return self.columns_of(_as_text(values))[codes]

@@ -1,0 +1,75 @@
+"""An estimator's `features` parameter, which is also a pipeline file's `features` section."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+
+from mtl_dask.errors import SettingsError
+
+DatePart = Literal["trend", "weekday", "season", "hour"]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Chi2Settings(_Section):
+    """The additive χ² map, for counts and histograms."""
+
+    type: Literal["chi2"]
+    sample_steps: Literal[1, 2, 3] = 2
+    #: Scale each row to sum to one first.
+    normalize: bool = True
+
+
+class GaussianSettings(_Section):
+    """Random features for the kernel exp(−gamma ‖a − b‖²) on the standardised columns."""
+
+    type: Literal["gaussian"]
+    components: PositiveInt = 256
+    #: By default, one over the number of columns.
+    gamma: PositiveFloat | None = None
+    seed: int = Field(0, ge=0)
+
+
+class ReductionSettings(_Section):
+    """The leading principal components, or with "svd" the leading uncentred directions."""
+
+    type: Literal["pca", "svd"]
+    components: PositiveInt
+    seed: int = Field(0, ge=0)
+
+
+MapSettings = Chi2Settings | GaussianSettings | ReductionSettings
+
+
+class FeatureSettings(_Section):
+    #: Columns that are not features.
+    drop: tuple[str, ...] = ()
+    #: Columns of numbers that stand for categories. Text always does.
+    categorical: tuple[str, ...] = ()
+    #: The column of row weights, and a column that is added to each score as it is.
+    weight: str | None = None
+    offset: str | None = None
+    #: Columns whose coefficients are the same for all tasks.
+    shared_only: tuple[str, ...] = ()
+    #: The most levels of one category that get a column each. The rest share one.
+    max_levels: PositiveInt | Literal["auto"] = "auto"
+    #: The fewest rows that earn a level its own column.
+    min_count: PositiveInt = 1
+    #: What each date becomes. "auto" takes the parts that the training dates can support.
+    date_parts: tuple[DatePart, ...] | Literal["auto"] = "auto"
+    #: Replaces the numeric columns.
+    map: Annotated[MapSettings, Field(discriminator="type")] | None = None
+
+    @classmethod
+    def of(cls, settings: "FeatureSettings | Mapping[str, Any] | None") -> Self:
+        try:
+            return cls.model_validate(settings or {})
+        except ValidationError as error:
+            first = error.errors()[0]
+            place, problem = ".".join(map(str, first["loc"])), first["msg"]
+            if first["type"] == "extra_forbidden" and len(first["loc"]) == 1:
+                problem = f"unknown key; the keys are {', '.join(cls.model_fields)}"
+            raise SettingsError(f"features.{place}: {problem}") from None
