@@ -11,6 +11,7 @@ import scipy.sparse as sp
 from dask.base import is_dask_collection
 
 from mtl_dask.block import BLOCK_BYTES, Block, as_numbers
+from mtl_dask.data.chunks import fast_reader
 from mtl_dask.data.source import Part, Source
 from mtl_dask.errors import DataError
 from mtl_dask.schema import Schema, positional_names
@@ -119,9 +120,9 @@ def zarr_parts(arrays: Mapping[str, Any], origin: str = "") -> list[Part]:
     rows, columns = arrays["X"].shape
     row_bytes = max(1, columns * arrays["X"].dtype.itemsize)
     heights = {name: array.chunks[0] for name, array in arrays.items() if is_zarr(array)}
+    arrays = {name: fast_reader(a) if is_zarr(a) else a for name, a in arrays.items()}
     chunk = heights.get("X", 1)
-    wanted = min(BLOCK_BYTES // row_bytes, rows // (4 * thread_count()))
-    step = chunk * max(1, wanted // chunk, SMALL_BYTES // (chunk * row_bytes))
+    step = chunk * max(1, 2 * SMALL_BYTES // (chunk * row_bytes))
     pieces = [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
     # A part spans the narrow arrays' longer chunks, as far as parts stay plentiful.
     span = max(1, min(max(heights.values()) // step, len(pieces) // 16))
