@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from mtl_dask.estimators.proximal import MultiTaskPSVC as MultiTaskPSVC
     from mtl_dask.estimators.proximal import MultiTaskPSVR as MultiTaskPSVR
     from mtl_dask.estimators.scoring import evaluate as evaluate
+    from mtl_dask.estimators.search import MultiTaskSearchCV as MultiTaskSearchCV
 
 # Imported on first use, so that the command line starts at once.
 _MODULES = {
@@ -17,6 +18,7 @@ _MODULES = {
     "load": "estimators.base",
     "MultiTaskPSVC": "estimators.proximal",
     "MultiTaskPSVR": "estimators.proximal",
+    "MultiTaskSearchCV": "estimators.search",
 }
 
 __all__ = list(_MODULES)

@@ -31,7 +31,9 @@ def evaluate(estimators: Any, X: Any, y: Any = None, sample_weight: Any = None) 
         return evaluate({"": estimators}, X, y, sample_weight)[""]
     if not estimators:
         raise SettingsError("there is no model to evaluate")
-    fitted = {name: getattr(each, "best_estimator_", each) for name, each in estimators.items()}
+    fitted: dict[str, Any] = {
+        name: getattr(each, "best_estimator_", each) for name, each in estimators.items()
+    }
     for estimator in fitted.values():
         check_is_fitted(estimator)
     first = next(iter(fitted.values()))

@@ -1,64 +1,119 @@
 """Cross-validate penalties from per-fold moments: held-out error is a quadratic form."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
+from mtl_dask.block import Block
+from mtl_dask.data.columns import columns_as_tasks, signed_columns
+from mtl_dask.data.source import Source
+from mtl_dask.data.statistics import scan_moments
 from mtl_dask.model import Coefficients
 from mtl_dask.moments import Moments
+from mtl_dask.solvers.grid import BATCH_ENTRIES, Solutions, solve_grid
 from mtl_dask.solvers.problem import Structure
-from mtl_dask.solvers.proximal import BATCH_ENTRIES
 from mtl_dask.solvers.targets import ClassWeight, moment_problem, with_targets
-from mtl_dask.threads import slices
+from mtl_dask.threads import slices, thread_map
 
 FOLDS = 5
 
 
-def squared_errors(
-    moments: Moments, codes: np.ndarray, models: Sequence[Coefficients]
-) -> np.ndarray:
-    """Each model's weighted squared error, where cell i is scored as task codes[i]."""
-    errors = np.zeros(len(models))
-    for batch in slices(len(codes), BATCH_ENTRIES // moments.cells.width**2):
-        cells = moments.cells[batch]
-        slopes = np.concatenate([model.slopes[codes[batch]] for model in models], axis=1)
-        intercepts = np.concatenate([model.intercepts[codes[batch]] for model in models], axis=1)
-        targets = np.tile(np.eye(moments.n_targets), (len(cells), len(models), 1))
-        residual = np.concatenate([-slopes, targets], axis=2)
-        bias = np.einsum("cj,ckj->ck", cells.mean, residual) + (
-            residual @ moments.origin - intercepts
-        )
-        squares = np.einsum("ckj,ckj->k", residual @ cells.matrices(), residual)
-        errors += (squares + cells.weight @ bias**2).reshape(len(models), -1).sum(axis=1)
-    return errors
+class Split(NamedTuple):
+    training: np.ndarray
+    held_out: int
 
 
-def fold_errors(
+def each_against_the_rest(moments: Moments) -> list[Split]:
+    folds = np.unique(moments.fold)
+    return [Split(folds[folds != fold], fold) for fold in folds if len(folds) > 1]
+
+
+def each_after_the_last(moments: Moments) -> list[Split]:
+    folds = np.unique(moments.fold)
+    return [Split(folds[folds < fold], fold) for fold in folds[1:]]
+
+
+def fold_moments(
+    source: Source,
+    classifies: bool,
+    class_weight: ClassWeight,
+    folds: int = 1,
+    fold_of: Callable[[Block], np.ndarray] | None = None,
+) -> Moments:
+    """The one pass over encoded rows that a proximal model needs."""
+    accumulate = partial(scan_moments, folds=folds, fold_of=fold_of)
+    if len(source.schema.target) == 1:
+        return accumulate(source, classes=classifies)
+    if not classifies:
+        return accumulate(source).targets_as_tasks()
+    source, classes = signed_columns(source)
+    if class_weight is None:
+        return replace(accumulate(source).targets_as_tasks(), classes=classes)
+    # Class weights differ between the columns, which then cannot share their moments.
+    moments = accumulate(columns_as_tasks(source), classes=True)
+    return replace(moments.with_classes(np.array([-1, 1])), classes=classes)
+
+
+def split_solutions(
     moments: Moments,
+    split: Split,
     structure: Structure,
     class_weight: ClassWeight,
-    candidates: Sequence[tuple[float, float]],
+    candidates: np.ndarray,
+) -> Iterator[Solutions]:
+    """Each row (ν, λ) fitted on the training folds alone. Task codes are those of `moments`."""
+    training = moments.select(np.isin(moments.fold, split.training))
+    problem = moment_problem(training, structure, class_weight)
+    code = np.full(len(moments.tasks), -1)
+    code[np.unique(training.task)] = np.arange(problem.n_tasks)
+    del training
+    for rows, of_tasks in solve_grid(problem, *candidates.T):
+        yield Solutions(rows, partial(_recoded, of_tasks, code))
+
+
+def _recoded(
+    of_tasks: Callable[[np.ndarray], Coefficients], code: np.ndarray, tasks: np.ndarray
+) -> Coefficients:
+    return of_tasks(code[tasks])
+
+
+def held_out_errors(
+    moments: Moments,
+    splits: Sequence[Split],
+    structure: Structure,
+    class_weight: ClassWeight,
+    candidates: np.ndarray,
 ) -> np.ndarray:
-    """(candidates, folds): each (ν, λ)'s squared error on each fold when fitted on the others."""
-    folds = np.unique(moments.fold)
+    """(candidates, splits): the weighted squared error, as a mean over the outputs."""
     weighted = with_targets(moments, class_weight).collapsed(folds=False)
-    errors = np.zeros((len(candidates), len(folds)))
-    for column, fold in enumerate(folds):
-        training, held_out = (
-            moments.select(moments.fold != fold),
-            weighted.select(weighted.fold == fold),
-        )
-        problem = moment_problem(training, structure, class_weight)
-        code = np.full(len(moments.tasks), -1)
-        code[np.unique(training.task)] = np.arange(problem.n_tasks)
-        by_rho = defaultdict(list)
-        for row, (nu, lam) in enumerate(candidates):
-            by_rho[float(f"{structure.rho(nu, lam, problem.n_tasks):.14g}")].append(row)
-        for rho, rows in by_rho.items():
-            models = problem.solve(rho, [candidates[row][0] for row in rows])
-            errors[rows, column] = squared_errors(held_out, code[held_out.task], models)
-    return errors
+    errors, width = np.empty((len(candidates), len(splits))), weighted.cells.width
+    for column, split in enumerate(splits):
+        cells = np.flatnonzero(weighted.fold == split.held_out)
+        for rows, of_tasks in split_solutions(moments, split, structure, class_weight, candidates):
+            size = BATCH_ENTRIES // (width * max(width, len(rows) * weighted.n_targets))
+            batches = [cells[batch] for batch in slices(len(cells), size)]
+            squares = thread_map(partial(_squared_errors, weighted, of_tasks), batches)
+            errors[rows, column] = np.sum(squares, axis=0).reshape(len(rows), -1).mean(axis=1)
+    # A perfect fit leaves only rounding error, which may be negative.
+    return np.maximum(errors, 0)
+
+
+def _squared_errors(
+    moments: Moments, of_tasks: Callable[[np.ndarray], Coefficients], batch: np.ndarray
+) -> np.ndarray:
+    cells, n = moments.cells[batch], moments.n_features
+    slopes, intercepts = of_tasks(moments.task[batch])
+    target = n + np.arange(slopes.shape[1]) % moments.n_targets
+    scatter, origin = cells.matrices(), moments.origin
+    spread = slopes @ scatter[:, :n, :n]
+    spread -= 2 * scatter[:, target, :n]
+    squares = np.einsum("ckj,ckj->k", spread, slopes) + scatter[:, target, target].sum(axis=0)
+    bias = (slopes @ cells.mean[:, :n, None])[..., 0] - cells.mean[:, target]
+    bias += slopes @ origin[:n] + intercepts - origin[target]
+    return squares + cells.weight @ bias**2
 
 
 def validate_penalties(
@@ -81,6 +136,6 @@ def validate_penalties(
         candidates = [(each, rho * tasks * each) for each in nus for rho in rhos]
     if len(np.unique(moments.fold)) < 2:
         return candidates[len(candidates) // 2]
-    return candidates[
-        fold_errors(moments, structure, class_weight, candidates).sum(axis=1).argmin()
-    ]
+    splits = each_against_the_rest(moments)
+    errors = held_out_errors(moments, splits, structure, class_weight, np.array(candidates))
+    return candidates[errors.sum(axis=1).argmin()]

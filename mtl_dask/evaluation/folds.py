@@ -1,13 +1,23 @@
 """Which fold a row falls in. It follows from the row, never from its position."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
 from mtl_dask.block import Block, Column
 from mtl_dask.compiled import frozen_floats, kernel
+from mtl_dask.data.source import Source
 from mtl_dask.labels import distinct
 
+ColumnOf = Callable[[Block], Column]
+
+#: Folds have a seed of their own, or a holdout taken by `row_fraction` would empty one of them.
+_FOLD_SEED = 0xF01D
+_FOLD = "(fold)"
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -21,22 +31,52 @@ def row_fraction(block: Block, seed: int = 0) -> np.ndarray:
         hashes = _hash_rows(frozen_floats(block.X), keys)
     y = [] if block.y is None else [block.y] if block.y.ndim == 1 else list(block.y.T)
     for column in [*y, *([] if block.task is None else [block.task])]:
-        hashes = hashes * _GOLDEN + _hash_column(column, block)
-    return (pd.util.hash_array(hashes + np.uint64(seed)) >> np.uint64(11)) * 2.0**-53
+        hashes = hashes * _GOLDEN + _hash_column(column)
+    for name in sorted(block.columns):
+        hashes = hashes * _GOLDEN + _hash_column(block.columns[name])
+    return _fraction(hashes, seed)
 
 
 def row_fold(block: Block, folds: int) -> np.ndarray:
-    return (row_fraction(block) * folds).astype(np.intp)
+    return (row_fraction(block, _FOLD_SEED) * folds).astype(np.intp)
 
 
-def _hash_column(column: Column, block: Block) -> np.ndarray:
-    """Equal values give equal hashes, whatever their dtype."""
+def group_fold(block: Block, folds: int, column: ColumnOf) -> np.ndarray:
+    """Rows with the same id share a fold."""
+    codes, labels = distinct(column(block), block, "group")
+    # Integers keep all their bits, since large ids can differ in the last one alone.
+    return (_fraction(pd.util.hash_array(labels), _FOLD_SEED) * folds).astype(np.intp)[codes]
+
+
+def with_folds(source: Source, fold_of: Callable[[Block], np.ndarray]) -> Source:
+    """Settle the folds on raw rows, which unlike encoded ones do not depend on the other rows."""
+    return source.map(partial(_with_fold, fold_of))
+
+
+def fold_column(block: Block) -> np.ndarray:
+    """The folds that `with_folds` gave."""
+    return block.columns[_FOLD]
+
+
+def _with_fold(fold_of: Callable[[Block], np.ndarray], block: Block) -> Block:
+    return replace(block, columns={**block.columns, _FOLD: fold_of(block)})
+
+
+def _fraction(hashes: np.ndarray, seed: int) -> np.ndarray:
+    return (pd.util.hash_array(hashes + np.uint64(seed)) >> np.uint64(11)) * 2.0**-53
+
+
+def _hash_column(column: Column) -> np.ndarray:
+    """Equal values give equal hashes, whatever their dtype. A missing value gives zero."""
     if column.dtype.kind in "biuf":
-        return pd.util.hash_array(column.astype(np.float64) + 0.0)
-    codes, labels = distinct(column, block, "task or class")
-    return (
-        _hash_column(labels, block) if labels.dtype.kind in "biu" else pd.util.hash_array(labels)
-    )[codes]
+        values = column.astype(np.float64) + 0.0
+        return pd.util.hash_array(values) * (values == values)
+    codes, labels = pd.factorize(column)
+    labels = pd.Index(np.asarray(labels)).infer_objects().to_numpy()
+    if labels.dtype.kind == "M":
+        labels = labels.astype("datetime64[us]")
+    hashes = _hash_column(labels) if labels.dtype.kind in "biuf" else pd.util.hash_array(labels)
+    return np.append(hashes, np.uint64(0))[codes]
 
 
 def _column_keys(count: int) -> np.ndarray:
@@ -47,7 +87,7 @@ def _column_keys(count: int) -> np.ndarray:
 def _stir(bits: np.ndarray) -> np.ndarray:
     """Spread a float's high bits over the word. Zero, of either sign, stays zero."""
     magnitude = bits << np.uint64(1)
-    bits = (magnitude | (bits >> np.uint64(63))) * (magnitude != 0)
+    bits = (magnitude | (bits >> np.uint64(63))) * np.minimum(magnitude, np.uint64(1))
     bits = (bits ^ (bits >> np.uint64(32))) * _GOLDEN
     return bits ^ (bits >> np.uint64(29))
 

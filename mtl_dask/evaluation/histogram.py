@@ -41,7 +41,7 @@ class Histogram:
 
     def absorb(self, other: Self, target: np.ndarray) -> None:
         """Add the other's group i, which has no fewer bins, to our group target[i]."""
-        theirs = map(frozen, (other.low, other.high, other.weight))
+        theirs = frozen(other.low), frozen(other.high), frozen(other.weight)
         _add_groups(*theirs, frozen(target, np.intp), self.low, self.high, self.weight)
 
     def descending(self) -> tuple[np.ndarray, np.ndarray]:

@@ -1,7 +1,7 @@
 """Metrics of several models on the same rows, overall and per task, from one pass."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import numpy as np
@@ -15,7 +15,7 @@ from mtl_dask.model import Model
 from mtl_dask.moments import Moments
 
 #: The metrics of which less is better.
-LOSSES = frozenset({"rmse", "mae", "log_loss"})
+LOSSES = frozenset({"mse", "rmse", "mae", "log_loss"})
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def evaluate(source: Source, models: Mapping[str, Model]) -> dict[str, Scores]:
     positions = iter(range(losses.cells.width))
     rankings = zip(tally.overall, tally.by_task, strict=True)
     # Scores outlive the scan, and need only the small parts of its result.
-    kept = Tally(**vars(tally) | {"overall": [], "by_task": []})
+    kept = replace(tally, overall=[], by_task=[])
 
     results = {}
     for number, (name, model) in enumerate(models.items()):

@@ -83,7 +83,9 @@ def scan_tally(source: Source, models: Sequence[Model]) -> Tally:
         if (model.classes is None) != (models[0].classes is None):
             raise DataError("a regressor and a classifier cannot be scored on the same y")
     steps = [conformed(replace(source, steps=()), model.schema).steps for model in models]
-    tally = partial(_tally, models, steps, source.schema.target, ranking.ROOM)
+    tally = partial(
+        _tally, [model.for_workers() for model in models], steps, source.schema.target, ranking.ROOM
+    )
     return scan(source, tally, Tally.merge, "Evaluating")
 
 
@@ -166,7 +168,7 @@ def _judge(model: Model, steps: Sequence[Step], block: Block) -> Judged:
         ranked = [(scores, observed)]
     losses, predicted = [1.0 - correct], scores.max(axis=1)[:, None] if multiclass else scores
     if model.calibration is not None:
-        probability = model.probability(scores)
+        probability = model.probability(scores, model.task_codes(block))
         if model.columns_are_tasks:
             predicted, given = probability, np.where(observed, probability, 1 - probability)
         else:
