@@ -41,7 +41,9 @@ def require_room_for_model(folder: Folder) -> list[str]:
 def write_model(model: Model, folder: Folder) -> None:
     """Save a model, replacing an earlier one in one step."""
     earlier = require_room_for_model(folder)
-    fields = {name: resolved(getattr(model, name)) for name in Model.__dataclass_fields__}
+    fields: dict[str, Any] = {
+        name: resolved(getattr(model, name)) for name in Model.__dataclass_fields__
+    }
     if fields["uncertainty"] is not None:
         fields["uncertainty"] = vars(fields["uncertainty"])
     fields |= {

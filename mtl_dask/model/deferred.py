@@ -21,5 +21,5 @@ class Deferred(Generic[Value]):
         return self._value
 
 
-def resolved(value: Value | Deferred[Value]) -> Value:
+def resolved(value: Value | Deferred[Value] | None) -> Value | None:
     return value.get() if isinstance(value, Deferred) else value
