@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mtl_dask.data.dataset import Dataset as Dataset
     from mtl_dask.estimators.base import load as load
+    from mtl_dask.estimators.dirty import DirtyClassifier as DirtyClassifier
+    from mtl_dask.estimators.dirty import DirtyRegressor as DirtyRegressor
+    from mtl_dask.estimators.logistic import MultiTaskLogistic as MultiTaskLogistic
     from mtl_dask.estimators.proximal import MultiTaskPSVC as MultiTaskPSVC
     from mtl_dask.estimators.proximal import MultiTaskPSVR as MultiTaskPSVR
     from mtl_dask.estimators.scoring import evaluate as evaluate
@@ -14,8 +17,11 @@ if TYPE_CHECKING:
 # Imported on first use, so that the command line starts at once.
 _MODULES = {
     "Dataset": "data.dataset",
+    "DirtyClassifier": "estimators.dirty",
+    "DirtyRegressor": "estimators.dirty",
     "evaluate": "estimators.scoring",
     "load": "estimators.base",
+    "MultiTaskLogistic": "estimators.logistic",
     "MultiTaskPSVC": "estimators.proximal",
     "MultiTaskPSVR": "estimators.proximal",
     "MultiTaskSearchCV": "estimators.search",

@@ -1,0 +1,136 @@
+"""Answer the Newton solver's questions with passes over a source, or over rows held in memory."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from mtl_dask.block import BLOCK_BYTES, Block, as_numbers
+from mtl_dask.data.scan import scan
+from mtl_dask.data.source import Source
+from mtl_dask.data.survey import FOLD
+from mtl_dask.labels import LabelCodes
+from mtl_dask.solvers.newton.questions import Frame, Question
+from mtl_dask.solvers.newton.rows import Rows, Sums
+from mtl_dask.threads import even_slices, slices, thread_count, thread_map
+
+#: The most rows × outputs in one piece: a loss makes a dozen arrays of that size.
+PIECE_ENTRIES = 2**18
+#: The most that the questions of one pass may accumulate, in each thread.
+PASS_BYTES = 4 * BLOCK_BYTES
+#: Below this many products for a question, threads cost more than they save.
+SMALL_WORK = 2**19
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Turns blocks into the solver's rows."""
+
+    tasks: LabelCodes | None
+    #: None where y holds numbers already.
+    classes: LabelCodes | None
+    #: (tasks, classes), or (columns, 2) for the negative and positive rows of a 2-D y.
+    class_factors: np.ndarray | None
+    #: Taken from X and y, where a large offset would cancel digits that the gradient needs.
+    shift: np.ndarray
+    level: np.ndarray
+
+    def read(self, block: Block) -> Iterator[Rows]:
+        size = PIECE_ENTRIES // len(self.level)
+        return map(self._rows, block.split(size) if len(block) > size else [block])
+
+    def _rows(self, block: Block) -> Rows:
+        if block.weight is not None and not block.weight.all():
+            # Their tasks and classes may be unknown, as they count for nothing.
+            block = block.take(block.weight > 0)
+        weight = np.ones(len(block)) if block.weight is None else block.weight.astype(np.float64)
+        task = None if self.tasks is None else self.tasks.find(block.task, block)
+        if self.classes is None:
+            y = as_numbers(block.y, "the target").reshape(-1, len(self.level)) - self.level
+            y = np.ascontiguousarray(y.T)
+            if self.class_factors is not None:
+                weight = weight * np.where(y > 0, *self.class_factors.T[::-1, :, None])
+        else:
+            label = self.classes.find(block.y, block)
+            positives = np.arange(len(self.classes.labels))[-len(self.level) :]
+            y = np.where(label == positives[:, None], 1.0, -1.0)
+            if self.class_factors is not None:
+                weight = weight * self.class_factors[0 if task is None else task, label]
+        if task is not None:
+            block.require(task >= 0, "the data changed during the fit: there is a new task")
+        fold = block.columns.get(FOLD)
+        return Rows(self._shifted(block.X), task, y, np.atleast_2d(weight), block.offset, fold)
+
+    def _shifted(self, X: Any) -> Any:
+        if not self.shift.any():
+            return X if sp.issparse(X) else np.ascontiguousarray(X)
+        if sp.issparse(X):
+            return X - sp.csr_array(np.ones((X.shape[0], 1))) @ sp.csr_array(self.shift[None])
+        return X - self.shift
+
+
+class Passes:
+    """With `hold`, the rows are read once and kept; else each pass reads the source again."""
+
+    def __init__(self, source: Source, reader: Reader, frame: Frame, hold: bool) -> None:
+        self.costly, self.passes = not hold, 0
+        self._source, self._reader = source, reader
+        self._frame = Frame(frame.centre - reader.shift, frame.gain, 0 * frame.level)
+        self._held = scan(source, partial(_read, reader), _chain, "Loading") if hold else []
+        self._work = sum(rows.X.size * len(rows.y) for rows in self._held)
+
+    def answer(self, questions: Sequence[Question]) -> list[Any]:
+        if not self.costly:
+            self.passes += 1
+            return self.each(partial(self._answer_held, len(questions) == 1), list(questions))
+        size = max(question.nbytes for question in questions)
+        answers = []
+        for batch in slices(len(questions), PASS_BYTES // size):
+            self.passes += 1
+            work = partial(_scan, self._reader, questions[batch], self._frame)
+            totals = scan(self._source, work, _merge, "Fitting")
+            answers += [
+                sums.answer(question, self._frame)
+                for sums, question in zip(totals, questions[batch], strict=True)
+            ]
+        return answers
+
+    def each(self, function: Callable[[Any], Any], items: list[Any]) -> list[Any]:
+        """`map`, on threads where the rows are many."""
+        return thread_map(function, items) if self._work > SMALL_WORK else [*map(function, items)]
+
+    def _answer_held(self, alone: bool, question: Question) -> Any:
+        count = min(len(self._held), thread_count()) if alone else 1
+        runs = [self._held[run] for run in even_slices(len(self._held), count)]
+        (sums,) = _merge(self.each(partial(_add_up, [question], self._frame), runs))
+        return sums.answer(question, self._frame)
+
+
+def _read(reader: Reader, blocks: Iterator[Block]) -> list[Rows]:
+    return _chain(map(reader.read, blocks))
+
+
+def _chain(lists: Iterable[Iterable[Rows]]) -> list[Rows]:
+    return list(chain.from_iterable(lists))
+
+
+def _scan(
+    reader: Reader, questions: Sequence[Question], frame: Frame, blocks: Iterator[Block]
+) -> list[Sums]:
+    return _add_up(questions, frame, chain.from_iterable(map(reader.read, blocks)))
+
+
+def _add_up(questions: Sequence[Question], frame: Frame, pieces: Iterable[Rows]) -> list[Sums]:
+    totals = [Sums.zeros(question) for question in questions]
+    for rows in pieces:
+        for sums, question in zip(totals, questions, strict=True):
+            sums.add(rows, question, frame)
+    return totals
+
+
+def _merge(parts: Sequence[list[Sums]]) -> list[Sums]:
+    return [Sums.merge(same) for same in zip(*parts, strict=True)]

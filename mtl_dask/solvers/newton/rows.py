@@ -1,0 +1,172 @@
+"""Answer a question from rows: one sweep gives the loss, its gradient and its curvature."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from mtl_dask.block import BLOCK_BYTES, Matrix
+from mtl_dask.compiled import frozen, frozen_floats, kernel
+from mtl_dask.limits import require_memory
+from mtl_dask.model import Coefficients
+from mtl_dask.model.linear import row_scores
+from mtl_dask.moments import Cells
+from mtl_dask.moments.kernel import add_rows, sort_by_cell
+from mtl_dask.solvers.newton.questions import Curvature, Expansion, Frame, Question
+from mtl_dask.threads import slices
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A block with its labels turned into numbers."""
+
+    X: Matrix
+    #: None where there is one task.
+    task: np.ndarray | None
+    #: (outputs, rows), as is `weight`, which may have one output that stands for all.
+    y: np.ndarray
+    weight: np.ndarray
+    offset: np.ndarray | None
+    fold: np.ndarray | None
+
+    def scores(self, coefficients: Coefficients) -> np.ndarray:
+        """(outputs, rows), without the offset."""
+        slopes, intercepts = coefficients
+        if self._multiplies:
+            return slopes[0] @ self.X.T + intercepts[0, :, None]
+        return np.ascontiguousarray(row_scores(self.X, self.codes, coefficients).T)
+
+    def add_gradient(self, slope: np.ndarray, gradient: np.ndarray) -> None:
+        """The transpose of `scores`: add each row, times its slopes, to its task."""
+        if self._multiplies:
+            gradient[0, :, :-1] += slope @ self.X
+            gradient[0, :, -1] += slope.sum(axis=1)
+        elif sp.issparse(self.X):
+            indices = frozen(self.X.indptr, np.int64), frozen(self.X.indices, np.int32)
+            _add_sparse_rows(frozen_floats(self.X.data), *indices, self.codes, slope, gradient)
+        else:
+            _add_dense_rows(frozen_floats(self.X), self.codes, slope, gradient)
+
+    @property
+    def codes(self) -> np.ndarray:
+        return frozen(np.zeros(self.y.shape[1]) if self.task is None else self.task, np.intp)
+
+    @property
+    def _multiplies(self) -> bool:
+        """Whether BLAS can do the work in float64 without a copy of X."""
+        return self.task is None and not sp.issparse(self.X) and self.X.dtype == np.float64
+
+
+@dataclass
+class Sums:
+    """What some rows add to the answer, in the features' own units."""
+
+    losses: np.ndarray
+    gradient: np.ndarray
+    #: One cell for each (output, task), with means taken from the frame's centre.
+    cells: Cells
+
+    @classmethod
+    def zeros(cls, question: Question) -> "Sums":
+        if question.step is not None:
+            return cls(np.zeros(len(question.lengths)), np.zeros(0), Cells.zeros(0, 0))
+        gradient = np.zeros(question.point[:-1].shape)
+        if question.columns is None:
+            return cls(np.zeros(4), gradient, Cells.zeros(0, 0))
+        count, width = gradient[..., 0].size, len(question.columns)
+        require_memory(
+            4 * Cells.projected_bytes(count, width),
+            f"The curvature of {width:,} features in {count:,} tasks",
+            "Use larger penalties or fewer features.",
+        )
+        return cls(np.zeros(4), gradient, Cells.zeros(count, width))
+
+    @classmethod
+    def merge(cls, parts: Sequence["Sums"]) -> "Sums":
+        if len(parts) == 1:
+            return parts[0]
+        cells = Cells.zeros(len(parts[0].cells), parts[0].cells.width)
+        for part in parts:
+            cells.add(part.cells, np.arange(len(cells)))
+        losses, gradients = zip(*((part.losses, part.gradient) for part in parts), strict=True)
+        return cls(np.sum(losses, axis=0), np.sum(gradients, axis=0), cells)
+
+    def add(self, rows: Rows, question: Question, frame: Frame) -> None:
+        loss, weight = question.loss, np.broadcast_to(rows.weight, rows.y.shape)
+        scores = rows.scores(frame.coefficients(question.point))
+        if rows.offset is not None:
+            scores += rows.offset
+        if question.fold is not None:
+            weight, every = weight * (rows.fold != question.fold), weight
+        if question.step is not None:
+            change = rows.scores(frame.coefficients(question.step))
+            for number, length in enumerate(question.lengths):
+                self.losses[number] += np.vdot(weight, loss.value(rows.y, scores + length * change))
+            return
+        terms = loss.terms(rows.y, scores)
+        for number, values in enumerate((terms.value, *loss.bounds(rows.y, scores, terms))):
+            self.losses[number] += np.vdot(weight, values)
+        if question.fold is not None:
+            self.losses[3] += np.vdot(every - weight, terms.value)
+        rows.add_gradient(weight * terms.slope, self.gradient)
+        if question.columns is not None:
+            self._add_curvature(rows, weight * terms.curvature, question.columns, frame)
+
+    def answer(self, question: Question, frame: Frame) -> Any:
+        if question.step is not None:
+            return self.losses
+        sums, total = self.gradient[..., :-1], self.gradient[..., -1:]
+        gradient = np.dstack([(sums - total * frame.centre) * frame.gain, total])
+        curvature = None
+        if (columns := question.columns) is not None:
+            by_task = np.arange(len(self.cells)).reshape(-1, len(gradient)).T.ravel()
+            curvature = Curvature.of(self.cells[by_task], frame.centre[columns], columns, frame)
+        value, exact, tangent, held_out = self.losses
+        return Expansion(value, exact, tangent, held_out, gradient, curvature)
+
+    def _add_curvature(
+        self, rows: Rows, weight: np.ndarray, columns: np.ndarray, frame: Frame
+    ) -> None:
+        tasks, origin, codes = len(self.gradient), frame.centre[columns], rows.codes
+        # Rows without weight go to a cell past the last, which is never visited.
+        cell = np.where(weight.any(axis=0), codes, tasks).astype(np.uint32)
+        whole = len(columns) == rows.X.shape[1]
+        size = len(cell) if whole and not sp.issparse(rows.X) else BLOCK_BYTES // (8 * len(columns))
+        for piece in slices(len(cell), size):
+            X = rows.X if size >= len(cell) else rows.X[piece]
+            X = X if whole else X[:, columns]
+            X = frozen_floats(X.toarray() if sp.issparse(X) else X)
+            no_targets = frozen(np.empty((len(X), 0)))
+            order, bounds = sort_by_cell(cell[piece], tasks + 1)
+            for output, row_weight in enumerate(weight[:, piece]):
+                cells = vars(self.cells[output * tasks : (output + 1) * tasks]).values()
+                add_rows(X, no_targets, frozen(row_weight), order, bounds[:-1], origin, *cells)
+
+
+@kernel
+def _add_dense_rows(X: np.ndarray, codes: np.ndarray, slope: np.ndarray, out: np.ndarray) -> None:
+    for row in range(len(X)):
+        for output in range(len(slope)):
+            factor, total = slope[output, row], out[codes[row], output]
+            for j in range(X.shape[1]):
+                total[j] += factor * X[row, j]
+            total[-1] += factor
+
+
+@kernel
+def _add_sparse_rows(
+    values: np.ndarray,
+    bounds: np.ndarray,
+    columns: np.ndarray,
+    codes: np.ndarray,
+    slope: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    for row in range(len(codes)):
+        for output in range(len(slope)):
+            factor, total = slope[output, row], out[codes[row], output]
+            for entry in range(bounds[row], bounds[row + 1]):
+                total[columns[entry]] += factor * values[entry]
+            total[-1] += factor
