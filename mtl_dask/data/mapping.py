@@ -1,7 +1,5 @@
 """Fit a feature map to a source whose features are numbers with no gaps."""
 
-
-
 from mtl_dask.data.source import Source
 from mtl_dask.errors import SettingsError
 from mtl_dask.features.maps import FeatureMap

@@ -1,11 +1,12 @@
 """Moments that grow as blocks of rows arrive, in any order of tasks."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
-from mtl_dask.block import BLOCK_BYTES, Block, as_numbers
+from mtl_dask.block import Block, as_numbers
 from mtl_dask.compiled import frozen, frozen_floats, kernel
 from mtl_dask.errors import DataError
 from mtl_dask.labels import LabelCodes
@@ -13,6 +14,7 @@ from mtl_dask.limits import require_memory
 from mtl_dask.moments.cells import Cells
 from mtl_dask.moments.kernel import add_rows, sort_by_cell
 from mtl_dask.moments.labelled import Moments
+from mtl_dask.moments.sparse import SparseColumns, canonical_csr
 
 
 class Accumulator:
@@ -28,19 +30,16 @@ class Accumulator:
         self._cells, self._rows = Cells.zeros(0, self._width), np.zeros(0, np.int64)
         self._origin: np.ndarray | None = None
         self._whole_weights = True
+        # With sparse rows, `_cells` holds the filled columns, and `_raw` sums for the others.
+        self._sparse: SparseColumns | None = None
+        self._raw = Cells.zeros(0, 0)
 
     def add(self, block: Block, fold: np.ndarray | None = None) -> None:
         """Add a block's rows, each in the given fold."""
         if len(block) == 0:
             return
-        if sp.issparse(block.X):
-            size = max(1, BLOCK_BYTES // (8 * self._width))
-            for start in range(0, len(block), size):
-                piece = block.take(rows := slice(start, start + size))
-                piece = Block(**vars(piece) | {"X": piece.X.toarray()})
-                self.add(piece, None if fold is None else fold[rows])
-            return
-        X, Y, weight = frozen_floats(block.X), self._target_columns(block), block.checked_weight()
+        Y, weight = self._target_columns(block), block.checked_weight()
+        X, sparse_X = self._feature_columns(block)
         cell = self._cell_of_each_row(block, fold)
         order, bounds = sort_by_cell(cell, self._count)
         if weight is None:
@@ -53,12 +52,20 @@ class Accumulator:
             self._origin = np.concatenate([X[row], Y[row]])
         weight = frozen(np.empty(0) if weight is None else weight, np.float64)
         if not add_rows(X, Y, weight, order, bounds, self._origin, *self._cells.arrays):
-            block.require_finite(X, self._features)
+            block.require_finite(block.X, self._features)
             block.require_finite(Y, self._targets)
             raise DataError("the data holds values too large to add up as float64")
+        if self._sparse:
+            shifted = np.hstack([X, Y]) - self._origin
+            self._sparse.add(sparse_X, shifted, weight, order, cell, self._raw)
 
     def result(self) -> Moments:
-        """The moments so far, in the order first seen; `Moments.merge` sorts them."""
+        """The moments, in the order first seen; `Moments.merge` sorts them. Call it once."""
+        cells, origin = self._cells[: self._count], np.zeros(self._width)
+        if self._origin is not None:
+            origin[self._sparse.dense if self._sparse else slice(None)] = self._origin
+        if self._sparse:
+            cells = self._sparse.finish(cells, self._raw[: self._count])
         occupied = np.nonzero(self._directory >= 0)
         order = np.argsort(self._directory[occupied])
         task, fold, label = (codes[order] for codes in occupied)
@@ -69,14 +76,27 @@ class Accumulator:
             fold=fold,
             label=label,
             rows=self._rows[: self._count],
-            cells=self._cells[: self._count],
-            origin=np.zeros(self._width) if self._origin is None else self._origin,
+            cells=cells,
+            origin=origin,
             n_features=len(self._features),
             whole_weights=self._whole_weights,
         )
         if moments.rows.all():
             return moments
         return moments.select(moments.rows > 0).without_unused_labels()
+
+    def _feature_columns(self, block: Block) -> tuple[np.ndarray, Any]:
+        """What the dense kernel takes, and the sparse rows. The first block sets the form."""
+        if self._count == 0 and sp.issparse(block.X):
+            self._sparse = SparseColumns(canonical_csr(block.X), self._width)
+            self._cells = Cells.zeros(0, len(self._sparse.dense))
+            self._raw = Cells.zeros(0, self._width)
+        if not self._sparse:
+            return frozen_floats(block.X.toarray() if sp.issparse(block.X) else block.X), None
+        X = canonical_csr(block.X)
+        if not np.isfinite(X.data.sum()):
+            block.require_finite(X, self._features)
+        return self._sparse.dense_part(X), X
 
     def _target_columns(self, block: Block) -> np.ndarray:
         if not self._targets:
@@ -114,11 +134,14 @@ class Accumulator:
         )
         # Pages that are never written cost nothing, so spare room is free.
         room = count + count // 2 if self._directory.size > 1 else 1
-        cells, rows = Cells.zeros(room, self._width), np.zeros(room, np.int64)
-        old_arrays = [*self._cells.arrays, self._rows]
-        for new, old in zip([*cells.arrays, rows], old_arrays, strict=True):
-            new[: self._count] = old[: self._count]
-        self._cells, self._rows = cells, rows
+
+        def grown(array: np.ndarray) -> np.ndarray:
+            larger = np.zeros((room, *array.shape[1:]), array.dtype)
+            larger[: self._count] = array[: self._count]
+            return larger
+
+        self._rows = grown(self._rows)
+        self._cells, self._raw = (Cells(*map(grown, c.arrays)) for c in (self._cells, self._raw))
 
 
 def _labels_or_zero(codes: LabelCodes) -> np.ndarray:

@@ -12,9 +12,8 @@ import numpy as np
 from mtl_dask.solvers.problem import Problem, Spectrum
 
 #: Where to look, as the logarithms of ρ and of 1/ν in the problem's unit.
-COARSE = np.arange(-10.0, 19.0, 2.0)
-STEP = 0.25
-FINE = np.arange(COARSE[0], COARSE[-1] + STEP, STEP)
+START, STRIDE, STEP = 5.0, 2.0, 0.25
+GRID = np.arange(-10, 18 + STEP, STEP)
 #: Differences in deviance that the data can tell apart, and that are not worth another solve.
 SIGNIFICANT, NEGLIGIBLE = 2.0, 0.002
 
@@ -30,8 +29,8 @@ def choose_penalties(problem: Problem, nu: float | None, lam: float | None) -> t
     def nu_at(spectrum: Spectrum, rho: float) -> float:
         if nu or lam:
             return nu or lam / (n_tasks * rho)  # type: ignore[operator]
-        deviances = _deviance(spectrum, np.exp(-FINE) / unit)
-        return float(np.exp(-_lowest(FINE, deviances)) / unit)
+        deviances = _deviance(spectrum, np.exp(-GRID) / unit)
+        return float(np.exp(-_lowest(GRID, deviances)) / unit)
 
     rho = _best_rho(problem, lambda spectrum, rho: _deviance(spectrum, nu_at(spectrum, rho)))
     chosen = nu_at(problem.spectrum(rho), rho)
@@ -50,28 +49,36 @@ def _deviance(spectrum: Spectrum, nu: float | np.ndarray) -> np.ndarray:
 
 
 def _best_rho(problem: Problem, deviance: Callable[[Spectrum, float], np.ndarray]) -> float:
-    """Survey a sample of the tasks, then walk downhill on all of them."""
+    """Walk downhill in strides on a sample of the tasks, then in steps on all of them."""
 
-    def at(tasks: Problem, position: float) -> float:
-        rho = problem.unit * np.exp(position)
-        return float(deviance(tasks.spectrum(rho), rho))
+    def heights(tasks: Problem) -> Callable[[float], float]:
+        def height(position: float) -> float:
+            rho = problem.unit * np.exp(position)
+            return float(deviance(tasks.spectrum(rho), rho))
 
-    sample = problem.sample()
-    survey = np.array([at(sample, position) for position in COARSE])
-    start = _lowest(COARSE, survey)
-    if sample is not problem and survey[-1] < survey.min() + SIGNIFICANT:
-        # The sample shows no differences between tasks, but all of them together may.
-        start = min(start, COARSE[np.argmax(survey < survey.min() + SIGNIFICANT)])
+        return cache(height)
 
-    height = cache(lambda index: at(problem, float(FINE[index])))
-    index = int(np.clip(round((start - FINE[0]) / STEP), 1, len(FINE) - 2))
-    direction = 1 if height(index + 1) < height(index) else -1
-    while 0 < index + direction < len(FINE) - 1:
-        if height(index + direction) > height(index) - NEGLIGIBLE:
+    sample, every = problem.sample(), heights(problem)
+    # A sample cannot place ρ where it sees next to no difference between tasks; all tasks may.
+    flat = NEGLIGIBLE if sample is problem else SIGNIFICANT
+    position = _descend(heights(sample), START, STRIDE, flat)
+    if abs(_descend(every, position, STEP, NEGLIGIBLE, most=3) - position) >= 3 * STEP:
+        position = _descend(every, position, STRIDE, NEGLIGIBLE)
+    return float(problem.unit * np.exp(_descend(every, position, STEP, NEGLIGIBLE)))
+
+
+def _descend(
+    height: Callable[[float], float], position: float, step: float, flat: float, most: int = 100
+) -> float:
+    """Step downhill until a step gains less than `flat`, and interpolate the minimum there."""
+    direction = step if height(position + step) < height(position) else -step
+    for _ in range(most):
+        ahead = position + direction
+        if not GRID[0] < ahead < GRID[-1] or height(ahead) > height(position) - flat:
             break
-        index += direction
-    near = [index - 1, index, index + 1]
-    return float(problem.unit * np.exp(_lowest(FINE[near], np.array([height(i) for i in near]))))
+        position = ahead
+    near = [position - step, position, position + step]
+    return _lowest(np.array(near), np.array([height(each) for each in near]))
 
 
 def _lowest(positions: np.ndarray, heights: np.ndarray) -> float:
@@ -85,4 +92,4 @@ def _lowest(positions: np.ndarray, heights: np.ndarray) -> float:
     step = positions[1] - positions[0]
     vertex = positions[best] + step * (left - right) / (2 * (left - 2 * middle + right))
     # Rounded, so that rounding errors, which vary with the chunking, do not reach the model.
-    return round(float(vertex), 2)
+    return round(64 * float(vertex)) / 64

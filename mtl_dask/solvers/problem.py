@@ -35,7 +35,13 @@ class Scaling(NamedTuple):
     def of(cls, moments: Moments) -> "Scaling":
         n = moments.n_features
         mean, deviation = (values[:n] for values in moments.mean_and_deviation())
-        rounding = 4 * np.finfo(float).eps * (np.abs(mean) + np.abs(moments.origin[:n]))
+        return cls.from_deviation(mean, deviation, moments.origin[:n])
+
+    @classmethod
+    def from_deviation(
+        cls, mean: np.ndarray, deviation: np.ndarray, origin: np.ndarray
+    ) -> "Scaling":
+        rounding = 4 * np.finfo(float).eps * (np.abs(mean) + np.abs(origin))
         return cls(mean, np.where(deviation > rounding, deviation**2, 1.0))
 
 

@@ -1,0 +1,121 @@
+"""Moments of sparse rows, at a cost that follows their non-zero entries.
+
+Centring would fill in the zeros, so products with a sparse column stay raw until the end. That
+is accurate, because a column that is mostly zero has a spread at least as large as its mean.
+Columns that are mostly filled, and the targets, go through the dense kernel.
+"""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from mtl_dask.compiled import frozen, kernel
+from mtl_dask.moments.cells import Cells
+
+
+def canonical_csr(X: Any) -> Any:
+    """CSR with sorted columns and no duplicates. The caller's arrays are left as they are."""
+    X = sp.csr_array(X)
+    if not X.has_canonical_format:
+        X = X.copy()
+        X.sum_duplicates()
+    return X
+
+
+def filled_columns(X: Any) -> np.ndarray:
+    return np.flatnonzero(np.bincount(X.indices, minlength=X.shape[1]) * 4 > X.shape[0])
+
+
+class SparseColumns:
+    """The split of the columns of [X, Y], as judged from a first block."""
+
+    def __init__(self, X: Any, width: int) -> None:
+        self._filled = filled_columns(X)
+        #: The filled features, then the targets.
+        self.dense = np.concatenate([self._filled, np.arange(X.shape[1], width)])
+        self._slot = np.full(width, -1)
+        self._slot[self.dense] = np.arange(len(self.dense))
+
+    def dense_part(self, X: Any) -> np.ndarray:
+        part = np.zeros((X.shape[0], len(self._filled)))
+        _gather(*_entries(X), self._slot, part)
+        return frozen(part)
+
+    def add(
+        self,
+        X: Any,
+        shifted: np.ndarray,
+        weight: np.ndarray,
+        order: np.ndarray,
+        cell: np.ndarray,
+        raw: Cells,
+    ) -> None:
+        """Add the sparse columns' sums to `raw.mean`, and their products to `raw.scatter`."""
+        arrays = (shifted, weight, order, cell, self._slot, self.dense, raw.mean, raw.scatter)
+        _add_products(*_entries(X), *arrays)
+
+    def finish(self, dense: Cells, raw: Cells) -> Cells:
+        """The moments of all columns. `raw` is used up."""
+        _centre(*dense.arrays, self._slot, raw.mean, raw.scatter)
+        return Cells(dense.weight, raw.mean, raw.scatter)
+
+
+def _entries(X: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    return frozen(X.data, np.float64), frozen(X.indptr, np.int64), frozen(X.indices, np.int32)
+
+
+@kernel
+def _gather(
+    values: np.ndarray, bounds: np.ndarray, columns: np.ndarray, slot: np.ndarray, out: np.ndarray
+) -> None:
+    for row in range(len(out)):
+        for entry in range(bounds[row], bounds[row + 1]):
+            if slot[columns[entry]] >= 0:
+                out[row, slot[columns[entry]]] = values[entry]
+
+
+@kernel
+def _position(i: int, j: int) -> int:
+    return max(i, j) * (max(i, j) + 1) // 2 + min(i, j)
+
+
+@kernel
+def _add_products(values: Any, bounds: Any, columns: Any, *arrays: Any) -> None:
+    shifted, weight, order, cell, slot, dense, sums, products = arrays
+    for row in order:
+        total, packed = sums[cell[row]], products[cell[row]]
+        for entry in range(bounds[row], bounds[row + 1]):
+            i = np.int64(columns[entry])
+            if slot[i] >= 0:
+                continue
+            weighted = values[entry] * (weight[row] if len(weight) else 1.0)
+            total[i] += weighted
+            for k in range(len(dense)):
+                packed[_position(i, dense[k])] += weighted * shifted[row, k]
+            for other in range(bounds[row], entry + 1):
+                if slot[columns[other]] < 0:
+                    packed[i * (i + 1) // 2 + columns[other]] += weighted * values[other]
+
+
+@kernel
+def _centre(
+    weight: np.ndarray,
+    dense_mean: np.ndarray,
+    dense_scatter: np.ndarray,
+    slot: np.ndarray,
+    mean: np.ndarray,
+    scatter: np.ndarray,
+) -> None:
+    for cell in range(len(weight)):
+        for i in range(len(slot)):
+            mean[cell, i] = (
+                dense_mean[cell, slot[i]] if slot[i] >= 0 else mean[cell, i] / weight[cell]
+            )
+            for j in range(i + 1):
+                if slot[i] >= 0 and slot[j] >= 0:
+                    scatter[cell, _position(i, j)] = dense_scatter[
+                        cell, _position(slot[i], slot[j])
+                    ]
+                else:
+                    scatter[cell, _position(i, j)] -= weight[cell] * mean[cell, i] * mean[cell, j]
