@@ -1,0 +1,22 @@
+"""Generated multi-task data of any size, and the public data sets of the two papers."""
+
+from mtl_dask.datasets.generated import Generated, make_tasks
+from mtl_dask.datasets.public import (
+    PublicData,
+    fetch_landmine,
+    fetch_office_caltech,
+    fetch_school,
+    fetch_srbct,
+    fetch_yeast,
+)
+
+__all__ = [
+    "Generated",
+    "PublicData",
+    "fetch_landmine",
+    "fetch_office_caltech",
+    "fetch_school",
+    "fetch_srbct",
+    "fetch_yeast",
+    "make_tasks",
+]
