@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mtl_dask.data.dataset import Dataset as Dataset
+    from mtl_dask.data.dataset import ingest as ingest
     from mtl_dask.estimators.base import load as load
     from mtl_dask.estimators.dirty import DirtyClassifier as DirtyClassifier
     from mtl_dask.estimators.dirty import DirtyRegressor as DirtyRegressor
@@ -20,6 +21,7 @@ _MODULES = {
     "DirtyClassifier": "estimators.dirty",
     "DirtyRegressor": "estimators.dirty",
     "evaluate": "estimators.scoring",
+    "ingest": "data.dataset",
     "load": "estimators.base",
     "MultiTaskLogistic": "estimators.logistic",
     "MultiTaskPSVC": "estimators.proximal",

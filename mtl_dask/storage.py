@@ -119,13 +119,13 @@ class Folder:
         with self._errors(name):
             obstore.put(self.store, name, path)
 
-    def fill(self, objects: Mapping[str, Bytes]) -> None:
+    def fill(self, folder: str, objects: Mapping[str, Bytes]) -> None:
         """Write the objects of a new folder that nothing refers to yet. Durable, not atomic."""
         if not self.is_local:
             for name, data in objects.items():
-                self.write(name, data)
+                self.write(f"{folder}/{name}", data)
             return
-        root = Path(self.address)
+        root = Path(self.address, folder)
         _make_folder(root)
         for name, data in objects.items():
             (root / name).parent.mkdir(parents=True, exist_ok=True)
@@ -146,7 +146,7 @@ class Folder:
         """The objects below this folder, at any depth, sorted. Never cached."""
         found = {}
         if self.is_local:
-            for folder, _, names in os.walk(self.address, _unless_gone, followlinks=True):
+            for folder, _, names in os.walk(self.address, onerror=_unless_gone, followlinks=True):
                 for path in (Path(folder, name) for name in names if not name.endswith(PARTIAL)):
                     with suppress(FileNotFoundError):
                         found[path.relative_to(self.address).as_posix()] = _local_fingerprint(path)

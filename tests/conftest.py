@@ -1,4 +1,7 @@
+import logging
 from pathlib import Path
+from urllib.request import Request, urlopen
+from uuid import uuid4
 
 import pytest
 from distributed import Client, LocalCluster
@@ -26,3 +29,35 @@ def cluster():
 def client(cluster):
     with Client(cluster) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def s3_options():
+    """The storage options of a real S3 server on loopback, for workers that have no environment."""
+    from moto.server import ThreadedMotoServer
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    yield {
+        "endpoint": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
+        "access_key_id": "testing",
+        "secret_access_key": "not-a-real-secret",
+        "region": "us-east-1",
+        "client_options": {"allow_http": True},
+    }
+    server.stop()
+
+
+@pytest.fixture
+def s3_url(s3_options, monkeypatch):
+    """A new empty bucket, which this process and its children reach through the environment."""
+    for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_SESSION_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
+    for name in ("endpoint", "access_key_id", "secret_access_key", "region"):
+        monkeypatch.setenv(f"AWS_{name.upper()}", s3_options[name])
+    monkeypatch.setenv("AWS_ALLOW_HTTP", "true")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    bucket = f"bucket-{uuid4().hex}"
+    urlopen(Request(f"{s3_options['endpoint']}/{bucket}", method="PUT")).close()
+    return f"s3://{bucket}"

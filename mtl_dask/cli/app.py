@@ -6,6 +6,9 @@ import warnings
 
 import typer
 
+from mtl_dask.cli.info import info
+from mtl_dask.cli.ingest import ingest
+from mtl_dask.cli.predict import predict
 from mtl_dask.errors import MtlDaskError
 
 app = typer.Typer(
@@ -14,6 +17,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(predict)
+app.command()(ingest)
+app.command()(info)
 
 
 def main() -> None:

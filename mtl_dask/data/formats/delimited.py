@@ -14,12 +14,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from mtl_dask.data.files import pieces
-from mtl_dask.data.files.listing import InputFile
-from mtl_dask.data.files.names import loose
-from mtl_dask.data.files.options import ReadOptions
-from mtl_dask.data.files.pieces import Piece, Survey
-from mtl_dask.data.files.text import Use, tally
+from mtl_dask.data.formats import pieces
+from mtl_dask.data.formats.listing import InputFile
+from mtl_dask.data.formats.names import loose
+from mtl_dask.data.formats.options import ReadOptions
+from mtl_dask.data.formats.pieces import Piece, Survey
+from mtl_dask.data.formats.text import Use, tally
 from mtl_dask.errors import DataError
 
 _DELIMITERS = ",;\t|"
@@ -36,12 +36,14 @@ class TextFile:
     header: tuple[str, ...]
     #: Where the rows begin, in bytes of UTF-8.
     start: int
+    #: False where lines end in a bare carriage return.
+    has_newlines: bool
 
     def ranges(self) -> Sequence[slice | None]:
         """The pieces that can be read side by side. None is the whole file, as a stream."""
         plain = self.file.codec is None and self.options.encoding == "utf-8"
-        large = self.file.size > pieces.RANGE_BYTES
-        return pieces.line_ranges(self.file, self.start) if plain and large else [None]
+        splits = plain and self.has_newlines and self.file.size > pieces.RANGE_BYTES
+        return pieces.line_ranges(self.file, self.start) if splits else [None]
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,8 @@ def find_header(wanted: Sequence[str], options: ReadOptions, file: InputFile) ->
         start = len("".join(lines[:count]).encode())
     except UnicodeError as error:
         raise file.not_text(options.encoding) from error
-    return TextFile(file, options, delimiter, tuple(name.strip() for name in names), start)
+    header = tuple(name.strip() for name in names)
+    return TextFile(file, options, delimiter, header, start, lines[count - 1].endswith("\n"))
 
 
 def _until_error(rows: Iterator[list[str]]) -> Iterator[list[str]]:

@@ -1,18 +1,23 @@
 """A source that knows which files it reads."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from mtl_dask.block import Block
-from mtl_dask.data.files.listing import InputFile
-from mtl_dask.data.files.options import ReadOptions
-from mtl_dask.data.files.widening import Columns
+from mtl_dask.data.formats.listing import InputFile
+from mtl_dask.data.formats.options import ReadOptions
+from mtl_dask.data.formats.widening import Columns
 from mtl_dask.data.source import Source
+from mtl_dask.data.tables import table_block
 from mtl_dask.errors import DataError
 from mtl_dask.schema import Schema
+
+#: Goes before a name in `Block.columns`: the column with its own type, to be written out again.
+VERBATIM = "verbatim:"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,6 +31,15 @@ class FileSource(Source):
     def is_untyped(self, name: str | None) -> bool:
         """Whether a column comes from text, where nothing says whether 1 is a number."""
         return any(name in columns.untyped for columns in self.contents.values())
+
+
+def file_block(table: pa.Table, schema: Schema, origin: str, start: int) -> Block:
+    """Rows without a target are to be scored, so they bring their kept columns verbatim too."""
+    block = table_block(table, schema, origin, start)
+    if schema.target:
+        return block
+    verbatim = {VERBATIM + name: pd.arrays.ArrowExtensionArray(table[name]) for name in schema.keep}
+    return replace(block, columns={**block.columns, **verbatim})
 
 
 def complete_rows(block: Block, schema: Schema, options: ReadOptions) -> Block:

@@ -10,11 +10,10 @@ import pyarrow as pa
 import scipy.sparse as sp
 
 from mtl_dask.block import Block
-from mtl_dask.data.files import pieces
-from mtl_dask.data.files.listing import InputFile
-from mtl_dask.data.files.options import ReadOptions
-from mtl_dask.data.files.source import FileSource
-from mtl_dask.data.files.widening import Columns
+from mtl_dask.data.formats import pieces
+from mtl_dask.data.formats.listing import InputFile
+from mtl_dask.data.formats.options import ReadOptions
+from mtl_dask.data.formats.source import FileSource
 from mtl_dask.data.source import Part
 from mtl_dask.errors import DataError, LimitError, SettingsError
 from mtl_dask.schema import Roles, Schema
@@ -46,7 +45,7 @@ def svmlight_source(
         spans += [(file, span) for span in pieces.line_ranges(file)] if plain else [(file, None)]
     extents = pieces.spread(partial(_measure, options, small), spans, "Surveying", small)
     schema = columns if isinstance(columns, Schema) else _schema(columns, extents)
-    first = _first_index(schema)
+    first = first_index(schema)
     whole = all(extent.whole_labels for extent in extents)
     parts, starts = [], dict.fromkeys(map(str, files), 0)
     for (file, span), extent in zip(spans, extents, strict=True):
@@ -57,10 +56,7 @@ def svmlight_source(
         nbytes = span.stop - span.start if span else pieces.text_bytes(file)
         parts.append(Part(read, nbytes, extent.rows))
         starts[str(file)] += extent.rows
-    types = dict.fromkeys(schema.columns, pa.float64())
-    types |= dict.fromkeys(filter(None, [schema.task, *(schema.target * whole)]), pa.int64())
-    contents = {str(file): Columns(str(file), types) for file in files}
-    return FileSource(schema, parts, in_memory=small, files=tuple(files), contents=contents)
+    return FileSource(schema, parts, in_memory=small, files=tuple(files))
 
 
 def _schema(roles: Roles, extents: Sequence[_Extent]) -> Schema:
@@ -71,14 +67,17 @@ def _schema(roles: Roles, extents: Sequence[_Extent]) -> Schema:
     if stop > MAX_INDEX:
         raise LimitError(f"feature index {stop - 1:,} is past the limit of {MAX_INDEX - 1:,}")
     task = roles.task or ("qid" if any(e.has_task and e.rows for e in extents) else None)
-    names = tuple(f"{PREFIX}{index}" for index in range(first, stop))
-    return Schema(names, task=task, target=roles.target or ("label",))
+    return Schema(feature_names(first, stop), task=task, target=roles.target or ("label",))
 
 
-def _first_index(schema: Schema) -> int:
+def feature_names(first: int, stop: int) -> tuple[str, ...]:
+    return tuple(f"{PREFIX}{index}" for index in range(first, stop))
+
+
+def first_index(schema: Schema) -> int:
     first = int(f"{PREFIX}0" not in schema.numeric[:1])
-    names = (f"{PREFIX}{first + position}" for position in range(len(schema.features)))
-    if schema.features != tuple(names) or set(schema.keep) - {schema.task}:
+    names = feature_names(first, first + len(schema.features))
+    if schema.features != names or set(schema.keep) - {schema.task}:
         raise DataError("svmlight files have numbered features, but named columns are needed here")
     return first
 

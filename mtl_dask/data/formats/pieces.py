@@ -14,7 +14,7 @@ from dask.task_spec import Task
 from mtl_dask import progress
 from mtl_dask.block import BLOCK_BYTES
 from mtl_dask.data import executor
-from mtl_dask.data.files.listing import InputFile
+from mtl_dask.data.formats.listing import InputFile
 from mtl_dask.threads import even_slices, thread_map
 
 Item = TypeVar("Item")

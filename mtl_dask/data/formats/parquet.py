@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mtl_dask.block import BLOCK_BYTES
-from mtl_dask.data.files.listing import InputFile
-from mtl_dask.data.files.pieces import Piece, Survey
+from mtl_dask.data.formats.listing import InputFile
+from mtl_dask.data.formats.pieces import Piece, Survey
 from mtl_dask.data.tables import is_category
 
 

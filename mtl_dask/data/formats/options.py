@@ -52,3 +52,6 @@ class ReadOptions:
             object.__setattr__(self, "encoding", codecs.lookup(self.encoding).name)
         except LookupError as error:
             raise SettingsError(f"there is no encoding called {self.encoding!r}") from error
+
+
+DEFAULTS = ReadOptions()

@@ -1,7 +1,9 @@
 """Paths, folders and globs, listed once into files that are known by their fingerprints."""
 
 import glob
+import hashlib
 import io
+import json
 import lzma
 import re
 import zipfile
@@ -16,7 +18,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 from fsspec.utils import glob_translate
 
-from mtl_dask.data.files.options import ReadOptions
+from mtl_dask.data.formats.options import ReadOptions
 from mtl_dask.errors import DataError, MtlDaskError, StorageError
 from mtl_dask.storage import Fingerprint, Folder, Location
 
@@ -66,7 +68,7 @@ class InputFile:
         return keys
 
     def require_unchanged(self) -> None:
-        if self.folder.fingerprint(self.name) != self.fingerprint:
+        if _fingerprint(self.folder, self.name) != self.fingerprint:
             raise FileChangedError(f"{self} was changed or deleted while it was being read")
 
     @contextmanager
@@ -150,10 +152,24 @@ def would_list(place: Folder, address: str) -> bool:
     return any(re.match(glob_translate(pattern), str(path)) for path in (name, *name.parents[:-1]))
 
 
+def is_zarr_group(place: Folder) -> bool:
+    return any(map(place.fingerprint, ("zarr.json", ".zgroup")))
+
+
+def _fingerprint(folder: Folder, name: str) -> Fingerprint | None:
+    """That of a file, or of a zarr group, which counts as one."""
+    if (found := folder.fingerprint(name)) or not is_zarr_group(folder / name):
+        return found
+    members = (folder / name).fingerprints()
+    digest = hashlib.sha256(json.dumps(members).encode()).hexdigest()
+    return Fingerprint(sum(member.size for member in members.values()), digest)
+
+
 def _files_at(place: Folder, options: ReadOptions) -> list[InputFile]:
     above, name = place.split()
-    if fingerprint := above.fingerprint(name):
-        form = options.format or _format(name, plain="csv")
+    if fingerprint := _fingerprint(above, name):
+        is_file = above.fingerprint(name) is not None
+        form = options.format or _format(name, plain="csv") if is_file else "zarr"
         if form is None:
             raise DataError(f"{place} is not named as a Parquet, CSV or svmlight file: set format")
         return [InputFile(above, name, fingerprint, form)]

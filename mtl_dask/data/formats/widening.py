@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from mtl_dask.data.files.names import essential, named
+from mtl_dask.data.formats.names import essential, named
 from mtl_dask.data.tables import is_category, is_date, is_number, require_columns, table_schema
 from mtl_dask.errors import DataError
 from mtl_dask.schema import Roles, Schema

@@ -1,29 +1,25 @@
 """Parquet and CSV files as one source, whatever the differences between them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-import pandas as pd
 import pyarrow as pa
 
 from mtl_dask.block import Block
-from mtl_dask.data.files import text
-from mtl_dask.data.files.delimited import TextFile, find_header, survey_text
-from mtl_dask.data.files.listing import InputFile
-from mtl_dask.data.files.names import essential, named, respell
-from mtl_dask.data.files.options import ReadOptions
-from mtl_dask.data.files.parquet import survey_parquet
-from mtl_dask.data.files.pieces import Piece, Survey, is_small, spread
-from mtl_dask.data.files.source import FileSource, complete_rows
-from mtl_dask.data.files.widening import Columns, Types, conform, unify
+from mtl_dask.data.formats import text
+from mtl_dask.data.formats.delimited import TextFile, find_header, survey_text
+from mtl_dask.data.formats.listing import InputFile
+from mtl_dask.data.formats.names import essential, named, respell
+from mtl_dask.data.formats.options import ReadOptions
+from mtl_dask.data.formats.parquet import survey_parquet
+from mtl_dask.data.formats.pieces import Piece, Survey, is_small, spread
+from mtl_dask.data.formats.source import FileSource, complete_rows, file_block
+from mtl_dask.data.formats.widening import Columns, Types, conform, unify
 from mtl_dask.data.source import Part
-from mtl_dask.data.tables import require_columns, table_block
+from mtl_dask.data.tables import require_columns
 from mtl_dask.schema import Roles, Schema
-
-#: Goes before a name in `Block.columns`: the column with its own type, to be written out again.
-VERBATIM = "verbatim:"
 
 
 @dataclass(frozen=True)
@@ -47,19 +43,23 @@ class _File:
 
 
 def table_source(
-    files: Sequence[InputFile], columns: Roles | Schema, options: ReadOptions
+    files: Sequence[InputFile],
+    columns: Roles | Schema,
+    options: ReadOptions,
+    earlier: Iterable[str] = (),
 ) -> FileSource:
+    """`earlier` are the columns of files read before, whose spelling these are to follow."""
     small = is_small(files)
-    surveys, spellings = _survey(files, columns, options, small)
+    surveys, spellings = _survey(files, columns, options, small, earlier)
     kinds = _decide(surveys, spellings, columns, options)
     contents = {}
     for survey, spelling in zip(surveys, spellings, strict=True):
         untyped = frozenset(spelling[name] for name in spelling if name not in survey.types)
-        types = {
+        found = {
             name: survey.types.get(own, kinds[name].type if name in kinds else pa.null())
             for own, name in spelling.items()
         }
-        contents[str(survey.file)] = Columns(str(survey.file), types, untyped)
+        contents[str(survey.file)] = Columns(str(survey.file), found, untyped)
     filled = [contents[str(survey.file)] for survey in surveys if survey.pieces]
     schema, types = unify(filled or contents.values(), columns)
     plan = _Plan(schema, types, kinds, options)
@@ -92,11 +92,15 @@ def table_source(
 
 
 def _survey(
-    files: Sequence[InputFile], columns: Roles | Schema, options: ReadOptions, small: bool
+    files: Sequence[InputFile],
+    columns: Roles | Schema,
+    options: ReadOptions,
+    small: bool,
+    earlier: Iterable[str],
 ) -> tuple[list[Survey], list[dict[str, str]]]:
     """What each file holds, and the common name for each of its columns and partition keys."""
     tops = spread(partial(_look_at, named(columns), options), files, "Opening", small)
-    known, spellings = dict.fromkeys(named(columns)), []
+    known, spellings = dict.fromkeys([*named(columns), *earlier]), []
     for top in tops:
         own = [*filter(None, top.header)]
         own += [key for key in top.file.partition if key not in own]
@@ -149,7 +153,8 @@ def _decide(
 ) -> dict[str, text.Kind]:
     """The types of the columns and partition keys that are text, from all files together."""
     tallies: dict[str, Counter[str]] = defaultdict(Counter)
-    keys, origins = defaultdict(list), {}
+    keys: dict[str, list[str | None]] = defaultdict(list)
+    origins: dict[str, str] = {}
     for survey, spelling in zip(surveys, spellings, strict=True):
         origins = dict.fromkeys(spelling.values(), str(survey.file)) | origins
         for own, counts in survey.tallies.items():
@@ -189,12 +194,6 @@ def _read(plan: _Plan, file: _File, piece: Piece, start: int) -> Iterator[Block]
         table = pa.table(conform(values, rows, types, origin))
         start += rows
         if rows:
-            yield complete_rows(_block(table, schema, origin, start - rows), schema, plan.options)
-
-
-def _block(table: pa.Table, schema: Schema, origin: str, start: int) -> Block:
-    block = table_block(table, schema, origin, start)
-    if schema.target:
-        return block
-    verbatim = {VERBATIM + name: pd.arrays.ArrowExtensionArray(table[name]) for name in schema.keep}
-    return replace(block, columns={**block.columns, **verbatim})
+            yield complete_rows(
+                file_block(table, schema, origin, start - rows), schema, plan.options
+            )

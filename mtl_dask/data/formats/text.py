@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from mtl_dask.data.files.options import ReadOptions
+from mtl_dask.data.formats.options import ReadOptions
 from mtl_dask.errors import DataError
 
 #: What a column is for. Ids and levels are never numbers, since 01 and 1 differ.
@@ -33,7 +33,7 @@ _ISO_DATE = r"^\d{4}-\d\d?-\d\d?([T ]\d|$)"
 _ZONE = r"(:\d\d(?:\.\d+)?) ?(?:Z|UTC|[-+]\d\d(?::?\d\d)?)$"
 _DATE_LIKE = r"^(\d{1,4}[-/. ]\w{1,9}[-/. ]|\pL{3,9} \d\d?, )\d{1,4}( \d.*)?$"
 _DAYS = (
-    *(f"%{a}{s}%{b}{s}%{y}" for (a, b), s, y in product(("dm", "md"), "/-.", "Yy")),
+    *(f"%{dm[0]}{s}%{dm[1]}{s}%{y}" for dm, s, y in product(("dm", "md"), "/-.", "Yy")),
     *("%Y/%m/%d", "%Y.%m.%d", "%d-%b-%Y", "%d-%b-%y", "%d %b %Y", "%d %B %Y"),
     *("%b %d, %Y", "%B %d, %Y"),
 )
@@ -63,6 +63,10 @@ def tally(cells: pa.ChunkedArray, use: Use, options: ReadOptions) -> Counter[str
         return pc.match_substring_regex(values, pattern)
 
     found = Counter(cells=filled, filled=count(values.is_valid()))
+    if use in ("feature", "kept", "date"):
+        for form in _date_formats(values, options):
+            found[f"date {form}"] = count(_dates(values, form).is_valid())
+        found["timed"] = count(matching(":"))
     with suppress(pa.ArrowInvalid):
         if pc.all(matching(_INTEGER), min_count=0).as_py():
             values.cast(pa.int64())
@@ -76,10 +80,7 @@ def tally(cells: pa.ChunkedArray, use: Use, options: ReadOptions) -> Counter[str
         boolean=count(matching(_BOOLEAN)),
         distinct=len(values) - values.null_count,
         distinct_number=numbers.true_count,
-        timed=count(matching(":")),
     )
-    for form in _date_formats(values, options):
-        found[f"date {form}"] = count(_dates(values, form).is_valid())
     return found
 
 
@@ -122,6 +123,8 @@ def decide(name: str, use: Use, found: Counter[str], options: ReadOptions, origi
         return Kind(pa.timestamp("us") if found["timed"] else pa.date32(), best[0])
     if found["integer"] == filled and use != "feature":
         return Kind(pa.int64())
+    if use in ("id", "level"):
+        return text
     if found["boolean"] == filled:
         return Kind(pa.bool_())
     if use == "kept":

@@ -1,0 +1,41 @@
+"""mtl-dask predict"""
+
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+from mtl_dask.cli.common import Scheduler, names, working
+from mtl_dask.cli.reading import with_reading_flags
+from mtl_dask.errors import NewTaskWarning
+
+
+@with_reading_flags
+def predict(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A saved model.")],
+    data: Annotated[
+        list[str], typer.Argument(metavar="DATA...", help="Files, folders, globs or a store.")
+    ],
+    out: Annotated[str, typer.Option(metavar="PATH", help="Ends in .parquet, .csv or .zarr.")],
+    keep: Annotated[
+        str | None, typer.Option(metavar="A,B", help="Columns to copy beside the scores.")
+    ] = None,
+    scheduler: Scheduler = None,
+    *,
+    reading: dict[str, Any],
+) -> None:
+    """Score rows with a model, and write the predictions in input order."""
+    from mtl_dask.data.files import ReadOptions
+    from mtl_dask.data.scoring import score_files
+    from mtl_dask.model import read_model
+    from mtl_dask.storage import Folder
+
+    options, fitted = ReadOptions(**reading), read_model(Folder.at(model))
+    with working(scheduler):
+        scored = score_files(fitted, data, Folder.at(out), names(keep) or (), options)
+    print(f"Scored {scored.rows:,} rows into {out}")
+    if scored.set_aside:
+        print(f"Set aside {scored.set_aside:,} rows without a task")
+    if rows := scored.new_task_rows:
+        message = f"{rows:,} row(s) of new tasks got the shared model: see the column new_task"
+        warnings.warn(message, NewTaskWarning, stacklevel=1)
