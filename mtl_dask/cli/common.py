@@ -1,6 +1,8 @@
 """Flags and displays that several commands share."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import logging
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from time import monotonic
 from typing import Annotated
@@ -56,3 +58,27 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     if not console.is_terminal:
         console.width = 1000
     console.print(table)
+
+
+def print_scores(scores: Mapping[str, Mapping[str, float | None]], rows: int) -> None:
+    if scores:
+        metrics = list(next(iter(scores.values())))
+        print(f"\nScores on {rows:,} held-out rows")
+        cells = ([name, *map(values.get, metrics)] for name, values in scores.items())
+        print_table(["model", *metrics], cells)
+
+
+class _Lines(logging.Handler):
+    """News on standard output, and warnings on standard error."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno < logging.WARNING:
+            print(record.getMessage(), flush=True)
+        else:
+            print(f"{record.levelname.lower()}: {record.getMessage()}", file=sys.stderr)
+
+
+def show_logs() -> None:
+    logger = logging.getLogger("mtl_dask")
+    logger.handlers, logger.propagate = [_Lines()], False
+    logger.setLevel(logging.INFO)

@@ -1,0 +1,74 @@
+"""mtl-dask fit"""
+
+from typing import Annotated, Any
+
+import typer
+
+from mtl_dask.cli.common import Scheduler, names
+from mtl_dask.cli.reading import with_reading_flags
+from mtl_dask.cli.run import run_and_print
+from mtl_dask.errors import SettingsError
+from mtl_dask.pipeline.model_types import MODEL_TYPES
+
+
+def _flag(metavar: str, text: str, panel: str = "Columns", *spellings: str) -> Any:
+    return typer.Option(*spellings, metavar=metavar, help=text, rich_help_panel=panel)
+
+
+_TYPES = f"{', '.join(MODEL_TYPES)}. Default: psvc for text or booleans, else psvr."
+_OTHERS = "Any other parameter, such as covariance=full; repeat for more."
+
+
+@with_reading_flags
+def fit(
+    data: Annotated[
+        list[str], typer.Argument(metavar="DATA...", help="Files, folders, globs, zarr or a store.")
+    ],
+    out: Annotated[str, typer.Option(metavar="MODEL", help="The folder to save the model in.")],
+    task: Annotated[str | None, _flag("COL", "Each row's task. Needed for a table.")] = None,
+    target: Annotated[str | None, _flag("COL", "What to predict. Needed for a table.")] = None,
+    features: Annotated[str | None, _flag("A,B", "Default: all the other columns.")] = None,
+    drop: Annotated[str | None, _flag("A,B", "Columns that are no features.")] = None,
+    categorical: Annotated[str | None, _flag("A,B", "Numbers that are only names.")] = None,
+    weight: Annotated[str | None, _flag("COL", "The sample weights.")] = None,
+    offset: Annotated[str | None, _flag("COL", "A known part of each prediction.")] = None,
+    model: Annotated[str | None, _flag("TYPE", _TYPES, "Model")] = None,
+    nu: Annotated[float | None, _flag("NUMBER", "The weight of the errors.", "Model")] = None,
+    lam: Annotated[float | None, _flag("NUMBER", "The pull to the shared model.", "Model")] = None,
+    class_weight: Annotated[str | None, _flag("balanced", "Weigh classes alike.", "Model")] = None,
+    settings: Annotated[list[str] | None, _flag("NAME=VALUE", _OTHERS, "Model", "--set")] = None,
+    holdout: Annotated[
+        float, typer.Option(metavar="SHARE", help="The rows to score on; 0 for no scores.")
+    ] = 0.2,
+    scheduler: Scheduler = None,
+    *,
+    reading: dict[str, Any],
+) -> None:
+    """Fit a model on all rows, save it, and print held-out scores."""
+    from mtl_dask.pipeline.loading import build_pipeline
+
+    columns = {"task": task, "target": names(target), "features": names(features)}
+    steps = {"drop": names(drop), "categorical": names(categorical)}
+    parameters = {"type": model, "nu": nu, "lam": lam, "class_weight": class_weight}
+    fields = {
+        "name": "fit",
+        "data": {"source": data} | _given(columns) | reading,
+        "features": _given(steps | {"weight": weight, "offset": offset}),
+        "model": _given(parameters) | dict(map(_setting, settings or ())),
+        "holdout": holdout,
+        "out": out,
+    }
+    run_and_print(build_pipeline(fields), scheduler)
+
+
+def _given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    from mtl_dask.pipeline.loading import parse_yaml
+
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise SettingsError(f"--set takes NAME=VALUE, not {text!r}")
+    return name.strip(), parse_yaml(value, f"--set {name}")

@@ -1,0 +1,1 @@
+"""Pipeline files, and the one runner behind `fit`, `run` and `schedule`."""

@@ -1,0 +1,81 @@
+"""A pipeline's settings in the forms that the readers and estimators take."""
+
+import inspect
+from typing import Any
+
+import pandas as pd
+
+import mtl_dask
+from mtl_dask.data.columns import with_roles
+from mtl_dask.data.files import ReadOptions
+from mtl_dask.data.source import Source, read_part
+from mtl_dask.errors import DataError, SettingsError
+from mtl_dask.estimators.inputs import require_trainable
+from mtl_dask.pipeline.loading import unknown_key
+from mtl_dask.pipeline.model_types import MODEL_TYPES
+from mtl_dask.pipeline.spec import Pipeline, Reading
+from mtl_dask.schema import Roles
+from mtl_dask.storage import Folder
+
+#: The estimators' parameters that other sections set.
+_ELSEWHERE = ("task_column", "features")
+
+
+def folder(pipeline: Pipeline, location: str) -> Folder:
+    return Folder.at(location, pipeline.storage_options)
+
+
+def read_options(pipeline: Pipeline) -> ReadOptions:
+    given = pipeline.data.model_dump(include=set(Reading.model_fields), exclude_none=True)
+    storage = pipeline.data.storage_options or pipeline.storage_options
+    return ReadOptions(**given, storage_options=storage)
+
+
+def roles(pipeline: Pipeline) -> Roles:
+    data, settings = pipeline.data, pipeline.features
+    # A kept column is no feature, and may hold anything.
+    keep = tuple(dict.fromkeys(filter(None, (data.time, *settings.drop))))
+    features = data.features and tuple(n for n in data.features if n not in settings.drop)
+    sides = settings.categorical, settings.weight, settings.offset
+    return Roles(data.task, data.target, features, *sides, keep)
+
+
+def training_rows(pipeline: Pipeline, source: Source) -> Source:
+    schema = source.schema
+    if not schema.target:
+        raise SettingsError("name the column to predict, with --target or data.target")
+    if schema.tabular and schema.task is None and len(schema.target) == 1:
+        raise SettingsError("name the column of each row's task, with --task or data.task")
+    require_trainable(source, pipeline.name)
+    return with_roles(source, pipeline.features)
+
+
+def estimator_for(pipeline: Pipeline, source: Source) -> Any:
+    name = pipeline.model.type or ("psvc" if _has_labels(source) else "psvr")
+    estimator = build_estimator(pipeline, name)
+    return estimator.set_params(task_column=source.schema.task if source.schema.tabular else None)
+
+
+def build_estimator(pipeline: Pipeline, name: str) -> Any:
+    """An estimator of a type, with parameters that have been checked."""
+    kind, parameters = getattr(mtl_dask, MODEL_TYPES[name]), pipeline.model.parameters
+    known = [key for key in inspect.signature(kind).parameters if key not in _ELSEWHERE]
+    for key in parameters:
+        if key not in known:
+            raise SettingsError(f"model.{key} of {name}: {unknown_key(key, known)}")
+    features = pipeline.features.model_dump(mode="json", exclude_defaults=True)
+    estimator = kind(**parameters, features=features or None)
+    try:
+        estimator._validate_params()
+    except ValueError as error:
+        raise SettingsError(f"model: {error}") from None
+    return estimator
+
+
+def _has_labels(source: Source) -> bool:
+    """Whether the target is text or booleans."""
+    for part in source.parts:
+        for block in read_part(part, (), source.steps):
+            values = block.y.categories if isinstance(block.y, pd.Categorical) else block.y
+            return values.dtype.kind not in "iuf"
+    raise DataError("the data has no rows")
