@@ -6,9 +6,11 @@ import warnings
 
 import typer
 
+from mtl_dask.cli.fit import fit
 from mtl_dask.cli.info import info
 from mtl_dask.cli.ingest import ingest
 from mtl_dask.cli.predict import predict
+from mtl_dask.cli.run import run
 from mtl_dask.errors import MtlDaskError
 
 app = typer.Typer(
@@ -17,7 +19,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(fit)
 app.command()(predict)
+app.command()(run)
 app.command()(ingest)
 app.command()(info)
 

@@ -1,10 +1,8 @@
 """What a run did."""
 
-import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import StrEnum
-from typing import Any
 from uuid import uuid4
 
 FORMAT, VERSION = "mtl-dask run", 1
