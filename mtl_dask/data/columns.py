@@ -27,8 +27,9 @@ def with_task_column(source: Source, column: int | str) -> Source:
         raise DataError(f"task_column={column!r} is a name, but X is an array: give its position")
     name = column_at(schema.features, column)
     if name not in schema.numeric:
-        others = {kind: _without(getattr(schema, kind), name) for kind in ("categorical", "dates")}
-        return source.map(partial(_task_from_columns, name), replace(schema, task=name, **others))
+        categorical, dates = _without(schema.categorical, name), _without(schema.dates, name)
+        changed = replace(schema, task=name, categorical=categorical, dates=dates)
+        return source.map(partial(_task_from_columns, name), changed)
     changed = replace(schema, task=name, numeric=_without(schema.numeric, name))
     return source.map(partial(_task_from_matrix, schema.numeric.index(name)), changed)
 

@@ -8,6 +8,7 @@ from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import pandas as pd
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.validation import check_is_fitted
@@ -24,7 +25,7 @@ from mtl_dask.data.source import Source
 from mtl_dask.errors import DataError, NewTaskWarning
 from mtl_dask.estimators.inputs import as_source, require_trainable
 from mtl_dask.features import Encoder, FeatureSettings
-from mtl_dask.model import Coefficients, Model, read_model, write_model
+from mtl_dask.model import Coefficients, Model, coefficient_table, read_model, write_model
 from mtl_dask.storage import Folder, Location
 
 Output = Callable[[Model, np.ndarray], np.ndarray]
@@ -65,6 +66,11 @@ class MultiTaskEstimator(BaseEstimator):
         """Write the model to a folder or URL, replacing any model that is there."""
         check_is_fitted(self)
         write_model(self.model_, Folder.at(location, storage_options))
+
+    def coefficient_table(self, tasks: Any = None) -> pd.DataFrame:
+        """One row for each coefficient of the given tasks, or of all."""
+        check_is_fitted(self)
+        return coefficient_table(self.model_, tasks)
 
     @property
     def tasks_(self) -> np.ndarray:
@@ -184,7 +190,7 @@ class MultiTaskEstimator(BaseEstimator):
         )
         empty = output(model, np.empty((0, outputs)))
         if not source.in_memory:
-            return map_rows(source, partial(_output_of_block, model, output), empty)
+            return map_rows(source, partial(_output_of_block, model.for_workers(), output), empty)
         pieces = scan(source, partial(_outputs, model, output), _chain, "Scoring")
         _warn_of_new_tasks(sum(new for _, new in pieces))
         return np.concatenate([empty, *(values for values, _ in pieces)])

@@ -21,6 +21,8 @@ from mtl_dask.schema import Schema
 #: By default a category has as many columns as keep the moments under this size, within bounds.
 MOMENT_BYTES = 2**29
 FEWEST_LEVELS, MOST_LEVELS = 12, 100
+#: The share of the rows that a level needs by default, once its category has too many.
+LEAST_SHARE = 1 / 400
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,19 +45,23 @@ class Encoder:
     @classmethod
     def from_summary(cls, summary: Summary, settings: FeatureSettings) -> Self:
         """Every step but the map, which `fit_encoder` adds."""
-        schema, spans = summary.schema, summary.latest - summary.earliest
-        gaps = zip(schema.numeric + schema.dates, summary.has_gaps, strict=True)
+        spans = summary.latest - summary.earliest
         encoder = cls(
-            schema,
+            summary.schema,
             summary.means,
-            flagged=tuple(name for name, has_gaps in gaps if has_gaps),
+            flagged=summary.columns_with_gaps,
             date_parts=tuple(chosen_columns(settings.date_parts, *span) for span in spans),
             shared=settings.shared_only,
         )
-        most = settings.max_levels
+        most, vocabularies = settings.max_levels, []
         if most == "auto":
             most = _affordable_levels(summary, len(encoder.names))
-        vocabularies = [Vocabulary.from_counts(c, most, settings.min_count) for c in summary.counts]
+        for counts in summary.counts:
+            fewest = settings.min_count
+            if settings.max_levels == "auto" and len(counts.levels) > most:
+                # The head of a long, flat tail is an arbitrary choice that only adds noise.
+                fewest = max(fewest, int(np.ceil(LEAST_SHARE * counts.rows.sum())))
+            vocabularies.append(Vocabulary.from_counts(counts, most, fewest))
         return replace(encoder, vocabularies=tuple(vocabularies))
 
     @cached_property

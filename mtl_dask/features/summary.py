@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -89,10 +90,11 @@ class Summary:
         return np.divide(total, weight, out=np.zeros_like(total), where=weight > 0)
 
     @property
-    def has_gaps(self) -> np.ndarray:
-        """For each numeric column, then each date."""
-        gaps, numeric = self.totals[2] > 0, len(self.schema.numeric)
-        return np.concatenate([gaps[:numeric], gaps[numeric :: len(DATE_COLUMNS)]])
+    def columns_with_gaps(self) -> tuple[str, ...]:
+        """Among the numeric columns, then the dates."""
+        gaps, numeric = self.totals[2], self.schema.numeric
+        dates = compress(self.schema.dates, gaps[len(numeric) :: len(DATE_COLUMNS)])
+        return (*compress(numeric, gaps), *dates)
 
     def to_document(self) -> dict[str, Any]:
         """JSON values and arrays, for `documents.dump`."""
@@ -101,7 +103,8 @@ class Summary:
     @classmethod
     def from_document(cls, document: dict[str, Any]) -> Self:
         counts = tuple(Counts(**fields) for fields in document["counts"])
-        return cls(**document | {"schema": Schema.from_json(document["schema"]), "counts": counts})
+        fields: dict[str, Any] = {"schema": Schema.from_json(document["schema"]), "counts": counts}
+        return cls(**document | fields)
 
 
 @kernel
