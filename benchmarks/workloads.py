@@ -1,5 +1,6 @@
 """Generated data: float32 rows around a shared model, with task ids shuffled."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -29,11 +30,14 @@ class Workload:
         """Chunks of X hold 16 MB."""
         return 4_000_000 // self.features
 
-    def chunks(self):
-        """A function from a chunk's first row to its X, y and task."""
+    def slopes(self):
         rng = np.random.default_rng(0)
         shared = rng.standard_normal(self.features, np.float32)
-        slopes = shared + 0.3 * rng.standard_normal((self.tasks, self.features), np.float32)
+        return shared + 0.3 * rng.standard_normal((self.tasks, self.features), np.float32)
+
+    def chunks(self):
+        """A function from a chunk's first row to its X, y and task."""
+        slopes = self.slopes()
 
         def chunk(start):
             rng, rows = np.random.default_rng([1, start]), min(self.chunk_rows, self.rows - start)
@@ -77,6 +81,16 @@ class Workload:
         thread_map(write, range(0, self.rows, self.chunk_rows))
         group.attrs["complete"] = True
         return path
+
+
+@contextmanager
+def local_cluster(workers, memory_limit="auto"):
+    """Worker processes of one thread each, on loopback."""
+    from distributed import Client
+
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
+    with Client(n_workers=workers, memory_limit=memory_limit, **options) as client:
+        yield client
 
 
 TALL = Workload("tall", 4_000_000, 64, 200)

@@ -7,6 +7,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
+from dask.sizeof import sizeof
 
 from mtl_dask.errors import DataError
 from mtl_dask.threads import slices
@@ -36,17 +37,25 @@ class Block:
     def __len__(self) -> int:
         return int(self.X.shape[0])
 
+    def __sizeof__(self) -> int:
+        """Dask places and spills results by this."""
+        return int(sizeof([self.X, self.y, self.task, self.weight, self.positions]))
+
     def take(self, rows: slice | np.ndarray) -> Self:
         """The rows that a slice, a mask or an array of indices selects."""
         positions: Any = range(len(self)) if self.positions is None else self.positions
+        if isinstance(rows, np.ndarray) and rows.dtype == bool:
+            rows = np.flatnonzero(rows)
         if isinstance(positions, range) and not isinstance(rows, slice):
-            positions = np.arange(positions.start, positions.stop, positions.step)
+            positions = positions.start + positions.step * rows
+        else:
+            positions = positions[rows]
         arrays = {name: getattr(self, name) for name in ("X", "y", "task", "weight", "offset")}
         return replace(
             self,
             **{name: array[rows] for name, array in arrays.items() if array is not None},
             columns={name: column[rows] for name, column in self.columns.items()},
-            positions=positions[rows],
+            positions=positions,
         )
 
     def split(self, rows: int) -> Iterator[Self]:

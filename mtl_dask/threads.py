@@ -1,5 +1,6 @@
 """Threads on this machine. Parallelism is ours or Dask's, so BLAS gets one thread under it."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,9 @@ _limiter: Any = None
 
 def thread_count() -> int:
     """The cores to use here: Dask's `num_workers` setting, else all that are available."""
+    worker = sys.modules.get("distributed.worker")
+    if worker and hasattr(worker.thread_state, "execution_state"):
+        return 1  # A worker's task has one core, and other tasks have the rest.
     return int(dask.config.get("num_workers", None) or dask.system.CPU_COUNT)
 
 
@@ -45,7 +49,7 @@ def serial_blas() -> Iterator[None]:
 
 def thread_map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """`map` over all cores, in order, for functions that release the GIL."""
-    if len(items) <= 1:
+    if len(items) <= 1 or thread_count() == 1:
         return [function(item) for item in items]
     with serial_blas(), ThreadPoolExecutor(thread_count()) as pool:
         return list(pool.map(function, items))

@@ -49,13 +49,13 @@ def scan(
         return executor.compute(graph, [root], client, milestones, advance)[0]
 
 
-def plan_runs(source: Source, client: Any) -> list[Sequence[Part]]:
+def plan_runs(source: Source, client: Any, limit: int | None = None) -> list[Sequence[Part]]:
     """Group consecutive parts into few runs of equal work, because each one costs a summary."""
     parts, threads = source.parts, executor.parallelism(client)
     if len(parts) <= 1:
         return [parts]
     sizes = np.array([max(part.nbytes, 1) for part in parts])
-    limit = HELD_BYTES if source.graph else RUN_BYTES if client else sizes.sum()
+    limit = limit or (HELD_BYTES if source.graph else RUN_BYTES if client else sizes.sum())
     count = threads * int(np.ceil(sizes.sum() / (limit * threads)))
     run_of_part = (np.cumsum(sizes) - sizes / 2) * count // sizes.sum()
     bounds = [0, *(np.flatnonzero(np.diff(run_of_part)) + 1), len(parts)]

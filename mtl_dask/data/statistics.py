@@ -1,35 +1,83 @@
 """The pass that turns a source into moments."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from mtl_dask.block import Block
 from mtl_dask.data.scan import scan
+from mtl_dask.data.shards import Shards
+from mtl_dask.data.shuffle import shard_moments
 from mtl_dask.data.source import Source
+from mtl_dask.errors import LimitError
 from mtl_dask.moments import Accumulator, Moments
+
+FoldOf = Callable[[Block], np.ndarray] | None
+Accumulate = Callable[..., Moments]
+
+#: Moments on a cluster are sharded past this size, or past this share of a thread's memory.
+WHOLE_BYTES, WHOLE_SHARE = 2**29, 1 / 8
 
 
 def scan_moments(
-    source: Source,
-    *,
-    classes: bool = False,
-    folds: int = 1,
-    fold_of: Callable[[Block], np.ndarray] | None = None,
+    source: Source, *, classes: bool = False, folds: int = 1, fold_of: FoldOf = None
 ) -> Moments:
     """The moments of a source whose features are all numeric; with `classes`, y holds labels."""
+    return scan(
+        source, accumulation(source, classes, folds, fold_of), Moments.merge, "Accumulating"
+    )
+
+
+def scan_or_shard(
+    source: Source,
+    client: Any,
+    accumulate: Accumulate,
+    shard_of: Callable[[Block, int], np.ndarray],
+) -> Moments | Shards:
+    """The moments here if they are small, else on the workers.
+
+    Nothing tells the number of tasks beforehand, so a plain scan goes first and gives up as soon
+    as it passes its budget. Rows in mixed order show that within their first blocks.
+    """
+    workers = client.scheduler_info(n_workers=-1)["workers"].values()
+    shares = [w["memory_limit"] / w["nthreads"] * WHOLE_SHARE for w in workers if w["memory_limit"]]
+    budget = min([WHOLE_BYTES, *shares])
+    within = partial(_within, budget, accumulate)
+    if moments := scan(source, within, partial(_merged_within, budget), "Accumulating"):
+        return moments
+    return Shards.of(client, shard_moments(source, client, accumulate, shard_of))
+
+
+def accumulation(
+    source: Source, classes: bool, folds: int = 1, fold_of: FoldOf = None
+) -> Accumulate:
+    """The function from blocks of this source to their moments."""
     targets = () if classes else source.schema.target
-    start = partial(Accumulator, source.schema.numeric, targets, folds)
-    return scan(source, partial(_accumulate, start, fold_of), Moments.merge, "Accumulating")
+    return partial(
+        _accumulate, partial(Accumulator, source.schema.numeric, targets, folds), fold_of
+    )
 
 
 def _accumulate(
-    start: Callable[[], Accumulator],
-    fold_of: Callable[[Block], np.ndarray] | None,
-    blocks: Iterator[Block],
+    start: Callable[..., Accumulator], fold_of: FoldOf, blocks: Iterator[Block], **limits: float
 ) -> Moments:
-    accumulator = start()
+    accumulator = start(**limits)
     for block in blocks:
         accumulator.add(block, fold_of(block) if fold_of else None)
     return accumulator.result()
+
+
+def _within(budget: float, accumulate: Accumulate, blocks: Iterator[Block]) -> Moments | None:
+    try:
+        return accumulate(blocks, budget=budget)
+    except LimitError:
+        return None
+
+
+def _merged_within(budget: float, parts: Sequence[Moments | None]) -> Moments | None:
+    if None in parts:
+        return None
+    merged = Moments.merge([part for part in parts if part])
+    return merged if merged.cells.nbytes <= budget else None

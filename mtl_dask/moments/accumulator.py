@@ -8,7 +8,7 @@ import scipy.sparse as sp
 
 from mtl_dask.block import Block, as_numbers
 from mtl_dask.compiled import frozen, frozen_floats, kernel
-from mtl_dask.errors import DataError
+from mtl_dask.errors import DataError, LimitError
 from mtl_dask.labels import LabelCodes
 from mtl_dask.limits import require_memory
 from mtl_dask.moments.cells import Cells
@@ -20,7 +20,14 @@ from mtl_dask.moments.sparse import SparseColumns, canonical_csr
 class Accumulator:
     """Adds up blocks. With `targets`, y holds those columns; without, it holds class labels."""
 
-    def __init__(self, features: Sequence[str], targets: Sequence[str], folds: int = 1) -> None:
+    def __init__(
+        self,
+        features: Sequence[str],
+        targets: Sequence[str],
+        folds: int = 1,
+        budget: float = np.inf,
+    ) -> None:
+        self._budget = budget
         self._features, self._targets = features, targets
         self._width = len(features) + len(targets)
         self._tasks, self._classes = LabelCodes("task"), LabelCodes("class")
@@ -121,6 +128,8 @@ class Accumulator:
             padding = ((0, new_tasks), (0, 0), (0, new_classes))
             self._directory = np.pad(self._directory, padding, constant_values=-1)
         cell, count = _number_cells(frozen(key, np.intp), self._directory.ravel(), self._count)
+        if Cells.projected_bytes(count, self._width) > self._budget:
+            raise LimitError(f"{count:,} cells of moments are past the budget")
         if count > len(self._cells):
             self._make_room(count)
         self._count = count
@@ -130,7 +139,7 @@ class Accumulator:
         require_memory(
             2 * Cells.projected_bytes(count, self._width) + 16 * self._width**2,
             f"The moments of {len(self._features):,} features in {count:,} cells",
-            "Use fewer features, or reduce their dimension first.",
+            "Use fewer features, or a cluster, whose workers share the tasks between them.",
         )
         # Pages that are never written cost nothing, so spare room is free.
         room = count + count // 2 if self._directory.size > 1 else 1

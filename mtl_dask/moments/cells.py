@@ -54,6 +54,10 @@ class Cells:
         return self.weight, self.mean, self.scatter
 
     @property
+    def nbytes(self) -> int:
+        return self.projected_bytes(len(self), self.width)
+
+    @property
     def width(self) -> int:
         return int(self.mean.shape[1])
 

@@ -7,10 +7,11 @@ from typing import Self
 import numpy as np
 
 from mtl_dask import labels
+from mtl_dask.limits import require_memory
 from mtl_dask.moments.cells import Cells
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Moments:
     """The moments of [features, targets] for each occupied (task, fold, class) cell.
 
@@ -96,9 +97,13 @@ class Moments:
         group = self.task * len(self.classes) + self.label
         return self.reweighted(1 / np.bincount(group, self.cells.weight)[group])
 
+    def signs(self) -> np.ndarray:
+        """Each class's ±1 targets: one per class, or with two classes, the second's alone."""
+        return 2.0 * np.eye(len(self.classes))[:, 1 if len(self.classes) == 2 else 0 :] - 1
+
     def one_vs_rest(self) -> Self:
-        """Append a ±1 target for each class; with two classes, for the second alone."""
-        targets = 2.0 * np.eye(len(self.classes))[:, 1 if len(self.classes) == 2 else 0 :] - 1
+        """Append the classes' signs as target columns."""
+        targets = self.signs()
         origin = np.concatenate([self.origin, np.zeros(targets.shape[1])])
         return replace(self, cells=self.cells.with_constants(targets[self.label]), origin=origin)
 
@@ -112,9 +117,26 @@ class Moments:
         cells, rows = self.cells.grouped(target, len(task)), _sum_rows(target, self.rows)
         return replace(self, task=task, fold=fold, label=label, rows=rows, cells=cells)
 
+    def as_one_task(self) -> Self:
+        return self.merge([replace(self, tasks=np.zeros(1, np.int64), task=0 * self.task)])
+
+    def outline(self) -> Self:
+        """The weight and row count of each task and class, with no columns."""
+        cells = self.cells.select(np.arange(0))
+        return replace(self, cells=cells, origin=np.zeros(0), n_features=0).collapsed(classes=False)
+
+    def __sizeof__(self) -> int:
+        """Dask places and spills results by this."""
+        return self.cells.nbytes
+
     def targets_as_tasks(self) -> Self:
         """Turn each target column into a task of its own on the same rows."""
         n, count = self.n_features, self.n_targets
+        require_memory(
+            2 * Cells.projected_bytes(count * len(self.cells), n + 1),
+            f"The moments of {n:,} features for {count:,} columns of y",
+            "Use fewer features, or reduce their dimension first.",
+        )
         views = [self.cells.select(np.r_[:n, n + column]) for column in range(count)]
         cells = Cells(*map(np.concatenate, zip(*(v.arrays for v in views), strict=True)))
         cells.mean[:, n] += np.repeat(self.origin[n:] - self.origin[n], len(self.cells))

@@ -110,20 +110,16 @@ class DualProblem:
         return self
 
     def spectrum(self, rho: float) -> Spectrum:
-        free, targets = self.structure.free_intercept, self._centred_targets
-        if self.structure.pooling != "partial":
-            groups = self._tasks if self.structure.pooling == "none" else [slice(None)]
-            systems = [self._separate_system(rows, rho) for rows in groups]
-            errors = np.vstack([s.whiten(targets[g]) for s, g in zip(systems, groups, strict=True)])
-            determinant = sum(system.log_determinant for system in systems)
-            freedom = self.observations - free * len(groups)
-            return Spectrum(np.empty(0), errors[:0], (errors**2).sum(axis=0), determinant, freedom)
-        system = _System(self._covariance(rho, 0.0), free)
-        errors = system.whiten(targets)
-        values, vectors = np.linalg.eigh(system.whiten(system.whiten(self._gram).T))
-        loads = np.sqrt(np.maximum(values, 0))[:, None] * (vectors.T @ errors)
-        totals = (errors**2).sum(axis=0)
-        return Spectrum(values, loads, totals, system.log_determinant, self.observations - free)
+        systems = self._systems(rho, 0.0)
+        errors = np.vstack([system.whiten(self._centred_targets[rows]) for rows, system in systems])
+        values, loads = np.empty(0), errors[:0]
+        if self.structure.pooling == "partial":
+            whiten = systems[0][1].whiten
+            values, vectors = np.linalg.eigh(whiten(whiten(self._gram).T))
+            loads = np.sqrt(np.maximum(values, 0))[:, None] * (vectors.T @ errors)
+        log_determinant = sum(system.log_determinant for _, system in systems)
+        freedom = self.observations - self.structure.free_intercept * len(systems)
+        return Spectrum(values, loads, (errors**2).sum(axis=0), log_determinant, freedom)
 
     def solve(self, rho: float, nus: Sequence[float]) -> list[Coefficients]:
         if self.structure.pooling == "partial":
@@ -132,6 +128,28 @@ class DualProblem:
         separate = self.structure.pooling == "none"
         tasks = [self._separate(rows, rho) if separate else pooled for rows in self._tasks]
         return [self._in_original_units([*tasks, pooled])] * len(nus)
+
+    def left_out_scores(self, rho: float, nu: float) -> np.ndarray:
+        """(rows, outputs): what each row would score in a fit without it."""
+        scores = self.targets.copy()
+        for rows, system in self._systems(rho, nu):
+            whitening = system.whiten(np.eye(len(system.ones)))
+            precision = (whitening**2).sum(axis=0)[:, None]
+            alpha, _ = system.solve(self._centred_targets[rows])
+            # A task's only row has no fit without it, and scores zero.
+            scores[rows] -= np.divide(
+                alpha, precision, out=scores[rows].copy(), where=precision > 1e-24
+            )
+        return scores
+
+    def _systems(self, rho: float, nu: float) -> list[tuple[slice, _System]]:
+        """The groups of rows that are solved together."""
+        if self.structure.pooling == "partial":
+            return [
+                (slice(None), _System(self._covariance(rho, nu), self.structure.free_intercept))
+            ]
+        groups = self._tasks if self.structure.pooling == "none" else [slice(None)]
+        return [(rows, self._separate_system(rows, rho)) for rows in groups]
 
     @property
     def _tasks(self) -> list[slice]:
@@ -173,7 +191,7 @@ class DualProblem:
         return self.design.combine(alpha, rows) / rho, intercept + penalised
 
     def _joint(self, rho: float, nu: float) -> list[tuple[np.ndarray, np.ndarray]]:
-        system = _System(self._covariance(rho, nu), self.structure.free_intercept)
+        ((_, system),) = self._systems(rho, nu)
         alpha, intercept = system.solve(self._centred_targets)
         sums = [self.design.combine(alpha[rows], rows) for rows in self._tasks]
         shared, own = nu * sum(sums), np.full(len(self.design.scale), 1 / rho)

@@ -143,7 +143,7 @@ class MomentProblem:
 
     def spectrum(self, rho: float) -> Spectrum:
         if self.structure.pooling == "full":
-            return self._pooled().spectrum(rho)
+            return self.pooled().spectrum(rho)
         absorbed, n = self.absorb(rho), len(self.variance)
         scatter, log_determinant = self._shared_scatter(absorbed.cell), absorbed.log_determinant
         totals = np.diag(scatter)[n:]
@@ -163,10 +163,10 @@ class MomentProblem:
         """The solution for each ν. They share the per-task factorisations."""
         n, outputs = len(self.variance), self.cells.width - len(self.variance)
         if self.structure.pooling == "full":
-            pooled = self._pooled()._separate(rho)
+            pooled = self.pooled()._separate(rho)
             return [Coefficients(*(a.repeat(self.n_tasks + 1, axis=0) for a in pooled))] * len(nus)
         if self.structure.pooling == "none":
-            both = zip(self._separate(rho), self._pooled()._separate(rho), strict=True)
+            both = zip(self._separate(rho), self.pooled()._separate(rho), strict=True)
             return [Coefficients(*map(np.concatenate, both))] * len(nus)
 
         cell = self.absorb(rho).cell
@@ -208,7 +208,7 @@ class MomentProblem:
     def _order(self) -> np.ndarray:
         return np.concatenate([self._own, np.delete(np.arange(self.cells.width), self._own)])
 
-    def _pooled(self) -> Self:
+    def pooled(self) -> Self:
         structure = replace(self.structure, pooling="none")
         return replace(self, cells=self.cells.pooled(), structure=structure)
 

@@ -1,0 +1,35 @@
+# Each target installs what it needs into $(VENV). Choose the interpreter with PYTHON=python3.13.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint bench reproduce clean
+
+demo: $(VENV)/demo.installed
+	$(BIN)/python pipelines/fetch_flights.py
+	$(BIN)/mtl-dask run pipelines/flights.yaml
+
+test: $(VENV)/test.installed
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+lint: $(VENV)/lint.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/bench.installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+reproduce: $(VENV)/test.installed
+	$(BIN)/python -m benchmarks.reproduce $(ARGS)
+
+clean:
+	rm -rf $(VENV)
+
+$(VENV)/%.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile --editable ".[$*]"
+	touch $@
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)

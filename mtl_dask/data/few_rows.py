@@ -1,0 +1,54 @@
+"""Rows that are fewer than their features are smaller than their moments, so they are kept."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+
+import numpy as np
+
+from mtl_dask.block import Block
+from mtl_dask.data.scan import scan
+from mtl_dask.data.source import Part, Source
+from mtl_dask.limits import require_memory
+
+
+def few_rows(source: Source, limit: int) -> Source | None:
+    """The source read into memory, if it has fewer than `limit` rows."""
+    if (source.n_rows or 0) >= limit:
+        return None
+    if source.n_rows is not None:
+        require_dual_memory(source.n_rows)
+    # Without a row count, read more and more parts: most data shows its length in the first.
+    blocks: list[Block] = []
+    start, size = 0, 1 if source.n_rows is None else len(source.parts)
+    while start < len(source.parts):
+        some = replace(source, parts=source.parts[start : start + size])
+        blocks += scan(some, partial(_at_most, limit), _joined)
+        if sum(map(len, blocks)) >= limit:
+            return None
+        start, size = start + size, 4 * size
+    rows = sum(map(len, blocks))
+    require_dual_memory(rows)
+    return Source(source.schema, [Part(partial(iter, blocks), rows, rows)], in_memory=True)
+
+
+def require_dual_memory(rows: int) -> None:
+    require_memory(
+        5 * 8 * rows**2,
+        f"The dual form of {rows:,} rows",
+        "Reduce the features' dimension first, or use the sparse models.",
+    )
+
+
+def _at_most(limit: int, blocks: Iterator[Block]) -> list[Block]:
+    kept: list[Block] = []
+    for block in blocks:
+        kept.append(block.take(np.arange(min(len(block), limit))))
+        if (limit := limit - len(block)) <= 0:
+            break
+    return kept
+
+
+def _joined(lists: Sequence[list[Block]]) -> list[Block]:
+    return list(chain(*lists))
