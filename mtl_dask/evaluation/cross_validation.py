@@ -14,7 +14,7 @@ from mtl_dask.data.statistics import scan_moments
 from mtl_dask.model import Coefficients
 from mtl_dask.moments import Moments
 from mtl_dask.solvers.grid import BATCH_ENTRIES, Solutions, solve_grid
-from mtl_dask.solvers.problem import Structure
+from mtl_dask.solvers.problem import Problem, Structure
 from mtl_dask.solvers.targets import ClassWeight, moment_problem, with_targets
 from mtl_dask.threads import slices, thread_map
 
@@ -116,6 +116,20 @@ def _squared_errors(
     return squares + cells.weight @ bias**2
 
 
+def penalty_candidates(
+    problem: Problem, observations: float, nu: float | None, lam: float | None
+) -> list[tuple[float, float]]:
+    """The pairs (ν, λ) to choose among, where either may be given."""
+    tasks = problem.n_tasks
+    # What a typical task adds to the diagonal of its own system.
+    unit = problem.unit * observations / tasks
+    nus = [nu] if nu else 4.0 ** np.arange(-2, 9) / (unit * tasks)
+    if problem.structure.pooling != "partial" or lam:
+        return [(each, lam or 0.0) for each in nus]
+    rhos = unit * 4.0 ** np.arange(5, -7, -1)
+    return [(each, rho * tasks * each) for each in nus for rho in rhos]
+
+
 def validate_penalties(
     moments: Moments,
     structure: Structure,
@@ -125,15 +139,7 @@ def validate_penalties(
 ) -> tuple[float, float]:
     """ν and λ, each as given or else the one with the least held-out error."""
     problem = moment_problem(moments, structure, class_weight)
-    tasks = problem.n_tasks
-    # What a typical task adds to the diagonal of its own system.
-    unit = problem.unit * problem.observations / tasks
-    nus = [nu] if nu else 4.0 ** np.arange(-2, 9) / (unit * tasks)
-    if structure.pooling != "partial" or lam:
-        candidates = [(each, lam or 0.0) for each in nus]
-    else:
-        rhos = unit * 4.0 ** np.arange(5, -7, -1)
-        candidates = [(each, rho * tasks * each) for each in nus for rho in rhos]
+    candidates = penalty_candidates(problem, problem.observations, nu, lam)
     if len(np.unique(moments.fold)) < 2:
         return candidates[len(candidates) // 2]
     splits = each_against_the_rest(moments)
