@@ -1,6 +1,7 @@
 """A folder on disk or in an object store, with writes that are atomic and durable."""
 
 import io
+import mmap
 import os
 import shutil
 from collections.abc import Iterator, Mapping
@@ -98,6 +99,17 @@ class Folder:
             return Path(self.address, name).read_bytes()
         with self._errors(name):
             return bytes(obstore.get(self.store, name).bytes())
+
+    def view(self, name: str) -> memoryview:
+        """`read` without the copy, for an object that is never edited in place."""
+        if not self.is_local:
+            with self._errors(name):
+                return memoryview(obstore.get(self.store, name).bytes())
+        with Path(self.address, name).open("rb") as file:
+            empty = not os.fstat(file.fileno()).st_size
+            return memoryview(
+                b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            )
 
     def open(self, name: str, size: int) -> io.RawIOBase:
         """A seekable reader of a remote object whose size is known."""

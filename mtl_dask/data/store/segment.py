@@ -202,7 +202,7 @@ def read_array(store: Folder, segment: Segment, array: str) -> Column:
     if levels_checksum is None:
         return values
     name = f"segments/{segment.id}/{array}/zarr.json"
-    if google_crc32c.value(metadata := _read(store, name)) != levels_checksum:
+    if google_crc32c.value(metadata := bytes(_read(store, name))) != levels_checksum:
         raise StorageError(f"{store}/{name} is damaged: its checksum differs")
     levels = json.loads(metadata)["attributes"]["levels"]
     index = pd.Index(levels, object if not levels or isinstance(levels[0], str) else None)
@@ -217,8 +217,8 @@ def read_matrix(store: Folder, segment: Segment, width: int) -> Matrix:
     return sp.csr_array(arrays, shape=(segment.rows, width))
 
 
-def _read(store: Folder, name: str) -> bytes:
+def _read(store: Folder, name: str) -> memoryview:
     try:
-        return store.read(name)
+        return store.view(name)
     except FileNotFoundError as error:
         raise StorageError(f"{store}/{name} is missing") from error

@@ -1,0 +1,166 @@
+"""Ingest and batch scoring, against plain reading and writing of the same bytes."""
+
+import os
+import shutil
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+import zarr
+from zarr.codecs import Crc32cCodec
+
+from benchmarks.harness import Comparison, case
+from benchmarks.workloads import MANY, TALL
+from mtl_dask import Dataset, MultiTaskPSVR, ingest
+from mtl_dask.data.scoring import score_files
+from mtl_dask.storage import Folder
+from mtl_dask.threads import thread_map
+
+ROLES = {"task": "task", "target": "y"}
+
+
+def as_table(X, y, task):
+    return pa.table({f"x{j}": column for j, column in enumerate(X.T)} | {"y": y, "task": task})
+
+
+def parquet_files(workload, folder):
+    """One file for each chunk, with dictionaries off, which is the fastest to read."""
+    folder, chunk = folder / f"{workload.name}-{workload.rows}-parquet", workload.chunks()
+    folder.mkdir(exist_ok=True)
+
+    def write(start):
+        if not (path := folder / f"{start:010}.parquet").exists():
+            pq.write_table(as_table(*chunk(start)), path, use_dictionary=False)
+        return path
+
+    return folder, thread_map(write, range(0, workload.rows, workload.chunk_rows))
+
+
+def read(path, columns=None):
+    return pq.ParquetFile(path).read(columns, use_threads=False)
+
+
+def fresh(settings, work):
+    """The median time of work that writes a new folder, leaving out the removal of the last."""
+    times, out = [], settings.data / "written"
+    for _ in range(settings.repeats + 1):
+        shutil.rmtree(out, ignore_errors=True)
+        os.sync()
+        start = time.perf_counter()
+        result = work(out)
+        times.append(time.perf_counter() - start)
+    return np.median(times[1:]), result
+
+
+def copy_to_zarr(workload, paths, out):
+    group, rows = zarr.open_group(out, mode="w"), workload.chunk_rows
+    arrays = [
+        group.create_array(
+            name,
+            shape=(workload.rows, *columns),
+            chunks=(rows, *columns),
+            dtype=dtype,
+            compressors=Crc32cCodec(),
+            config={"write_empty_chunks": True},
+        )
+        for name, columns, dtype in [
+            ("X", [workload.features], "f4"),
+            ("y", [], "f4"),
+            ("task", [], "i4"),
+        ]
+    ]
+
+    def copy(number):
+        table = read(paths[number])
+        X = (
+            table.drop_columns(["y", "task"])
+            .combine_chunks()
+            .to_batches()[0]
+            .to_tensor()
+            .to_numpy()
+        )
+        for array, values in zip(arrays, (X, table["y"], table["task"]), strict=True):
+            array[number * rows : number * rows + len(X)] = np.asarray(values)
+
+    thread_map(copy, range(len(paths)))
+
+
+@case
+def ingest_parquet(settings):
+    for workload in (TALL, MANY):
+        workload = workload.sized(settings.rows(workload.rows))
+        folder, paths = parquet_files(workload, settings.data)
+        theirs, _ = fresh(settings, partial(copy_to_zarr, workload, paths))
+        ours, data = fresh(settings, partial(ingest, folder, **ROLES))
+        assert data.n_rows == workload.rows
+        peer, note = "pyarrow read, zarr write", "only ours waits for the disk"
+        yield Comparison(f"Ingest, {workload}", peer, ours, theirs, within=1.5, note=note)
+
+
+@case
+def batch_scoring(settings):
+    for workload in (TALL, MANY):
+        yield _scoring(settings, workload.sized(settings.rows(workload.rows)))
+
+
+def _scoring(settings, workload):
+    folder, paths = parquet_files(workload, settings.data)
+    model, out = MultiTaskPSVR(nu=1, lam=1), settings.data / "scores.parquet"
+    model.fit(Dataset.from_files(folder, **ROLES))
+    ours, _ = settings.time(lambda: score_files(model.model_, [folder], Folder.at(out)))
+    scores, first = pq.read_table(out), read(paths[0]).to_pandas()
+    np.testing.assert_allclose(scores["prediction"][: len(first)], model.predict(first))
+
+    def read_and_write():
+        thread_map(
+            lambda path: read(path, model.model_.schema.for_scoring().columns).num_rows, paths
+        )
+        pq.write_table(scores, out, use_dictionary=["task"])
+
+    theirs, _ = settings.time(read_and_write)
+    return Comparison(
+        f"Batch scoring, {workload}", "pyarrow read and write", ours, theirs, within=1.3
+    )
+
+
+@case
+def read_csv(settings):
+    workload = MANY.sized(settings.rows(2_000_000))
+    if not (path := settings.data / f"many-{workload.rows}.csv").exists():
+        pyarrow.csv.write_csv(as_table(*workload.arrays()), path)
+    model = MultiTaskPSVR(nu=1, lam=1)
+    ours, _ = settings.time(lambda: model.fit(Dataset.from_files(path, **ROLES)))
+    theirs, _ = settings.time(lambda: pyarrow.csv.read_csv(path).num_rows)
+    yield Comparison(f"Fit from CSV, {workload}", "pyarrow reading it into RAM", ours, theirs)
+
+
+@case(slow=True)
+def ingest_10_gb(settings):
+    """The peak resident memory of two workers, each limited to 1 GiB."""
+    from distributed import Client, LocalCluster
+
+    workload = TALL.sized(settings.rows(38_000_000))
+    folder, _ = parquet_files(workload, settings.data)
+    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, memory_limit="1GiB", **local) as cluster,
+        Client(cluster) as client,
+    ):
+        workers, start = client.run(os.getpid), time.perf_counter()
+        assert ingest(folder, settings.data / "large", **ROLES).n_rows == workload.rows
+        note = f"{time.perf_counter() - start:.0f} s, no worker restarted"
+        assert client.run(os.getpid) == workers
+        peak = max(client.run(_peak_gib).values())
+    shutil.rmtree(settings.data / "large")
+    yield Comparison(
+        f"Ingest, {workload}", "a worker's limit", peak, 1, within=1, unit="GiB", note=note
+    )
+
+
+def _peak_gib():
+    # Unlike getrusage, this does not start from the parent's peak.
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**20
