@@ -177,7 +177,8 @@ class MixedProblem:
         values = np.maximum(values, fixed * np.finfo(float).eps)
         root = self.basis @ (vectors / scale[:, None] / np.sqrt(values))
         loads, totals = root.T @ normal[:fixed, fixed:], np.diag(normal)[fixed:]
-        floor = 1e-14 * np.abs(totals) + np.finfo(float).tiny
+        # A perfect fit leaves only rounding error, or for a constant target nothing at all.
+        floor = 1e-14 * np.abs(totals) + 1e-200
         log_prior = np.log(self.precision[self.precision > 0]).sum()
         return Shared(
             np.vstack([-root @ loads, np.eye(len(totals))]),
