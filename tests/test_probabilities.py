@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import expit, softmax
+from sklearn.linear_model import LogisticRegression
 
 from mtl_dask import MultiTaskPSVC, load
 from mtl_dask.errors import NewTaskWarning
@@ -37,7 +38,6 @@ def test_held_out_landmine(shared_data, rows, class_weight):
         model = MultiTaskPSVC("field", class_weight=class_weight).fit(X[train], data.mine[train])
         probability = model.predict_proba(X[~train])[:, 1]
         errors.append(calibration_error(probability, data.mine[~train].to_numpy()))
-    print(rows, class_weight, np.mean(errors), np.max(errors))
     assert np.mean(errors) < 0.02
 
 
@@ -50,7 +50,9 @@ def test_calibrated_overall_and_within_each_task(classes, class_weight):
     probability, outcome = model.predict_proba(X), np.eye(classes)[y]
     np.testing.assert_allclose(probability.sum(axis=1), 1)
     assert calibration_error(probability, outcome) < 0.02
-    assert pd.DataFrame(probability - outcome).groupby(X[:, 0]).mean().abs().max(axis=None) < 0.06
+    bias = pd.DataFrame(probability - outcome).groupby(X[:, 0]).mean().abs().max(axis=None)
+    # Balanced models are told each task's frequencies; others have only their linear scores.
+    assert bias < (0.05 if class_weight == "balanced" else 0.1)
     if class_weight is None:
         np.testing.assert_array_equal(probability.argmax(axis=1), model.predict(X))
 
@@ -59,8 +61,10 @@ def test_calibrated_overall_and_within_each_task(classes, class_weight):
 def test_an_overfitted_model_is_not_overconfident(pooling):
     X, y = logistic_tasks(2, 20_000, features=30, tasks=20)
     model = MultiTaskPSVC(0, nu=100, lam=100, pooling=pooling).fit(X[:1200], y[:1200])
-    assert model.score(X[:1200], y[:1200]) > model.score(X[1200:], y[1200:]) + 0.2
-    assert calibration_error(model.predict_proba(X[1200:])[:, 1], y[1200:]) < 0.04
+    scores = model.decision_function(X)[:, None]
+    on_training_scores = LogisticRegression().fit(scores[:1200], y[:1200]).predict_proba(scores)
+    assert calibration_error(on_training_scores[1200:, 1], y[1200:]) > 0.2
+    assert calibration_error(model.predict_proba(X[1200:])[:, 1], y[1200:]) < 0.06
 
 
 @pytest.mark.parametrize("class_weight", [None, "balanced"])

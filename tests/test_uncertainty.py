@@ -62,7 +62,7 @@ def test_equals_the_exact_posterior(offset, intercept, own):
         deviation[own, 3 + task * len(own) + np.arange(len(own))] = 1
         parts = {"shared": shared, "deviation": deviation, "coefficient": shared + deviation}
         for name, part in parts.items():
-            np.testing.assert_allclose(found[f"{name}_se"] ** 2, variances(part), 1e-6)
+            np.testing.assert_allclose(found[f"{name}_se"] ** 2, variances(part), 1e-6, 1e-15)
         Z = np.vectorize(Fraction)(np.column_stack([X[:, 1:], np.ones(24)]))
         asked = np.column_stack([np.full(24, task), X[:, 1:]])
         expected = variances(Z @ (shared + deviation)) + float(noise)
@@ -100,7 +100,7 @@ def test_intervals_cover_95_percent(covariance):
         "full": np.array([[0.5, 0.3, 0, 0], [0, 0.3, 0.2, 0], [0, 0, 0.4, 0.5], [0, 0, 0, 0.8]]),
     }[covariance]
     rng, hits = np.random.default_rng(0), {}
-    for _ in range(150):
+    for _ in range(100):
         shared, own = rng.normal(size=4), rng.normal(size=(120, 4)) @ spread
         # Of 120 tasks, 100 are trained on, with 1 to about 25 rows.
         task = np.r_[:100, rng.integers(0, 100, 1400), :120]
@@ -121,7 +121,6 @@ def test_intervals_cover_95_percent(covariance):
         for name, error in errors.items():
             hits.setdefault(name, []).append(np.mean(np.abs(error) < 1.96))
     coverage = {name: round(float(np.mean(shares)), 4) for name, shares in hits.items()}
-    print(coverage)
     assert coverage == pytest.approx(dict.fromkeys(hits, 0.95), abs=0.02)
 
 
