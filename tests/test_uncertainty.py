@@ -4,7 +4,6 @@ import pickle
 from fractions import Fraction
 
 import dask.array as da
-
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -21,7 +20,7 @@ def rows(seed=0, **shape):
 
 
 def exact_posterior(X, y, weight, nu, lam, free_intercept, own):
-    """In rational arithmetic, over (θ₀, u₁ … u_T) without standardising: σ² times the covariance."""
+    """σ², and the covariance of (θ₀, u₁ … u_T), in rational arithmetic without standardising."""
     exact = np.vectorize(Fraction)
     Z, tasks = exact(np.column_stack([X[:, 1:], np.ones(len(X))])), int(X[:, 0].max()) + 1
     blocks = [Z[:, own] * (X[:, :1] == task) for task in range(tasks)]
@@ -112,7 +111,8 @@ def test_intervals_cover_95_percent(covariance):
         with pytest.warns(NewTaskWarning):
             prediction, deviation = model.predict(X[1500:], return_std=True)
         errors = {
-            "coefficient": (table.coefficient - (shared + own[:100]).ravel()) / table.coefficient_se,
+            "coefficient": (table.coefficient - (shared + own[:100]).ravel())
+            / table.coefficient_se,
             "deviation": (table.deviation - own[:100].ravel()) / table.deviation_se,
             "shared": (table.shared[:4] - shared) / table.shared_se[:4],
             "outcome": ((y[1500:] - prediction) / deviation)[:100],

@@ -45,8 +45,6 @@ def diagonal_covariance(settings):
             group_data=task,
             group_rand_coef_data=Z[:, :-1],
             ind_effect_group_rand_coef=[1] * FEATURES,
-            # The blocks are small, so this beats its default iterative method, and is exact.
-            matrix_inversion_method="cholesky",
         )
         model.fit(y=y, X=Z)
         return -model.get_current_neg_log_likelihood()

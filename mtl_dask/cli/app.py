@@ -6,6 +6,7 @@ import warnings
 
 import typer
 
+from mtl_dask.cli.explain import explain
 from mtl_dask.cli.fit import fit
 from mtl_dask.cli.info import info
 from mtl_dask.cli.ingest import ingest
@@ -23,6 +24,7 @@ app.command()(fit)
 app.command()(predict)
 app.command()(run)
 app.command()(ingest)
+app.command()(explain)
 app.command()(info)
 
 
