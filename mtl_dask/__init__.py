@@ -9,7 +9,12 @@ if TYPE_CHECKING:
     from mtl_dask.estimators.base import load as load
     from mtl_dask.estimators.dirty import DirtyClassifier as DirtyClassifier
     from mtl_dask.estimators.dirty import DirtyRegressor as DirtyRegressor
+    from mtl_dask.estimators.feature_learning import GMTLFeat as GMTLFeat
+    from mtl_dask.estimators.feature_learning import GMTLFeatClassifier as GMTLFeatClassifier
+    from mtl_dask.estimators.feature_learning import MTLFeat as MTLFeat
+    from mtl_dask.estimators.feature_learning import MTLFeatClassifier as MTLFeatClassifier
     from mtl_dask.estimators.logistic import MultiTaskLogistic as MultiTaskLogistic
+    from mtl_dask.estimators.med import MED as MED
     from mtl_dask.estimators.proximal import MultiTaskPSVC as MultiTaskPSVC
     from mtl_dask.estimators.proximal import MultiTaskPSVR as MultiTaskPSVR
     from mtl_dask.estimators.scoring import evaluate as evaluate
@@ -21,8 +26,13 @@ _MODULES = {
     "DirtyClassifier": "estimators.dirty",
     "DirtyRegressor": "estimators.dirty",
     "evaluate": "estimators.scoring",
+    "GMTLFeat": "estimators.feature_learning",
+    "GMTLFeatClassifier": "estimators.feature_learning",
     "ingest": "data.dataset",
     "load": "estimators.base",
+    "MED": "estimators.med",
+    "MTLFeat": "estimators.feature_learning",
+    "MTLFeatClassifier": "estimators.feature_learning",
     "MultiTaskLogistic": "estimators.logistic",
     "MultiTaskPSVC": "estimators.proximal",
     "MultiTaskPSVR": "estimators.proximal",

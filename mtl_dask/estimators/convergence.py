@@ -1,0 +1,73 @@
+"""What estimators that stop on a duality gap report of it."""
+
+import warnings
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any, ClassVar
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils._param_validation import Interval
+
+from mtl_dask.errors import DataError, SettingsError
+from mtl_dask.estimators.base import MultiTaskEstimator
+from mtl_dask.features import Encoder
+
+
+class ConvergingEstimator(MultiTaskEstimator):
+    tol: float
+    max_iter: int
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        **MultiTaskEstimator._parameter_constraints,
+        "tol": [Interval(Real, 0, 1, closed="neither")],
+        "max_iter": [Interval(Integral, 1, None, closed="left")],
+    }
+
+    @property
+    def converged_(self) -> bool:
+        return bool(self.model_.details["converged"])
+
+    @property
+    def gap_(self) -> float:
+        """The duality gap: the objective is at most this share above its minimum."""
+        return float(self.model_.details["gap"])
+
+    @property
+    def objective_(self) -> float:
+        return float(self.model_.details["objective"])
+
+    @property
+    def n_iter_(self) -> int:
+        return int(self.model_.details["iterations"])
+
+    def _convergence(self, solutions: Sequence[Any]) -> dict[str, Any]:
+        """The details of separate problems' solutions, with a warning if one stopped early."""
+        gap = max(float(solution.gap) for solution in solutions)
+        iterations = max(solution.iterations for solution in solutions)
+        if gap > self.tol:
+            message = (
+                f"{type(self).__name__} stopped after {iterations} iterations with a relative "
+                f"gap of {gap:.2g}, above tol={self.tol:g}: raise max_iter, tol or the penalty"
+            )
+            warnings.warn(message, ConvergenceWarning, stacklevel=4)
+        return {
+            "converged": gap <= self.tol,
+            "gap": gap,
+            "iterations": iterations,
+            "objective": sum(float(solution.objective) for solution in solutions),
+        }
+
+    def _require_own_weights(self, encoder: Encoder) -> None:
+        if encoder.shared_only.any():
+            name = encoder.names[encoder.shared_only.argmax()]
+            raise SettingsError(
+                f"{type(self).__name__} cannot give all tasks one weight for {name!r}"
+            )
+
+
+def require_rows(count: int, classes: np.ndarray | None) -> None:
+    if not count:
+        raise DataError("found 0 sample(s): the data is empty, or every weight is zero")
+    if classes is not None and len(classes) < 2:
+        raise DataError(f"y holds only one class, {classes.tolist()[0]!r}")
