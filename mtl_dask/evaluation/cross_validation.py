@@ -95,13 +95,13 @@ def held_out_errors(
         for rows, of_tasks in split_solutions(moments, split, structure, class_weight, candidates):
             size = BATCH_ENTRIES // (width * max(width, len(rows) * weighted.n_targets))
             batches = [cells[batch] for batch in slices(len(cells), size)]
-            squares = thread_map(partial(_squared_errors, weighted, of_tasks), batches)
+            squares = thread_map(partial(squared_errors, weighted, of_tasks), batches)
             errors[rows, column] = np.sum(squares, axis=0).reshape(len(rows), -1).mean(axis=1)
     # A perfect fit leaves only rounding error, which may be negative.
     return np.maximum(errors, 0)
 
 
-def _squared_errors(
+def squared_errors(
     moments: Moments, of_tasks: Callable[[np.ndarray], Coefficients], batch: np.ndarray
 ) -> np.ndarray:
     cells, n = moments.cells[batch], moments.n_features

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from mtl_dask.evaluation.cross_validation import _squared_errors, each_against_the_rest
+from mtl_dask.evaluation.cross_validation import squared_errors, each_against_the_rest
 from mtl_dask.model import Coefficients
 from mtl_dask.moments import Moments
 from mtl_dask.solvers.problem import Structure
@@ -52,7 +52,7 @@ def _held_out_errors(
     code[np.unique(training.task)] = np.arange(problem.n_tasks)
     for solutions in path(problem, gammas, TOLERANCE):
         of_tasks = partial(_of_tasks, in_original_units(problem, solutions), code)
-        yield _squared_errors(held_out, of_tasks, np.arange(len(held_out.cells))).sum()
+        yield squared_errors(held_out, of_tasks, np.arange(len(held_out.cells))).sum()
 
 
 def _of_tasks(coefficients: Coefficients, code: np.ndarray, tasks: np.ndarray) -> Coefficients:

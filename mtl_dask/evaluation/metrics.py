@@ -45,6 +45,10 @@ class Scores:
     _tally: Tally = field(repr=False)
     _columns: dict[str, int] = field(repr=False)
 
+    def is_paired_with(self, other: "Scores") -> bool:
+        """Whether one call scored both models, and so on the same rows."""
+        return other._tally is self._tally
+
     def minus(self, other: "Scores", loss: str | None = None, balanced: bool = False) -> Difference:
         """The paired difference from another model that was evaluated in the same call.
 
@@ -52,7 +56,7 @@ class Scores:
         classes); by default the first that both have. `balanced` weighs all classes equally.
         """
         tally = self._tally
-        if other._tally is not tally:
+        if not self.is_paired_with(other):
             raise SettingsError("only models from one call of evaluate are scored on the same rows")
         shared = [name for name in self._columns if name in other._columns]
         if (loss := loss or shared[0]) not in shared:

@@ -1,0 +1,109 @@
+"""The sections on how well the model predicts."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import pandas as pd
+
+from mtl_dask.evaluation.metrics import LOSSES, Scores
+from mtl_dask.model import Model
+from mtl_dask.report import figures
+from mtl_dask.report.section import METRIC_NAMES, Best, Section, counted, written
+
+WORST_TASKS = 10
+#: A task with fewer rows than this is not called the worst, unless most have as few.
+FEWEST_ROWS = 10
+_LOSS_NAMES = {"squared_error": "squared error", "log_loss": "log-loss", "error": "error rate"}
+
+
+def quality_sections(model: Model, scores: Mapping[str, Scores]) -> Iterator[Section]:
+    """The first scores are the model's own."""
+    if not scores:
+        yield Section("Accuracy", "No rows were held out, so the model has not been scored.")
+        return
+    own, *others = scores.values()
+    # A task of one class has no AUC.
+    ranked = model.classes is not None and own.per_task["auc"].notna().mean() >= 0.5
+    metric = "rmse" if model.classes is None else "auc" if ranked else "accuracy"
+    yield _comparison(scores)
+    if len(own.per_task) > 1:
+        if others:
+            yield _gains(model, scores, metric)
+        yield _worst_tasks(scores, metric)
+    yield _fit(model, own)
+
+
+def _comparison(scores: Mapping[str, Scores]) -> Section:
+    (name, own), *others = scores.items()
+    rows = []
+    for metric in own.overall:
+        values = {label: each.overall.get(metric, np.nan) for label, each in scores.items()}
+        best = pd.Series(values).agg("min" if metric in LOSSES else "max") if others else None
+        marked = {label: Best(v) if v == best else v for label, v in values.items()}
+        rows.append({"Metric": METRIC_NAMES[metric], **marked})
+    text = [f"Scored on {counted(own.rows, 'row')} of {counted(len(own.per_task), 'task')}."]
+    for label, other in others:
+        if own.is_paired_with(other):
+            gap = own.minus(other)
+            clear = abs(gap.mean) > 2 * gap.standard_error
+            text.append(
+                f"The {_LOSS_NAMES[gap.loss]} of {name} is {written(abs(gap.mean))} ± "
+                f"{gap.standard_error:.2g} {'above' if gap.mean > 0 else 'below'} that of "
+                f"{label}{'' if clear else ', which is within noise'}."
+            )
+    if bounds := {METRIC_NAMES[m]: bound for m, bound in own.error_bounds.items() if bound > 0}:
+        within = ", ".join(f"{metric} ± {bound:.1g}" for metric, bound in bounds.items())
+        text.append(f"Ranking metrics come from binned scores, at worst: {within}.")
+    return Section("Accuracy", " ".join(text), rows)
+
+
+def _gains(model: Model, scores: Mapping[str, Scores], metric: str) -> Section:
+    (_, own), *others = scores.items()
+    ours, gains = own.per_task[metric], {}
+    for name, other in others:
+        theirs = other.per_task[metric].reindex(ours.index)
+        gains[name] = 100 * (1 - ours / theirs if metric in LOSSES else ours - theirs)
+    rows, x_label = own.per_task["rows"], "Scored rows of the task"
+    if "task_rows" in model.details:
+        rows = pd.Series(model.details["task_rows"], model.tasks).reindex(ours.index, fill_value=0)
+        x_label = "Training rows of the task"
+    y_label = (
+        "RMSE lower by, %" if metric in LOSSES else f"{METRIC_NAMES[metric]} higher by, points"
+    )
+    shares = " and ".join(
+        f"{name} in {(gain > 0).sum():,} of {gain.notna().sum():,} tasks"
+        for name, gain in gains.items()
+    )
+    dots = "Each dot is a task" + ", of a sample" * (len(ours) > figures.MOST_DOTS)
+    text = f"The model beats {shares}. {dots}; the line is the mean of tasks of similar size."
+    return Section("Gain by task size", text, figure=figures.gains(rows, gains, x_label, y_label))
+
+
+def _worst_tasks(scores: Mapping[str, Scores], metric: str) -> Section:
+    per_task = next(iter(scores.values())).per_task
+    fewest = min(FEWEST_ROWS, int(per_task["rows"].median()))
+    enough = per_task[per_task["rows"] >= fewest]
+    worst = enough.sort_values(metric, ascending=metric not in LOSSES, kind="stable")[:WORST_TASKS]
+    columns = {"Task": worst.index.astype(str), "Rows": worst["rows"]}
+    for name, each in scores.items():
+        columns[f"{METRIC_NAMES[metric]}, {name}"] = each.per_task[metric].reindex(worst.index)
+    text = f"By {METRIC_NAMES[metric]}, among those with at least {counted(fewest, 'scored row')}."
+    return Section("Worst tasks", text, pd.DataFrame(columns))
+
+
+def _fit(model: Model, scores: Scores) -> Section:
+    sample = scores.sample
+    rows = f" From a sample of {len(sample):,} rows." * (len(sample) < scores.rows)
+    if model.classes is None:
+        text = "Where a linear model suits the data, the line of mean residuals stays near zero."
+        return Section("Residuals", text + rows, figure=figures.residuals(sample))
+    calibrated, binary = model.calibration is not None, len(model.classes) == 2
+    text = "Each point is a tenth of the rows"
+    text += (
+        f"; positive is the class {written(str(model.classes[1]))}."
+        if binary
+        else ", by their likeliest class."
+    )
+    text += " On the dashed line, probabilities can be taken as they are." * calibrated
+    figure = figures.calibration(sample, calibrated, "positive" if binary else "correct")
+    return Section("Calibration", text + rows, figure=figure)
