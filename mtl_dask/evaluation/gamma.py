@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from mtl_dask.evaluation.cross_validation import squared_errors, each_against_the_rest
+from mtl_dask.evaluation.cross_validation import each_against_the_rest, squared_errors
 from mtl_dask.model import Coefficients
 from mtl_dask.moments import Moments
 from mtl_dask.solvers.problem import Structure
