@@ -4,7 +4,8 @@ import io
 import mmap
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -21,6 +22,8 @@ from mtl_dask.errors import SettingsError, StorageError
 
 Location: TypeAlias = "str | os.PathLike[str] | Folder"
 Bytes: TypeAlias = bytes | memoryview
+#: Takes the name of a new folder, and its objects.
+Fill: TypeAlias = Callable[[str, Mapping[str, Bytes]], None]
 
 #: Ends the name of a local file that is still being written.
 PARTIAL = ".partial"
@@ -131,18 +134,32 @@ class Folder:
         with self._errors(name):
             obstore.put(self.store, name, path)
 
-    def fill(self, folder: str, objects: Mapping[str, Bytes]) -> None:
-        """Write the objects of a new folder that nothing refers to yet. Durable, not atomic."""
-        if not self.is_local:
+    @contextmanager
+    def filling(self) -> Iterator[Fill]:
+        """A function that writes new folders which nothing refers to yet, so not atomically.
+
+        All of them are durable on leaving. Until then, the caller need not wait for the disk.
+        """
+        flushes = []
+
+        def upload(folder: str, objects: Mapping[str, Bytes]) -> None:
+            list(pool.map(self.write, [f"{folder}/{name}" for name in objects], objects.values()))
+
+        def save(folder: str, objects: Mapping[str, Bytes]) -> None:
+            root = Path(self.address, folder)
             for name, data in objects.items():
-                self.write(f"{folder}/{name}", data)
-            return
-        root = Path(self.address, folder)
-        _make_folder(root)
-        for name, data in objects.items():
-            (root / name).parent.mkdir(parents=True, exist_ok=True)
-            (root / name).write_bytes(data)
-        _flush(root, deep=True)
+                (root / name).parent.mkdir(parents=True, exist_ok=True)
+                (root / name).write_bytes(data)
+            flushes.append(pool.submit(_flush, root, deep=True))
+            parents.add(root.parent)
+
+        parents: set[Path] = set()
+        with ThreadPoolExecutor(8) as pool:
+            yield save if self.is_local else upload
+        for flush in flushes:
+            flush.result()
+        for parent in parents:
+            _flush(parent)
 
     def fingerprint(self, name: str) -> Fingerprint | None:
         """That of an object, or None where there is none."""

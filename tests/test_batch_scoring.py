@@ -106,11 +106,12 @@ def test_a_store_is_scored_in_the_order_of_its_files(model, tmp_path):
     np.testing.assert_allclose(model.predict(data), model.predict(ROWS), rtol=1e-12)
 
 
-def test_ids_in_text_follow_a_model_of_text_ids(score):
-    rows = ROWS.assign(store=ROWS.store.map({1: "1", 2: "01", 3: "a", 4: "b"}))
-    model, ones = fitted(rows), rows[rows.store == "1"]
+@pytest.mark.parametrize("label", ["1", "01", "2.0"])
+def test_ids_in_text_follow_a_model_of_text_ids(score, label):
+    rows = ROWS.assign(store=ROWS.store.map({1: "1", 2: "01", 3: "2.0", 4: "b"}))
+    model, ones = fitted(rows), rows[rows.store == label]
     scores = score(model, ones, "rows.csv")
-    assert (set(scores.store), set(scores.new_task)) == ({"1"}, {False})
+    assert (set(scores.store), set(scores.new_task)) == ({label}, {False})
     np.testing.assert_allclose(scores.prediction, model.predict(ones), rtol=1e-12)
 
 

@@ -93,6 +93,11 @@ def test_a_padded_id_in_a_later_file_makes_all_ids_text(read):
     assert as_frame(data).store.unique().tolist() == ["1", "01"]
 
 
+def test_ids_saved_as_floats_in_one_text_file_are_the_same_tasks(read):
+    data = read(sales().assign(store="7"), sales().assign(store="7.0"), suffix="csv")
+    assert as_frame(data).store.unique().tolist() == [7]
+
+
 def test_a_header_in_another_case_is_the_same_column(read):
     frames = [sales(seed=0), sales(seed=1)]
     shouted = frames[1].rename(columns=lambda name: name.upper().replace("_", " "))

@@ -27,14 +27,15 @@ def as_table(X, y, task):
     return pa.table({f"x{j}": column for j, column in enumerate(X.T)} | {"y": y, "task": task})
 
 
-def parquet_files(workload, folder):
-    """One file for each chunk, with dictionaries off, which is the fastest to read."""
-    folder, chunk = folder / f"{workload.name}-{workload.rows}-parquet", workload.chunks()
+def parquet_files(workload, folder, plain=True):
+    """One file for each chunk. Plain ones, without pyarrow's dictionaries, are fastest to read."""
+    folder = folder / f"{workload.name}-{workload.rows}-{'parquet' if plain else 'default-parquet'}"
+    chunk = workload.chunks()
     folder.mkdir(exist_ok=True)
 
     def write(start):
         if not (path := folder / f"{start:010}.parquet").exists():
-            pq.write_table(as_table(*chunk(start)), path, use_dictionary=False)
+            pq.write_table(as_table(*chunk(start)), path, use_dictionary=not plain)
         return path
 
     return folder, thread_map(write, range(0, workload.rows, workload.chunk_rows))
@@ -56,7 +57,7 @@ def fresh(settings, work):
     return np.median(times[1:]), result
 
 
-def copy_to_zarr(workload, paths, out):
+def copy_to_zarr(workload, paths, durable, out):
     group, rows = zarr.open_group(out, mode="w"), workload.chunk_rows
     arrays = [
         group.create_array(
@@ -87,6 +88,8 @@ def copy_to_zarr(workload, paths, out):
             array[number * rows : number * rows + len(X)] = np.asarray(values)
 
     thread_map(copy, range(len(paths)))
+    if durable:
+        os.sync()
 
 
 @case
@@ -94,21 +97,23 @@ def ingest_parquet(settings):
     for workload in (TALL, MANY):
         workload = workload.sized(settings.rows(workload.rows))
         folder, paths = parquet_files(workload, settings.data)
-        theirs, _ = fresh(settings, partial(copy_to_zarr, workload, paths))
         ours, data = fresh(settings, partial(ingest, folder, **ROLES))
         assert data.n_rows == workload.rows
-        peer, note = "pyarrow read, zarr write", "only ours waits for the disk"
-        yield Comparison(f"Ingest, {workload}", peer, ours, theirs, within=1.5, note=note)
+        for durable, note in [(True, "both wait for the disk"), (False, "only ours waits for it")]:
+            theirs, _ = fresh(settings, partial(copy_to_zarr, workload, paths, durable))
+            peer = "pyarrow read, zarr write" + ", sync" * durable
+            yield Comparison(f"Ingest, {workload}", peer, ours, theirs, within=1.5, note=note)
 
 
 @case
 def batch_scoring(settings):
     for workload in (TALL, MANY):
-        yield _scoring(settings, workload.sized(settings.rows(workload.rows)))
+        for plain in (False, True):
+            yield _scoring(settings, workload.sized(settings.rows(workload.rows)), plain)
 
 
-def _scoring(settings, workload):
-    folder, paths = parquet_files(workload, settings.data)
+def _scoring(settings, workload, plain):
+    folder, paths = parquet_files(workload, settings.data, plain)
     model, out = MultiTaskPSVR(nu=1, lam=1), settings.data / "scores.parquet"
     model.fit(Dataset.from_files(folder, **ROLES))
     ours, _ = settings.time(lambda: score_files(model.model_, [folder], Folder.at(out)))
@@ -122,9 +127,8 @@ def _scoring(settings, workload):
         pq.write_table(scores, out, use_dictionary=["task"])
 
     theirs, _ = settings.time(read_and_write)
-    return Comparison(
-        f"Batch scoring, {workload}", "pyarrow read and write", ours, theirs, within=1.3
-    )
+    work = f"Batch scoring, {workload}, {'plain' if plain else 'default'} Parquet"
+    return Comparison(work, "pyarrow read and write", ours, theirs, within=1.3)
 
 
 @case
@@ -139,25 +143,41 @@ def read_csv(settings):
 
 
 @case(slow=True)
-def ingest_10_gb(settings):
+def ingest_10_gb_parquet(settings):
+    workload = TALL.sized(settings.rows(38_000_000))
+    folder, _ = parquet_files(workload, settings.data)
+    yield _within_memory(settings, f"{workload}, Parquet", folder, workload.rows)
+
+
+@case(slow=True)
+def ingest_10_gb_csv(settings):
+    table, path = as_table(*TALL.chunks()(0)), settings.data / "large.csv"
+    body, copies = pa.BufferOutputStream(), settings.rows(220)
+    pyarrow.csv.write_csv(table, body, pyarrow.csv.WriteOptions(include_header=False))
+    with path.open("wb") as file:
+        file.writelines([",".join(table.column_names).encode(), b"\n", *[body.getvalue()] * copies])
+    work = f"one CSV file of {path.stat().st_size / 1e9:.1f} GB"
+    yield _within_memory(settings, work, path, copies * len(table))
+    path.unlink()
+
+
+def _within_memory(settings, work, source, rows):
     """The peak resident memory of two workers, each limited to 1 GiB."""
     from distributed import Client, LocalCluster
 
-    workload = TALL.sized(settings.rows(38_000_000))
-    folder, _ = parquet_files(workload, settings.data)
     local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with (
         LocalCluster(n_workers=2, threads_per_worker=1, memory_limit="1GiB", **local) as cluster,
         Client(cluster) as client,
     ):
         workers, start = client.run(os.getpid), time.perf_counter()
-        assert ingest(folder, settings.data / "large", **ROLES).n_rows == workload.rows
+        assert ingest(source, settings.data / "large", **ROLES).n_rows == rows
         note = f"{time.perf_counter() - start:.0f} s, no worker restarted"
         assert client.run(os.getpid) == workers
         peak = max(client.run(_peak_gib).values())
     shutil.rmtree(settings.data / "large")
-    yield Comparison(
-        f"Ingest, {workload}", "a worker's limit", peak, 1, within=1, unit="GiB", note=note
+    return Comparison(
+        f"Ingest, {work}", "a worker's limit", peak, 1, within=1, unit="GiB", note=note
     )
 
 

@@ -57,7 +57,7 @@ def follow_labels(source: Source, model: Model) -> Source:
     if not isinstance(source, FileSource) or not source.is_untyped(source.schema.task):
         return source
     if model.tasks.dtype == object:
-        return source.map(_text_ids)
+        return source.map(partial(_text_ids, frozenset(model.tasks)))
     if model.tasks.dtype.kind not in "iu":
         return source
     # Stands for every id that is no integer, and so is new.
@@ -66,16 +66,23 @@ def follow_labels(source: Source, model: Model) -> Source:
     return source.map(partial(_integer_ids, None if refuse else int(unused)))
 
 
-def _text_ids(block: Block) -> Block:
+def _text_ids(known: frozenset[str], block: Block) -> Block:
+    def as_text(label: str | int | float) -> str:
+        # A column of floats held 7.0, and perhaps 7 too.
+        return (
+            str(int(label)) if isinstance(label, float) and str(label) not in known else str(label)
+        )
+
     task = pd.Categorical(block.task)
-    return replace(block, task=task.rename_categories(pd.Index(map(str, task.categories), object)))
+    labels = pd.Index(map(as_text, task.categories.tolist()), object)
+    return replace(block, task=task.rename_categories(labels))
 
 
 def _integer_ids(unused: int | None, block: Block) -> Block:
     task = block.task
     if not isinstance(task, pd.Categorical) or task.categories.dtype.kind in "iu":
         return block
-    numbers = [_integer(text) for text in task.categories]
+    numbers = [_integer(text.removesuffix(".0")) for text in task.categories]
     if unused is None and (new := pd.isna(numbers)[task.codes]).any():
         row = int(new.argmax())
         raise DataError(f"task {task[row]} in {block.place(row)} was not seen in fit")

@@ -20,6 +20,8 @@ Use = Literal["feature", "number", "date", "target", "id", "level", "kept"]
 
 _MARKERS = (*pyarrow.csv.ConvertOptions().null_values, "None", "<NA>", "NaT", "\\N")
 _INTEGER = r"^(0|-?[1-9]\d*)$"
+#: How pandas saves integers on a day when one is missing.
+_WHOLE = r"^(0|-?[1-9]\d{0,14})(\.0)?$"
 _EXACT_NUMBER = r"^-?(0|[1-9]\d{0,14})(\.\d+([eE][-+]?\d+)?)?$"
 _NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)$"
 #: Also what was meant as a number, such as 1,5 or $12 or 7%: an error, rather than a category.
@@ -67,6 +69,8 @@ def tally(cells: pa.ChunkedArray, use: Use, options: ReadOptions) -> Counter[str
         for form in _date_formats(values, options):
             found[f"date {form}"] = count(_dates(values, form).is_valid())
         found["timed"] = count(matching(":"))
+    if use in ("id", "level"):
+        found["whole"] = count(matching(_WHOLE))
     with suppress(pa.ArrowInvalid):
         if pc.all(matching(_INTEGER), min_count=0).as_py():
             values.cast(pa.int64())
@@ -124,7 +128,7 @@ def decide(name: str, use: Use, found: Counter[str], options: ReadOptions, origi
     if found["integer"] == filled and use != "feature":
         return Kind(pa.int64())
     if use in ("id", "level"):
-        return text
+        return Kind(pa.float64()) if found["whole"] == filled and options.decimal == "." else text
     if found["boolean"] == filled:
         return Kind(pa.bool_())
     if use == "kept":

@@ -233,9 +233,11 @@ def _write_blocks(
     store: Folder, began: int, schema: Schema, time: str | None, blocks: Iterator[Block]
 ) -> list[Segment]:
     # A task that runs twice writes two sets of segments, of which one is never named.
-    return [
-        write_segment(store, f"{began}-{uuid4().hex[:16]}", block, schema, time) for block in blocks
-    ]
+    with store.filling() as fill:
+        return [
+            write_segment(fill, f"{began}-{uuid4().hex[:16]}", block, schema, time)
+            for block in blocks
+        ]
 
 
 def _chain(lists: Sequence[list[Segment]]) -> list[Segment]:

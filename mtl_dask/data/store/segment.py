@@ -17,7 +17,7 @@ from mtl_dask.block import Block, Column, Matrix
 from mtl_dask.compiled import frozen_floats, kernel, prefetch_row
 from mtl_dask.errors import DataError, StorageError
 from mtl_dask.schema import Schema
-from mtl_dask.storage import Bytes, Folder
+from mtl_dask.storage import Bytes, Fill, Folder
 
 GROUP = json.dumps({"zarr_format": 3, "node_type": "group"}).encode()
 _SPARSE = ("X_data", "X_indices", "X_indptr")
@@ -50,9 +50,7 @@ class Segment:
     time_range: tuple[Any, Any] | None
 
 
-def write_segment(
-    store: Folder, name: str, block: Block, schema: Schema, time: str | None
-) -> Segment:
+def write_segment(fill: Fill, name: str, block: Block, schema: Schema, time: str | None) -> Segment:
     """Write a block with its rows grouped by task, under a name that no one else uses."""
     order = _task_order(block)
     positions = block.positions
@@ -82,7 +80,7 @@ def write_segment(
         written[_chunk_name(array, values.ndim)] = chunk.buffer.data
         levels_crc = google_crc32c.value(metadata) if "levels" in own else None
         arrays[array] = Array(values.dtype.str, list(values.shape), chunk.seal(), levels_crc)
-    store.fill(f"segments/{name}", {**written, **objects})
+    fill(f"segments/{name}", {**written, **objects})
     nbytes = sum(chunk.values.nbytes for chunk in chunks.values())
     span = None if time is None else _time_range(block.columns[time])
     return Segment(name, block.origin, len(block), nbytes, arrays, columns, nulls, span)
