@@ -148,6 +148,9 @@ def _rearrange(
 ) -> Block:
     X = block.X
     columns = {name: X[:, position] for name, position in moved.items()} | dict(block.columns)
+    for name, position in moved.items():
+        rounded = np.abs(X[:, position]) >= 2.0 ** (np.finfo(X.dtype).nmant + 1)
+        block.require(~rounded, f"category {name!r} was read as a number, and is too large for one")
     arrays = {role: X[:, position] for role, position in sides.items()}
     return replace(block, X=X if order is None else X[:, order], columns=columns, **arrays)
 

@@ -1,10 +1,12 @@
 """Row blocks from pandas, polars, Arrow and Dask frames."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
+import dask
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -16,66 +18,136 @@ from mtl_dask.data.source import Part, Source
 from mtl_dask.data.tables import require_columns, table_block, table_schema
 from mtl_dask.errors import DataError
 from mtl_dask.schema import Roles, Schema
+from mtl_dask.threads import slices
+
+#: Below this many rows, handling each column costs more than copying the values.
+SHORT_ROWS = 4096
 
 
 def is_frame(X: Any) -> bool:
-    return hasattr(X, "columns")
+    # Asked of the type: a lazy polars frame would plan its query to answer.
+    return hasattr(type(X), "columns") and getattr(X, "ndim", 2) == 2
 
 
 def column_names(frame: Any) -> list[str]:
-    if hasattr(frame, "collect_schema"):
+    if hasattr(type(frame), "collect_schema"):
         return list(frame.collect_schema().names())
-    return [str(name) for name in getattr(frame, "column_names", None) or frame.columns]
+    if isinstance(frame, pa.Table | pa.RecordBatch):
+        return list(frame.column_names)
+    return [str(name) for name in frame.columns.tolist()]
 
 
 def frame_source(frame: Any, columns: Roles | Schema, **beside: Any) -> Source:
     """The rows of a frame, with `y`, `task` or `weight` from arrays of the same length.
 
     Given a schema, the frame must have its columns; given roles, it defines the schema.
+    Rows are matched by position, never by index.
     """
     sides = {name: array for name, array in beside.items() if array is not None}
     if is_dask_collection(frame):
         return _dask_source(frame, columns, sides)
-    table = _as_table(frame, columns)
-    sides = {name: arrays.as_array(array) for name, array in sides.items()}
-    sides = {name: np.asarray(a) if is_dask_collection(a) else a for name, a in sides.items()}
-    arrays.require_same_length({"X": table, **sides})
-    schema = columns if isinstance(columns, Schema) else table_schema(table.schema, columns)
-    require_columns(schema.columns, table.column_names)
+    held = _hold(frame, columns, sides)
     parts = []
-    for rows in arrays.memory_slices(table.num_rows, table.get_total_buffer_size()):
+    for rows in arrays.memory_slices(held.shape[0], held.nbytes):
         count = rows.stop - rows.start
-        parts.append(Part(partial(_read_slice, table, schema, sides, rows), count, count))
-    return Source(_with_sides(schema, sides, beside.get("y")), parts, in_memory=True)
+        parts.append(Part(partial(held.blocks, [rows]), count, count))
+    return Source(_with_sides(held.schema, held.sides, beside.get("y")), parts, in_memory=True)
 
 
-def _as_table(frame: Any, columns: Roles | Schema) -> pa.Table:
-    names = column_names(frame)
-    wanted = names
-    if isinstance(columns, Schema):
-        wanted = list(columns.columns)
-    elif columns.features is not None:
-        single = (columns.task, columns.weight, columns.offset)
-        named = (*columns.features, *columns.target, *columns.keep, *filter(None, single))
-        wanted = list(dict.fromkeys(named))
+@dataclass(frozen=True)
+class _Held:
+    """A frame in memory, from which blocks are cut as they are needed."""
+
+    schema: Schema
+    shape: tuple[int, ...]
+    table: pa.Table
+    #: The numeric features, where pandas hands them over faster than the table would.
+    numbers: pd.DataFrame | None
+    sides: Mapping[str, Any]
+
+    @property
+    def nbytes(self) -> int:
+        extra = 0 if self.numbers is None else self.numbers.size * self._dtype.itemsize
+        return int(self.table.get_total_buffer_size() + extra)
+
+    @property
+    def _dtype(self) -> np.dtype:
+        assert self.numbers is not None
+        return np.dtype("f4" if set(self.numbers.dtypes) == {np.dtype("f4")} else "f8")
+
+    def blocks(self, pieces: list[slice], origin: str = "") -> Iterator[Block]:
+        schema = self.schema if self.numbers is None else replace(self.schema, numeric=())
+        for rows in pieces:
+            fields = {name: array[rows] for name, array in self.sides.items()}
+            if "weight" in fields:
+                fields["weight"] = as_numbers(fields["weight"], "the sample weight")
+            if self.numbers is not None:
+                fields["X"] = np.ascontiguousarray(self.numbers.iloc[rows].to_numpy(self._dtype))
+            block = table_block(self.table[rows], schema, origin)
+            yield replace(block, positions=range(rows.start, rows.stop), **fields)
+
+
+def _hold(frame: Any, columns: Roles | Schema, sides: Mapping[str, Any]) -> _Held:
+    names, numbers = column_names(frame), None
+    wanted = _wanted(names, columns)
     require_columns(wanted, names)
-    if hasattr(frame, "collect_schema"):
-        frame = frame.lazy().select(wanted).collect()
-    if not isinstance(frame, pd.DataFrame):
-        return pa.table(frame)
-    table, needed = {}, set(wanted)
-    for name, (_, series) in zip(names, frame.items(), strict=True):
-        if name in needed:
-            table[name] = _as_arrow(series, name)
-    return pa.table(table)
+    if isinstance(frame, pd.DataFrame):
+        schema, table, numbers = _from_pandas(frame, names, wanted, columns)
+    else:
+        if hasattr(type(frame), "collect_schema"):
+            frame = frame.lazy().select(wanted).collect()
+        table = pa.table(frame).select(wanted)
+        schema = columns if isinstance(columns, Schema) else table_schema(table.schema, columns)
+    sides = {
+        name: arrays.as_array(array.compute() if is_dask_collection(array) else array)
+        for name, array in sides.items()
+    }
+    arrays.require_same_length({"X": frame, **sides})
+    return _Held(schema, frame.shape, table, numbers, sides)
+
+
+def _wanted(names: list[str], columns: Roles | Schema) -> list[str]:
+    if isinstance(columns, Schema):
+        return list(columns.columns)
+    if columns.features is None:
+        return names
+    single = [name for name in (columns.task, columns.weight, columns.offset) if name is not None]
+    named = (*columns.features, *columns.categorical, *columns.target, *columns.keep, *single)
+    return list(dict.fromkeys(named))
+
+
+def _from_pandas(
+    frame: pd.DataFrame, names: list[str], wanted: list[str], columns: Roles | Schema
+) -> tuple[Schema, pa.Table, pd.DataFrame | None]:
+    position, dtypes = {name: number for number, name in enumerate(names)}, frame.dtypes.tolist()
+    converted = {
+        name: _as_arrow(frame.iloc[:, position[name]], name)
+        for name in wanted
+        if not (isinstance(dtype := dtypes[position[name]], np.dtype) and dtype.kind in "fiub")
+    }
+    schema = columns
+    if not isinstance(schema, Schema):
+        kinds = {name: converted[name].type if name in converted else pa.int8() for name in wanted}
+        schema = table_schema(pa.schema(kinds), schema)
+    places, numbers, rest = [position[name] for name in schema.numeric], None, schema
+    if places and converted.keys().isdisjoint(schema.numeric):
+        # A frame that wraps a row-major array needs no copy, though each of its columns would.
+        short = len(frame) < SHORT_ROWS
+        if short or not frame.iloc[:, places[0]].to_numpy().flags.contiguous:
+            run = range(places[0], places[-1] + 1)
+            numbers = frame.iloc[:, slice(run.start, run.stop) if places == list(run) else places]
+            rest = replace(schema, numeric=())
+    for name in set(rest.columns) - converted.keys():
+        converted[name] = pa.array(frame.iloc[:, position[name]].to_numpy())
+    return schema, pa.table(converted), numbers
 
 
 def _as_arrow(series: pd.Series, name: str) -> pa.Array:
+    if isinstance(getattr(series.dtype, "categories", None), pd.IntervalIndex | pd.PeriodIndex):
+        series = series.cat.rename_categories(str)
     try:
-        # Floats keep NaN in place of a null mask, which would cost a pass and a copy.
-        is_float = series.dtype in (np.float32, np.float64)
-        return pa.array(series.to_numpy() if is_float else series, from_pandas=not is_float)
-    except pa.ArrowException as error:
+        return pa.array(series.infer_objects(), from_pandas=True)
+    except (pa.ArrowException, OverflowError, TypeError) as error:
         raise DataError(f"column {name!r} cannot be read as one type: {error}") from error
 
 
@@ -86,52 +158,48 @@ def _with_sides(schema: Schema, sides: Mapping[str, Any], y: Any) -> Schema:
     return replace(schema, **fields)
 
 
-def _attach(block: Block, sides: dict[str, Any]) -> Block:
-    if "weight" in sides:
-        sides["weight"] = as_numbers(sides["weight"], "the sample weight")
-    return replace(block, **sides)
-
-
-def _read_slice(
-    table: pa.Table, schema: Schema, sides: Mapping[str, Any], rows: slice
-) -> Iterator[Block]:
-    block = table_block(table[rows], schema, start=rows.start)
-    yield _attach(block, {name: array[rows] for name, array in sides.items()})
-
-
 def _dask_source(frame: Any, columns: Roles | Schema, sides: Mapping[str, Any]) -> Source:
     from dask.dataframe.dask_expr._expr import are_co_aligned
 
-    if isinstance(columns, Roles):
-        columns = table_schema(_as_table(frame._meta_nonempty, columns).schema, columns)
-    require_columns(columns.columns, column_names(frame))
-    if len(columns.columns) < len(frame.columns):
-        frame = frame[[name for name in frame.columns if str(name) in columns.columns]]
-    lazy = dict(sides)
-    if not all(hasattr(a, "expr") and are_co_aligned(frame.expr, a.expr) for a in sides.values()):
+    schema = _hold(frame._meta_nonempty, columns, {}).schema
+    if len(wanted := set(schema.columns)) < len(frame.columns):
+        frame = frame[[name for name in frame.columns if str(name) in wanted]]
+    lazy, heights = dict(sides), None
+    if all(hasattr(a, "expr") and are_co_aligned(frame.expr, a.expr) for a in sides.values()):
+        # One expression, or Dask would read the files twice and might group them differently.
+        options = {"meta": frame._meta, "enforce_metadata": False, "align_dataframes": False}
+        collections = [frame.map_partitions(_together, *sides.values(), **options)]
+    else:
         # Nothing says that the partitions match, so count their rows.
-        heights = tuple(frame.map_partitions(len).compute())
-        for name, array in sides.items():
-            lazy[name] = arrays.with_known_chunks(arrays.as_dask_array(arrays.as_array(array)))
+        heights = dask.compute(*map(dask.delayed(len), frame.to_delayed()))
+        lazy = {name: _as_lazy_array(array) for name, array in sides.items()}
         arrays.require_same_length({"X": np.empty((sum(heights), 0)), **lazy})
-        lazy = {name: array.rechunk((heights, -1)[: array.ndim]) for name, array in lazy.items()}
-        frame = frame.map_partitions(_unchanged, meta=frame._meta)
-    graph, keys = arrays.chunk_graph([frame, *lazy.values()])
+        collections = [frame, *(a.rechunk((heights, -1)[: a.ndim]) for a in lazy.values())]
+    graph, keys = arrays.chunk_graph(collections)
+    read = partial(_read_partition, schema, tuple(sides))
     parts = [
-        Part(partial(_read_partition, columns, tuple(lazy), number), BLOCK_BYTES, inputs=inputs)
+        Part(partial(read, number), BLOCK_BYTES, heights and heights[number], inputs)
         for number, inputs in enumerate(keys)
     ]
-    examples = {name: getattr(array, "_meta", array) for name, array in lazy.items()}
-    return Source(_with_sides(columns, examples, sides.get("y")), parts, graph)
+    return Source(_with_sides(schema, lazy, sides.get("y")), parts, graph)
 
 
-def _unchanged(partition: pd.DataFrame) -> pd.DataFrame:
-    return partition
+def _together(*partitions: Any) -> Any:
+    return partitions if len(partitions) > 1 else partitions[0]
+
+
+def _as_lazy_array(array: Any) -> Any:
+    if hasattr(array, "expr") and not isinstance(getattr(array, "dtype", None), np.dtype | None):
+        # Dask arrays cannot hold pandas' own types.
+        as_objects = methodcaller("to_numpy", object, na_value=np.nan)
+        array = array.map_partitions(as_objects, meta=np.empty(0, object))
+    return arrays.with_known_chunks(arrays.as_dask_array(arrays.as_array(array)))
 
 
 def _read_partition(
-    schema: Schema, names: tuple[str, ...], number: int, partition: pd.DataFrame, *chunks: Any
+    schema: Schema, names: tuple[str, ...], number: int, *inputs: Any
 ) -> Iterator[Block]:
-    sides = {name: arrays.as_array(chunk) for name, chunk in zip(names, chunks, strict=True)}
-    arrays.require_same_length({"X": partition, **sides})
-    yield _attach(table_block(_as_table(partition, schema), schema, f"partition {number}"), sides)
+    partition, *chunks = inputs[0] if isinstance(inputs[0], tuple) else inputs
+    held = _hold(partition, schema, dict(zip(names, chunks, strict=True)))
+    rows = len(partition) * BLOCK_BYTES // max(held.nbytes, 1)
+    return held.blocks(slices(len(partition), rows), f"partition {number}")

@@ -68,7 +68,9 @@ def table_schema(fields: pa.Schema, roles: Roles, origin: str = "") -> Schema:
         elif is_number(kind):
             numeric.append(name)
         else:
-            raise DataError(f"column {name!r} holds {kind}, not numbers, text or dates")
+            raise DataError(
+                f"column {name!r} holds {kind}, not numbers, text or dates: convert or drop it"
+            )
     return Schema(
         numeric=tuple(numeric),
         categorical=tuple(categorical),

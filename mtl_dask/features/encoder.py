@@ -70,7 +70,7 @@ class Encoder:
         columns = [(name, name) for name in self.schema.numeric]
         if self.map is not None:
             columns = self.map.columns(self.schema.numeric)
-        for name, parts in zip(self.schema.dates, self.date_parts, strict=False):
+        for name, parts in zip(self.schema.dates, self.date_parts, strict=True):
             columns += [(f"{name} ({DATE_COLUMNS[part]})", name) for part in parts]
         columns += [(f"{name} (missing)", name) for name in self.flagged]
         return columns + [(name, v.name) for v in self.vocabularies for name in v.names]
@@ -115,7 +115,7 @@ class Encoder:
 
     def _encoded(self, block: Block, sparse: bool) -> Any:
         X, numeric, means = block.X, self.schema.numeric, self.means
-        if means is None:
+        if means is None or sp.issparse(X):
             assert self.map is not None
             return self.map.apply(block, numeric)
         positions = [numeric.index(name) for name in self.flagged if name in numeric]
