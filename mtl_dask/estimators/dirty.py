@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 from sklearn.utils._param_validation import Interval, StrOptions
 
+from mtl_dask.data.source import Source
 from mtl_dask.errors import SettingsError
 from mtl_dask.estimators.base import MultiTaskClassifier, MultiTaskRegressor, class_axis_first
 from mtl_dask.estimators.iterative import IterativeEstimator
@@ -76,6 +77,14 @@ class DirtyEstimator(IterativeEstimator):
         """S = `coef_` − B: what single tasks need beyond that."""
         return class_axis_first(self.model_.details["sparse_coef"])
 
+    def _fit(self, source: Source, encoder: Encoder) -> Model:
+        if self.lambda_b == self.lambda_s == np.inf:
+            raise SettingsError("lambda_b and lambda_s cannot both be infinite")
+        if encoder.shared_only.any():
+            name = encoder.names[encoder.shared_only.argmax()]
+            raise SettingsError(f"the dirty model cannot give all tasks one weight for {name!r}")
+        return super()._fit(source, encoder)
+
     def _loss(self, training: Training, fold: int | None = None) -> Loss:
         return Squared(training.reach)
 
@@ -104,11 +113,6 @@ class DirtyEstimator(IterativeEstimator):
     def _penalty(
         self, training: Training, encoder: Encoder, sizes: Candidate, fold: int | None
     ) -> DirtyPenalty:
-        if np.isinf(sizes).all():
-            raise SettingsError("lambda_b and lambda_s cannot both be infinite")
-        if encoder.shared_only.any():
-            name = encoder.names[encoder.shared_only.argmax()]
-            raise SettingsError(f"the dirty model cannot give all tasks one weight for {name!r}")
         weight = training.weight(fold)
         noise = 1e-13 * weight.max() * self._loss(training).reach
         factor = self._factor(training, fold)

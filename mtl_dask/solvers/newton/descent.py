@@ -38,14 +38,14 @@ def descend(
     start: np.ndarray,
     gradient: np.ndarray,
     hessian: np.ndarray,
-    weight: np.ndarray,
+    rounding: np.ndarray,
     precision: float,
 ) -> np.ndarray:
     """The best (tasks, features) slopes, to within `precision` of the penalties' own size."""
     slopes, gradient = start.copy(), gradient.copy()
     diagonal = np.einsum("tjj->jt", hessian)
     # A feature that is constant within a task can only repeat its intercept.
-    diagonal = np.ascontiguousarray(np.where(diagonal > 1e-14 * weight, diagonal, 0))
+    diagonal = np.ascontiguousarray(np.where(diagonal > rounding.T, diagonal, 0))
     # Sweeps get about the time that a linear solve takes.
     sweeps = 10 + slopes.shape[1] // 8 + min(300, 10**6 // hessian.size)
     for _ in range(ROUNDS):

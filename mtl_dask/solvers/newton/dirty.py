@@ -46,7 +46,9 @@ class DirtyPenalty:
         return cls(Norm(lambda_b / lambda_s, lambda_s * factor), noise, intercept)
 
     def value(self, point: np.ndarray) -> float:
-        return self.norm.value(by_task(point[:-1]))
+        slopes = by_task(point[:-1])
+        used = np.flatnonzero(slopes.any(axis=0))
+        return Norm(self.norm.ratio, self.norm.price[used]).value(slopes[:, used])
 
     def block_part(self, point: np.ndarray) -> np.ndarray:
         """B, as (tasks, outputs, features)."""
@@ -58,10 +60,12 @@ class DirtyPenalty:
         # since the conjugate of a loss is convex, and zero at zero.
         shrink = max(1.0, self._excess(at).max())
         free = np.maximum(np.abs(at.gradient[..., -1]) - self.noise, 0).sum() * self.intercept
-        return float((at.tangent - np.vdot(at.gradient, point[:-1])) / shrink - reach * free)
+        at_zero = at.tangent - np.einsum("tj,tj->", by_task(at.gradient), by_task(point[:-1]))
+        # Free intercepts want a gradient of zero, and are taken to be within reach of their best.
+        return float(at_zero / shrink - reach * free)
 
     def working_set(
-        self, point: np.ndarray, at: Expansion | None, current: np.ndarray | None
+        self, point: np.ndarray, at: Expansion | None, current: np.ndarray | None, tol: float
     ) -> np.ndarray | None:
         used = np.count_nonzero(by_task(point[:-1]), axis=0) > 0
         if len(used) <= FEW_FEATURES:
@@ -69,11 +73,13 @@ class DirtyPenalty:
         if at is None:
             return None
         urgency = np.where(used, np.inf, self._excess(at))
-        if current is not None and np.delete(urgency, current).max(initial=0) <= 1:
+        if current is not None and np.delete(urgency, current).max(initial=0) <= 1 + tol / 2:
             return current
         wanted, count = int((urgency > 1).sum()), int(used.sum())
         size = max(FEW_FEATURES // 2, min(2 * count, wanted + wanted // 4))
-        return np.sort(np.argsort(-urgency, kind="stable")[:size])
+        if size > 0.75 * len(used):
+            return np.arange(len(used))
+        return np.sort(np.argpartition(-urgency, size)[:size])
 
     def step(
         self, point: np.ndarray, gradient: np.ndarray, curvature: Curvature, precision: float
@@ -86,7 +92,8 @@ class DirtyPenalty:
         # Centring on the curvature's mean takes the free intercepts out of the problem.
         centred = by_task(gradient).take(columns, axis=1) - pull[:, None] * mean
         norm = Norm(self.norm.ratio, self.norm.price[columns])
-        slopes = descend(norm, start, centred, scatter, weight, precision)
+        rounding = 1e-14 * weight[:, None] * (1 + 10 * mean**2)
+        slopes = descend(norm, start, centred, scatter, rounding, precision)
         shift = np.divide(pull, weight, out=np.zeros(len(pull)), where=weight > 0)
         shift += np.einsum("tj,tj->t", slopes - start, mean)
         target = point.copy()

@@ -23,7 +23,7 @@ class Penalty(Protocol):
         """The dual objective that the gradient gives."""
 
     def working_set(
-        self, point: np.ndarray, at: Expansion | None, current: np.ndarray | None
+        self, point: np.ndarray, at: Expansion | None, current: np.ndarray | None, tol: float
     ) -> np.ndarray | None:
         """The features to step in: `current` itself if it will do, None if it cannot yet say."""
 
@@ -50,12 +50,12 @@ class Newton:
         self.iterations, self.objective, self.gap = 0, np.inf, np.inf
         self._at: Expansion | None = None
         self._curvature: Curvature | None = None
-        self._fresh = False
+        self._fresh, self._stretch = False, 1.0
 
     def minimise(self, penalty: Penalty, tol: float, max_iter: int) -> Inquiry[Expansion]:
         """Step until the relative gap is at most `tol`, for at most `max_iter` steps."""
         if self._at is None:
-            yield from self._move(self.point, penalty.working_set(self.point, None, None))
+            yield from self._move(self.point, penalty.working_set(self.point, None, None, tol))
         before, anchor = np.inf, None
         for remaining in range(max_iter, -1, -1):
             at = self._at
@@ -73,7 +73,7 @@ class Newton:
             # An old curvature serves for as long as it shrinks the gap quickly.
             slow = left > before * (0.01 if self.costly else 0.2) and not self.loss.quadratic
             current = None if self._curvature is None else self._curvature.columns
-            columns = penalty.working_set(self.point, at, current)
+            columns = penalty.working_set(self.point, at, current, tol)
             if current is None or (not self.costly and (columns is not current or slow)):
                 yield from self._move(self.point, columns)
             renew = self.costly and (columns is not current or slow or np.isinf(before))
@@ -102,16 +102,23 @@ class Newton:
         start, at = self.point, self._at
         assert at is not None
         assert self._curvature is not None
-        target = penalty.step(start, at.gradient, self._curvature, precision)
+        stretch, self._stretch = self._stretch if self._fresh else 1.0, 1.0
+        target = penalty.step(start, at.gradient, self._curvature.over(stretch), precision)
         if np.array_equal(target, start):
             return False
         # The last steps improve the gradient while the objective changes by less than rounding.
-        ceiling = (at.value + penalty.value(start)) * (1 + 1e-12)
-        trial = yield from self._ask(target, columns)
-        if self.loss.quadratic or trial.value + penalty.value(target) <= ceiling:
-            self._accept(target, trial)
-            return True
+        now, then = penalty.value(start), penalty.value(target)
+        ceiling = (at.value + now) * (1 + 1e-12)
         step = target - start
+        trial = yield from self._ask(target, columns)
+        if self.loss.quadratic or trial.value + then <= ceiling:
+            self._accept(target, trial)
+            # Curvature falls as a classifier grows surer, so its early steps all stop short.
+            # Where this one ended still well on the way down, the next goes further.
+            first, last = (np.vdot(each.gradient, step[:-1]) + then - now for each in (at, trial))
+            if last < 0.1 * first < 0:
+                self._stretch = 1 + min(2 * last / first, 1.0)
+            return True
         for lengths in (LENGTHS * LENGTHS[-1] ** attempt for attempt in range(8)):
             values = yield Question(self.loss, start, self.fold, None, step, tuple(lengths))
             values = values + [penalty.value(start + length * step) for length in lengths]
@@ -130,7 +137,7 @@ class Newton:
             values = values + [penalty.value(point + length * step) for length in lengths]
             point = point + lengths[values.argmin()] * step
         current = None if self._curvature is None else self._curvature.columns
-        yield from self._move(point, penalty.working_set(point, self._at, current))
+        yield from self._move(point, penalty.working_set(point, self._at, current, 0.0))
 
     def _move(self, point: np.ndarray, columns: np.ndarray | None) -> Inquiry[None]:
         self._accept(point, (yield from self._ask(point, columns)))

@@ -47,6 +47,11 @@ class Curvature(NamedTuple):
         mean = (cells.mean + (origin - frame.centre[columns])) * gain
         return cls(columns, cells.weight, mean, scatter)
 
+    def over(self, divisor: float) -> "Curvature":
+        if divisor == 1:
+            return self
+        return self._replace(weight=self.weight / divisor, scatter=self.scatter / divisor)
+
 
 @dataclass(frozen=True)
 class Question:

@@ -1,21 +1,21 @@
 """Answer a question from rows: one sweep gives the loss, its gradient and its curvature."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
-from mtl_dask.block import BLOCK_BYTES, Matrix
+from mtl_dask.block import Block, Matrix
 from mtl_dask.compiled import frozen, frozen_floats, kernel
 from mtl_dask.limits import require_memory
 from mtl_dask.model import Coefficients
 from mtl_dask.model.linear import row_scores
-from mtl_dask.moments import Cells
+from mtl_dask.moments import Accumulator, Cells
 from mtl_dask.moments.kernel import add_rows, sort_by_cell
+from mtl_dask.schema import positional_names
 from mtl_dask.solvers.newton.questions import Curvature, Expansion, Frame, Question
-from mtl_dask.threads import slices
 
 
 @dataclass(frozen=True)
@@ -130,19 +130,24 @@ class Sums:
         self, rows: Rows, weight: np.ndarray, columns: np.ndarray, frame: Frame
     ) -> None:
         tasks, origin, codes = len(self.gradient), frame.centre[columns], rows.codes
-        # Rows without weight go to a cell past the last, which is never visited.
+        X = rows.X if len(columns) == rows.X.shape[1] else rows.X[:, columns]
+        by_output = [
+            self.cells[first : first + tasks] for first in range(0, len(self.cells), tasks)
+        ]
+        if sp.issparse(X):
+            for cells, row_weight in zip(by_output, weight, strict=True):
+                accumulator = Accumulator(positional_names("x", len(columns)), ())
+                accumulator.add(Block(X, np.zeros_like(codes), codes, row_weight))
+                found = accumulator.result()
+                moved = replace(found.cells, mean=found.cells.mean + (found.origin - origin))
+                cells.add(moved, found.tasks[found.task])
+            return
+        # All outputs share one sort. Rows without weight go to a last cell, which is left out.
         cell = np.where(weight.any(axis=0), codes, tasks).astype(np.uint32)
-        whole = len(columns) == rows.X.shape[1]
-        size = len(cell) if whole and not sp.issparse(rows.X) else BLOCK_BYTES // (8 * len(columns))
-        for piece in slices(len(cell), size):
-            X = rows.X if size >= len(cell) else rows.X[piece]
-            X = X if whole else X[:, columns]
-            X = frozen_floats(X.toarray() if sp.issparse(X) else X)
-            no_targets = frozen(np.empty((len(X), 0)))
-            order, bounds = sort_by_cell(cell[piece], tasks + 1)
-            for output, row_weight in enumerate(weight[:, piece]):
-                cells = vars(self.cells[output * tasks : (output + 1) * tasks]).values()
-                add_rows(X, no_targets, frozen(row_weight), order, bounds[:-1], origin, *cells)
+        order, bounds = sort_by_cell(cell, tasks + 1)
+        X, no_targets = frozen_floats(X), frozen(np.empty((len(X), 0)))
+        for cells, row_weight in zip(by_output, weight, strict=True):
+            add_rows(X, no_targets, frozen(row_weight), order, bounds[:-1], origin, *cells.arrays)
 
 
 @kernel

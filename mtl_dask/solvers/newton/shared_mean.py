@@ -44,7 +44,7 @@ class SharedMeanPenalty:
         return float(at.tangent - np.vdot(gradient, point[:-1]) - conjugate - free)
 
     def working_set(
-        self, point: np.ndarray, at: Expansion | None, current: np.ndarray | None
+        self, point: np.ndarray, at: Expansion | None, current: np.ndarray | None, tol: float
     ) -> np.ndarray:
         return np.arange(point.shape[2] - 1) if current is None else current
 
