@@ -9,6 +9,10 @@ class DataError(MtlDaskError, ValueError):
     """The data cannot be used as it is."""
 
 
+class NoRowsError(DataError):
+    """There are no rows to work on."""
+
+
 class SettingsError(MtlDaskError, ValueError):
     """A parameter, flag or pipeline key is wrong."""
 
@@ -19,6 +23,10 @@ class LimitError(MtlDaskError, MemoryError):
 
 class StorageError(MtlDaskError, OSError):
     """Something stored is missing, damaged, in the way or of an unknown format."""
+
+
+class LockedError(MtlDaskError):
+    """Another run is using the work directory."""
 
 
 class NewTaskWarning(UserWarning):

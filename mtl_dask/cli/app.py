@@ -2,7 +2,6 @@
 
 import os
 import sys
-import warnings
 
 import typer
 
@@ -10,9 +9,14 @@ from mtl_dask.cli.explain import explain
 from mtl_dask.cli.fit import fit
 from mtl_dask.cli.info import info
 from mtl_dask.cli.ingest import ingest
+from mtl_dask.cli.init import init
+from mtl_dask.cli.messages import log, show_logs
+from mtl_dask.cli.models import models
 from mtl_dask.cli.predict import predict
 from mtl_dask.cli.run import run
-from mtl_dask.errors import MtlDaskError
+from mtl_dask.cli.schedule import schedule
+from mtl_dask.errors import LockedError, MtlDaskError
+from mtl_dask.pipeline.record import Outcome
 
 app = typer.Typer(
     help="Multi-task linear models for data larger than memory.",
@@ -26,10 +30,13 @@ app.command()(run)
 app.command()(ingest)
 app.command()(explain)
 app.command()(info)
+app.command()(init)
+app.command()(schedule)
+app.add_typer(models)
 
 
 def main() -> None:
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    show_logs()
     try:
         app(prog_name="mtl-dask")
     except Exception as error:
@@ -38,5 +45,5 @@ def main() -> None:
         message = " ".join(str(error).split())
         if not isinstance(error, MtlDaskError | OSError):
             message = f"{type(error).__name__}: {message} (set MTL_DASK_TRACEBACK=1 to see where)"
-        print(f"error: {message}", file=sys.stderr)
-        sys.exit(1)
+        log.error("%s", message)
+        sys.exit((Outcome.LOCKED if isinstance(error, LockedError) else Outcome.FAILED).exit_code)

@@ -1,7 +1,5 @@
 """Flags and displays that several commands share."""
 
-import logging
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from time import monotonic
@@ -52,7 +50,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for position, title in enumerate(header):
         table.add_column(title, justify="right" if position else "left", overflow="fold")
     for row in rows:
-        table.add_row(*(f"{cell:.6g}" if isinstance(cell, float) else str(cell) for cell in row))
+        table.add_row(*map(_cell, row))
     # Users' labels are text, not markup.
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
@@ -60,25 +58,13 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     console.print(table)
 
 
+def _cell(value: object) -> str:
+    return "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
 def print_scores(scores: Mapping[str, Mapping[str, float | None]], rows: int) -> None:
     if scores:
         metrics = list(next(iter(scores.values())))
         print(f"\nScores on {rows:,} held-out rows")
-        cells = ([name, *map(values.get, metrics)] for name, values in scores.items())
+        cells = ([name, *(values.get(m) for m in metrics)] for name, values in scores.items())
         print_table(["model", *metrics], cells)
-
-
-class _Lines(logging.Handler):
-    """News on standard output, and warnings on standard error."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno < logging.WARNING:
-            print(record.getMessage(), flush=True)
-        else:
-            print(f"{record.levelname.lower()}: {record.getMessage()}", file=sys.stderr)
-
-
-def show_logs() -> None:
-    logger = logging.getLogger("mtl_dask")
-    logger.handlers, logger.propagate = [_Lines()], False
-    logger.setLevel(logging.INFO)

@@ -14,7 +14,9 @@ SHOWN = 500
 
 
 def explain(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A saved model.")],
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A saved model, or a work directory.")
+    ],
     task: Annotated[
         list[str] | None, typer.Option(metavar="ID", help="Show this task. May be repeated.")
     ] = None,
@@ -24,10 +26,10 @@ def explain(
     ] = None,
 ) -> None:
     """Show what the tasks share and how each differs, by feature, in original units."""
-    from mtl_dask.model import coefficient_table, feature_table, read_model
-    from mtl_dask.storage import Folder
+    from mtl_dask.model import coefficient_table, feature_table
+    from mtl_dask.pipeline.opening import open_model
 
-    fitted = read_model(Folder.at(model))
+    fitted, _ = open_model(model)
     if out is not None:
         print(f"Wrote {_write(fitted, task, model, out):,} coefficients to {out}")
         return

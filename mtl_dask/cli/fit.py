@@ -40,6 +40,9 @@ def fit(
     holdout: Annotated[
         float, typer.Option(metavar="SHARE", help="The rows to score on; 0 for no scores.")
     ] = 0.2,
+    report: Annotated[
+        str | None, typer.Option(metavar="PATH.html", help="Write a report on the model.")
+    ] = None,
     scheduler: Scheduler = None,
     *,
     reading: dict[str, Any],
@@ -57,6 +60,7 @@ def fit(
         "model": _given(parameters) | dict(map(_setting, settings or ())),
         "holdout": holdout,
         "out": out,
+        "report": report or False,
     }
     run_and_print(build_pipeline(fields), scheduler)
 

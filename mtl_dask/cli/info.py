@@ -11,6 +11,7 @@ import typer
 from mtl_dask.errors import StorageError
 
 if TYPE_CHECKING:
+    from mtl_dask.model import Model
     from mtl_dask.schema import Schema
     from mtl_dask.storage import Folder
 
@@ -19,7 +20,7 @@ _SHOWN = 12
 
 def info(
     location: Annotated[
-        str, typer.Argument(metavar="PATH", help="A store, a zarr group or a saved model.")
+        str, typer.Argument(metavar="PATH", help="A store, zarr group, model or work directory.")
     ],
     verify: Annotated[
         bool, typer.Option("--verify", help="Read all the data, and check its checksums.")
@@ -29,11 +30,14 @@ def info(
     """Describe a store or a model."""
     from mtl_dask.data.formats.listing import is_zarr_group
     from mtl_dask.model.archive import is_model
+    from mtl_dask.pipeline.opening import open_model
+    from mtl_dask.pipeline.workdir import is_workdir
     from mtl_dask.storage import Folder
 
     folder = Folder.at(location)
-    if is_model(folder):
-        facts = _model_facts(folder)
+    if is_model(folder) or is_workdir(folder):
+        model, champion = open_model(location)
+        facts = _model_facts(model) | {"champion": champion}
     elif is_zarr_group(folder):
         facts = _data_facts(folder, verify)
     else:
@@ -46,10 +50,7 @@ def info(
         print(f"{name.replace('_', ' '):<{max(map(len, facts))}}  {_in_brief(value)}")
 
 
-def _model_facts(folder: "Folder") -> dict[str, Any]:
-    from mtl_dask.model import read_model
-
-    model = read_model(folder)
+def _model_facts(model: "Model") -> dict[str, Any]:
     found = {name: v for name, v in model.details.items() if isinstance(v, int | float | str)}
     return {
         "kind": "model",

@@ -12,13 +12,18 @@ from mtl_dask.errors import NewTaskWarning
 
 @with_reading_flags
 def predict(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A saved model.")],
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A saved model, or a work directory.")
+    ],
     data: Annotated[
         list[str], typer.Argument(metavar="DATA...", help="Files, folders, globs or a store.")
     ],
     out: Annotated[str, typer.Option(metavar="PATH", help="Ends in .parquet, .csv or .zarr.")],
     keep: Annotated[
         str | None, typer.Option(metavar="A,B", help="Columns to copy beside the scores.")
+    ] = None,
+    version: Annotated[
+        int | None, typer.Option(metavar="N", help="Of a work directory. Default: its champion.")
     ] = None,
     scheduler: Scheduler = None,
     *,
@@ -27,12 +32,13 @@ def predict(
     """Score rows with a model, and write the predictions in input order."""
     from mtl_dask.data.files import ReadOptions
     from mtl_dask.data.scoring import score_files
-    from mtl_dask.model import read_model
+    from mtl_dask.pipeline.opening import open_model
     from mtl_dask.storage import Folder
 
-    options, fitted = ReadOptions(**reading), read_model(Folder.at(model))
+    options, (fitted, number) = ReadOptions(**reading), open_model(model, version)
+    constants = {} if number is None else {"model_version": number}
     with working(scheduler):
-        scored = score_files(fitted, data, Folder.at(out), names(keep) or (), options)
+        scored = score_files(fitted, data, Folder.at(out), names(keep) or (), options, constants)
     print(f"Scored {scored.rows:,} rows into {out}")
     if scored.set_aside:
         print(f"Set aside {scored.set_aside:,} rows without a task")

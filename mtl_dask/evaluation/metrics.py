@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from mtl_dask.data.source import Source
-from mtl_dask.errors import DataError, SettingsError
+from mtl_dask.errors import NoRowsError, SettingsError
 from mtl_dask.evaluation.ranking import Areas, Ranking
 from mtl_dask.evaluation.tally import Tally, loss_names, output_count, scan_tally
 from mtl_dask.model import Model
@@ -82,7 +82,7 @@ def evaluate(source: Source, models: Mapping[str, Model]) -> dict[str, Scores]:
         raise SettingsError("there is no model to evaluate")
     tally = scan_tally(source, list(models.values()))
     if not tally.rows:
-        raise DataError("there are no rows to evaluate: the data is empty, or every weight is zero")
+        raise NoRowsError("there are no rows to evaluate: the data is empty, or every weight is zero")
     losses, first = tally.losses, next(iter(models.values()))
     tasks = first.tasks if first.columns_are_tasks else tally.tasks
     rows = np.bincount(losses.task, losses.rows).astype(np.int64)

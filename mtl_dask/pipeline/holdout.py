@@ -1,15 +1,17 @@
 """Which rows are held out. It follows from a row's values, so it is the same every night."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.base import is_classifier
 
 from mtl_dask.block import Block
+from mtl_dask.data.columns import conformed
 from mtl_dask.data.encoding import encoded
-from mtl_dask.data.source import Source
+from mtl_dask.data.source import Source, Step
 from mtl_dask.data.statistics import scan_moments
 from mtl_dask.estimators.proximal import ProximalEstimator
 from mtl_dask.evaluation.folds import row_fraction
@@ -24,37 +26,31 @@ _MARK = "(held out)"
 @dataclass(frozen=True)
 class Holdout:
     share: float
-    #: The columns that decide, beside the task and target: those in X, and the others.
-    numeric: tuple[str, ...]
-    others: tuple[str, ...]
-
-    @classmethod
-    def of(cls, share: float, schema: Schema, time: str | None) -> Self:
-        others = {*schema.categorical, *schema.dates, *filter(None, [time])}
-        return cls(share, schema.numeric, tuple(sorted(others)))
+    #: A model's columns. They decide, with the time: any others that a source has do not.
+    schema: Schema
+    time: str | None = None
 
     def held(self, source: Source) -> Source:
-        return source.filter(partial(self._is_held, source.schema.numeric))
+        return source.filter(partial(self._is, True, self._steps(source)))
 
     def rest(self, source: Source) -> Source:
-        return source.filter(partial(self._is_not_held, source.schema.numeric))
+        return source.filter(partial(self._is, False, self._steps(source)))
 
     def marked(self, source: Source) -> Source:
-        return source.map(partial(self._mark, source.schema.numeric))
+        return source.map(partial(self._marked, self._steps(source)))
 
-    def _is_held(self, numeric: tuple[str, ...], block: Block) -> np.ndarray:
-        X = block.X
-        if numeric != self.numeric:
-            position = {name: number for number, name in enumerate(numeric)}
-            X = X[:, [position[name] for name in self.numeric]]
-        columns = {name: block.columns[name] for name in self.others}
-        return row_fraction(replace(block, X=X, columns=columns), _SEED) < self.share
+    def _steps(self, source: Source) -> Sequence[Step]:
+        return conformed(replace(source, steps=()), self.schema).steps
 
-    def _is_not_held(self, numeric: tuple[str, ...], block: Block) -> np.ndarray:
-        return ~self._is_held(numeric, block)
+    def _is(self, held: bool, steps: Sequence[Step], block: Block) -> np.ndarray:
+        for step in steps:
+            (block,) = step(block)
+        names = (*self.schema.categorical, *self.schema.dates, *filter(None, [self.time]))
+        own = replace(block, columns={name: block.columns[name] for name in names})
+        return (row_fraction(own, _SEED) < self.share) == held
 
-    def _mark(self, numeric: tuple[str, ...], block: Block) -> Block:
-        held = self._is_held(numeric, block).astype(np.intp)
+    def _marked(self, steps: Sequence[Step], block: Block) -> Block:
+        held = self._is(True, steps, block).astype(np.intp)
         return replace(block, columns={**block.columns, _MARK: held})
 
 

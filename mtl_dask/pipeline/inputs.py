@@ -25,8 +25,10 @@ def folder(pipeline: Pipeline, location: str) -> Folder:
     return Folder.at(location, pipeline.storage_options)
 
 
-def read_options(pipeline: Pipeline) -> ReadOptions:
-    given = pipeline.data.model_dump(include=set(Reading.model_fields), exclude_none=True)
+def read_options(pipeline: Pipeline, changes: Reading | None = None) -> ReadOptions:
+    given: dict[str, Any] = {}
+    for section in filter(None, (pipeline.data, changes)):
+        given |= section.model_dump(include=set(Reading.model_fields), exclude_none=True)
     storage = pipeline.data.storage_options or pipeline.storage_options
     return ReadOptions(**given, storage_options=storage)
 
@@ -34,7 +36,8 @@ def read_options(pipeline: Pipeline) -> ReadOptions:
 def roles(pipeline: Pipeline) -> Roles:
     data, settings = pipeline.data, pipeline.features
     # A kept column is no feature, and may hold anything.
-    keep = tuple(dict.fromkeys(filter(None, (data.time, *settings.drop))))
+    kept = (data.time, *settings.drop, *(pipeline.search.columns if pipeline.search else ()))
+    keep = tuple(dict.fromkeys(name for name in kept if name and name != data.task))
     features = data.features and tuple(n for n in data.features if n not in settings.drop)
     sides = settings.categorical, settings.weight, settings.offset
     return Roles(data.task, data.target, features, *sides, keep)

@@ -9,4 +9,7 @@ MODEL_TYPES = {
     "logistic": "MultiTaskLogistic",
     "mtl-feat": "MTLFeat",
     "gmtl-feat": "GMTLFeat",
+    "mtl-feat-classifier": "MTLFeatClassifier",
+    "gmtl-feat-classifier": "GMTLFeatClassifier",
+    "med": "MED",
 }

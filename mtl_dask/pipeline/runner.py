@@ -1,38 +1,133 @@
-"""The one runner: data, fit, held-out scores, saved model."""
+"""The one runner: data, fit, held-out scores, saved model, and what follows from it."""
 
 import logging
-from functools import partial
+from contextlib import suppress
+from datetime import date
 
-from mtl_dask.data.encoding import fit_encoder
 from mtl_dask.data.files import open_files
-from mtl_dask.evaluation.metrics import evaluate
-from mtl_dask.model import require_room_for_model, write_model
-from mtl_dask.pipeline import inputs
-from mtl_dask.pipeline.holdout import Holdout, scan_halves
-from mtl_dask.pipeline.record import Outcome, Record, new_run_id
+from mtl_dask.data.output import require_apart
+from mtl_dask.errors import LockedError, SettingsError
+from mtl_dask.evaluation.metrics import Scores
+from mtl_dask.model import write_model
+from mtl_dask.pipeline import inputs, publishing
+from mtl_dask.pipeline.hooks import call_hooks
+from mtl_dask.pipeline.judging import held_out_scores
+from mtl_dask.pipeline.lock import locked
+from mtl_dask.pipeline.record import Outcome, Record, new_run_id, now
+from mtl_dask.pipeline.registry import Registry
+from mtl_dask.pipeline.retraining import retrain
 from mtl_dask.pipeline.spec import Pipeline
-from mtl_dask.pipeline.training import train
+from mtl_dask.pipeline.training import Trained, train
+from mtl_dask.pipeline.workdir import Workdir
 
 log = logging.getLogger(__name__)
 
 
-def run_pipeline(pipeline: Pipeline, run_id: str | None = None) -> Record:
-    """Run on the current Dask client, else on threads. Progress goes to `logging`."""
-    record = Record(run_id or new_run_id(), pipeline.name)
-    out = inputs.folder(pipeline, pipeline.out or f"{pipeline.workdir}/model")
-    require_room_for_model(out)
-    files = open_files(pipeline.data.source, inputs.roles(pipeline), inputs.read_options(pipeline))
-    source = inputs.training_rows(pipeline, files)
-    estimator = inputs.estimator_for(pipeline, source)
-    encoder = fit_encoder(source, pipeline.features)
-    holdout = Holdout.of(pipeline.holdout, source.schema, pipeline.data.time)
-    halves = partial(scan_halves, estimator, source, encoder, holdout)
-    trained = train(estimator, source, encoder, holdout, halves)
-    record.rows, record.tasks = source.n_rows or 0, len(trained.model.tasks)
-    if trained.trials:
-        for name, scores in evaluate(holdout.held(source), trained.trials).items():
-            record.scores[name], record.held_out_rows = scores.overall, scores.rows
-    write_model(trained.model, out)
-    log.info("Saved a model of %s rows and %s tasks to %s", f"{record.rows:,}", record.tasks, out)
-    record.outcome = Outcome.PROMOTED
+def run_pipeline(
+    pipeline: Pipeline, run_id: str | None = None, as_of: date | None = None
+) -> Record:
+    """Run on the current Dask client, else on threads. News goes to `logging`.
+
+    A failure is recorded, and its hook is called, before it is raised.
+    """
+    record, workdir = Record(run_id or new_run_id(), pipeline.name), None
+    try:
+        require_runnable(pipeline, as_of)
+        if pipeline.workdir is None:
+            _fit_once(pipeline, record)
+        else:
+            workdir = claim_workdir(pipeline)
+            workdir.write_record(record)
+            _run_in(workdir, pipeline, as_of, record)
+    except LockedError as error:
+        record.outcome, record.reason = Outcome.LOCKED, str(error)
+        log.warning("%s", error)
+    except BaseException as error:
+        record.outcome = Outcome.FAILED
+        record.reason = " ".join(str(error).split()) or type(error).__name__
+        raise
+    finally:
+        record.finished = now()
+        # With the disk full, or the store out of reach, the first error is the one to show.
+        with suppress(*[OSError] * (record.outcome == Outcome.FAILED)):
+            if workdir:
+                workdir.write_record(record)
+        if pipeline.hooks:
+            call_hooks(pipeline.hooks, record)
     return record
+
+
+def require_runnable(pipeline: Pipeline, as_of: date | None) -> None:
+    """What can be refused without reading a row."""
+    if as_of and not (pipeline.workdir and pipeline.data.time):
+        raise SettingsError("--as-of needs a pipeline with data.time and a workdir")
+    if pipeline.model.type:
+        inputs.build_estimator(pipeline, pipeline.model.type)
+    publishing.require_room(pipeline)
+
+
+def claim_workdir(pipeline: Pipeline) -> Workdir:
+    """Open or create it, unless it overlaps the data or holds something else."""
+    assert pipeline.workdir is not None
+    folder = inputs.folder(pipeline, pipeline.workdir)
+    require_apart(folder, pipeline.data.source)
+    return Workdir.create(folder, pipeline.name)
+
+
+def _fit_once(pipeline: Pipeline, record: Record) -> None:
+    """With nowhere to keep a store, the files are read where they are."""
+    assert pipeline.out is not None
+    files = open_files(pipeline.data.source, inputs.roles(pipeline), inputs.read_options(pipeline))
+    if set_aside := sum(files.set_aside.values()):
+        log.info("Set aside %s rows without a task or a target", f"{set_aside:,}")
+    source = inputs.training_rows(pipeline, files)
+    with record.stage("fit"):
+        trained = train(pipeline, source)
+    write_model(trained.model, inputs.folder(pipeline, pipeline.out))
+    record.rows, record.outcome = files.n_rows or 0, Outcome.SAVED
+    with record.stage("evaluate"):
+        scores = held_out_scores(trained.holdout.held(source), trained.trials)
+    record.describe(trained, scores)
+    log.info("Saved a model of %s to %s", record.size, pipeline.out)
+    if pipeline.scoring:
+        record.scoring = publishing.score(pipeline, trained.model, {})
+    _report(pipeline, record, trained, scores)
+
+
+def _run_in(workdir: Workdir, pipeline: Pipeline, as_of: date | None, record: Record) -> None:
+    with locked(workdir.folder) as confirm:
+        fitted = retrain(pipeline, workdir, as_of, record, confirm)
+        state = Registry(workdir.registry).state()
+        record.champion = state.champion.number if state.champion else None
+        record.stale = state.rejections >= pipeline.gate.stale_after
+        _announce(record, state.rejections)
+        if state.champion:
+            confirm()
+            with record.stage("publish"):
+                record.scoring = publishing.publish(pipeline, workdir, state.champion)
+        if fitted:
+            _report(pipeline, record, *fitted, str(workdir.runs / record.id / "report.html"))
+
+
+def _report(
+    pipeline: Pipeline, record: Record, trained: Trained, scores: dict[str, Scores], own: str = ""
+) -> None:
+    if pipeline.report and (places := [place for place in (own, pipeline.report_copy) if place]):
+        with record.stage("report"):
+            # Its plotting library is slow to import.
+            from mtl_dask.pipeline.reporting import write_report
+
+            write_report(pipeline, record, trained, scores, places)
+        log.info("The report is %s", record.report)
+
+
+def _announce(record: Record, rejections: int) -> None:
+    version = f"version {record.version}, of {record.size}"
+    if record.outcome == Outcome.PROMOTED:
+        log.info("Promoted %s", version)
+    elif record.outcome == Outcome.UNCHANGED:
+        log.info("Nothing new: %s; the champion is version %s", record.reason, record.champion)
+    else:
+        log.warning("%s, is not promoted: %s", version, record.reason)
+    if record.stale:
+        log.warning("the champion is stale: %s versions in a row were rejected", rejections)

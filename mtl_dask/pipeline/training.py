@@ -1,61 +1,127 @@
-"""Fit the model on all rows, and the models that are scored on held-out ones."""
+"""Fit the model on all rows, and the trial models that are scored on held-out ones."""
 
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from sklearn.base import clone, is_classifier
 
+from mtl_dask.data.encoding import fit_encoder
+from mtl_dask.data.files import open_files
 from mtl_dask.data.source import Source
 from mtl_dask.errors import DataError, LimitError
 from mtl_dask.estimators.proximal import MultiTaskPSVC, MultiTaskPSVR
+from mtl_dask.estimators.search import search
+from mtl_dask.evaluation.search import SearchResult
 from mtl_dask.features import Encoder
 from mtl_dask.model import Model
 from mtl_dask.moments import Moments
-from mtl_dask.pipeline.holdout import Halves, Holdout
+from mtl_dask.pipeline import inputs
+from mtl_dask.pipeline.holdout import Halves, Holdout, scan_halves
+from mtl_dask.pipeline.incremental import Totals
+from mtl_dask.pipeline.spec import Pipeline
 
 log = logging.getLogger(__name__)
 
 OURS = "multi-task"
 _BASELINES = {"pooled": "full", "separate": "none"}
 #: The parameters that baselines share with the model.
-_COMMON = ("task_column", "nu", "intercept", "standardize", "class_weight", "features")
+_COMMON = ("task_column", "nu", "standardize", "class_weight", "features")
 
 
 @dataclass(frozen=True)
 class Trained:
     model: Model
+    holdout: Holdout
     #: Fitted without the held-out rows: the same model as OURS, and any baselines.
     trials: dict[str, Model] = field(default_factory=dict)
+    search: SearchResult | None = None
+    #: Of all rows, where the model was solved from them.
+    moments: Moments | None = None
 
 
 def train(
-    estimator: Any,
-    source: Source,
-    encoder: Encoder,
-    holdout: Holdout,
-    halves: Callable[[], Halves],
+    pipeline: Pipeline, source: Source, totals: Totals | None = None, start: Model | None = None
 ) -> Trained:
-    """`halves` gives the rows' moments, to an estimator that needs nothing else."""
-    if hasattr(estimator, "solve"):
-        try:
-            moments = halves()
-        except LimitError:
-            log.info("The moments of two sets of rows would not fit in memory: fitting twice")
-        else:
-            model = estimator.solve(Moments.merge(moments), encoder)
-            return _finished(model, _trials(lambda: _from_moments(estimator, moments, encoder)))
-    model = clone(estimator)._fit(source, encoder)
-    rest = holdout.rest(source)
-    return _finished(model, _trials(lambda: {OURS: _tolerant(estimator)._fit(rest, encoder)}))
+    """`totals` has the rows' summary and moments cached. An iterative fit sets out from `start`."""
+    estimator = given = inputs.estimator_for(pipeline, source)
+    holdout = Holdout(pipeline.holdout, source.schema, pipeline.data.time)
+    if not (holdout.share or totals or pipeline.search):
+        return Trained(estimator.fit(source).model_, holdout)
+    encoder = fit_encoder(source, pipeline.features, totals.survey.summary if totals else None)
+    result = None
+    if pipeline.search:
+        estimator, result = _search(pipeline, estimator, source, encoder)
+    halves = _halves(estimator, source, encoder, holdout, totals)
+    if result:
+        model = estimator.model_
+    elif halves:
+        model = estimator.solve(Moments.merge(halves), encoder)
+    else:
+        model = _from_rows(estimator, source, encoder, start)
+    count = len(source.schema.features) + (estimator.task_column is not None)
+    model.details.update(n_features_in=count, feature_names_in=None)
+    if halves:
+        fit = partial(_trials_from_moments, estimator, given, halves, encoder)
+    else:
+        fit = partial(_trial_from_rows, estimator, holdout.rest(source), model)
+    trials = _trials(fit) if holdout.share else {}
+    return Trained(model, holdout, trials, result, getattr(estimator, "_moments", None))
 
 
-def _from_moments(estimator: Any, halves: Halves, encoder: Encoder) -> dict[str, Model]:
-    if not len(halves.held.cells):
-        raise DataError("no row is held out")
+def _search(
+    pipeline: Pipeline, estimator: Any, source: Source, encoder: Encoder
+) -> tuple[Any, SearchResult]:
+    settings, validation = pipeline.search, None
+    assert settings is not None
+    if settings.validation:
+        validation = open_files([settings.validation], source.schema, inputs.read_options(pipeline))
+    best, result = search(estimator, source, settings, validation, encoder)
+    log.info("The search chose %s", ", ".join(f"{k}={v:g}" for k, v in result.best_params.items()))
+    if result.edge:
+        log.warning("%s", result.edge)
+    return best, result
+
+
+def _halves(
+    estimator: Any, source: Source, encoder: Encoder, holdout: Holdout, totals: Totals | None
+) -> Halves | None:
+    """None for an estimator that needs the rows themselves."""
+    if not hasattr(estimator, "solve"):
+        return None
+    try:
+        if totals:
+            return totals.halves(estimator, encoder, holdout)
+        return scan_halves(estimator, source, encoder, holdout)
+    except LimitError:
+        # The estimator's own fit has other forms for such data, and refuses what none can take.
+        log.info("The moments of all tasks do not fit in one process: fitting from the rows")
+        return None
+
+
+def _from_rows(estimator: Any, source: Source, encoder: Encoder, start: Model | None) -> Model:
+    estimator, parameters = clone(estimator), estimator.get_params()
+    if start and start.estimator == type(estimator).__name__ and "warm_start" in parameters:
+        estimator.warm_start, estimator.model_ = True, start
+    model: Model = estimator._fit(source, encoder)
+    return model
+
+
+def _trial_from_rows(estimator: Any, rest: Source, model: Model) -> dict[str, Model]:
+    """It takes the penalties that the model chose, which saves a second cross-validation."""
+    automatic = [name for name, value in estimator.get_params().items() if value == "auto"]
+    chosen = {name: model.details[name] for name in automatic if model.details.get(name)}
+    return {OURS: _from_rows(_tolerant(estimator).set_params(**chosen), rest, model.encoder, model)}
+
+
+def _trials_from_moments(
+    estimator: Any, given: Any, halves: Halves, encoder: Encoder
+) -> dict[str, Model]:
+    """`given` is the estimator before any search, whose choices would not suit the baselines."""
     kind = MultiTaskPSVC if is_classifier(estimator) else MultiTaskPSVR
-    common = {name: value for name, value in estimator.get_params().items() if name in _COMMON}
+    common = {name: value for name, value in given.get_params().items() if name in _COMMON}
     baselines = {name: kind(**common, pooling=pooling) for name, pooling in _BASELINES.items()}
     estimators = {OURS: _tolerant(estimator), **baselines}
     return {name: each.solve(halves.rest, encoder) for name, each in estimators.items()}
@@ -69,13 +135,7 @@ def _tolerant(estimator: Any) -> Any:
 def _trials(fit: Callable[[], dict[str, Model]]) -> dict[str, Model]:
     """The whole data has been fitted by now, so a failure can only come from the split."""
     try:
-        return fit()
+        return {name: model.for_workers() for name, model in fit().items()}
     except DataError as error:
         log.warning("there are too few rows for held-out scores: %s", error)
         return {}
-
-
-def _finished(model: Model, trials: dict[str, Model]) -> Trained:
-    count = len(model.schema.features) + (model.parameters["task_column"] is not None)
-    model.details.update(n_features_in=count, feature_names_in=None)
-    return Trained(model, trials)

@@ -171,7 +171,7 @@ def _sources(
     roles = _keeping(roles, time)
     if plain := [file for file in files if file.format != "zarr"]:
         source = read_files(plain, roles, options, earlier)
-        yield source if time is None else _with_times(source, time, options)
+        yield source if time is None else with_times(source, time, options)
     for file in files:
         if file.format == "zarr":
             if is_store(file.folder / file.name):
@@ -187,7 +187,7 @@ def _from(origin: str, block: Block) -> Block:
     return replace(block, origin=origin)
 
 
-def _with_times(source: FileSource, time: str, options: ReadOptions) -> FileSource:
+def with_times(source: FileSource, time: str, options: ReadOptions) -> FileSource:
     """Parquet files often hold their dates as text."""
     contents = {
         address: replace(columns, types={**columns.types, time: pa.timestamp("us")})

@@ -1,0 +1,184 @@
+"""mtl-dask models"""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from mtl_dask.cli.common import print_scores, print_table
+
+if TYPE_CHECKING:
+    from mtl_dask.pipeline.registry import Entry, Registry
+
+models = typer.Typer(name="models", help="The versions in a work directory.", no_args_is_help=True)
+
+Where = Annotated[
+    str, typer.Argument(metavar="WORKDIR", help="A work directory, or its pipeline file.")
+]
+Number = Annotated[int, typer.Argument(metavar="VERSION")]
+Reason = Annotated[str, typer.Option(metavar="TEXT", help="For the audit log.")]
+Json = Annotated[bool, typer.Option("--json", help="Print everything, as JSON.")]
+
+_SHOWN = 10
+
+
+def _optional(default: str) -> Any:
+    return typer.Argument(metavar="[VERSION]", help=f"Default: {default}.")
+
+
+@models.command("list")
+def list_versions(where: Where, as_json: Json = False) -> None:
+    """List the versions, and mark the champion."""
+    from mtl_dask.pipeline.training import OURS
+
+    registry = _registry(where)
+    state, rows = registry.state(), []
+    for number, version in registry.versions().items():
+        lineage = registry.lineage(version)
+        role = "champion" + ", pinned" * state.pinned if version == state.champion else ""
+        facts = {name: lineage[name] for name in ("created", "as_of", "rows", "tasks")}
+        score = list(lineage["scores"].get(OURS, {}).items())[:1]
+        rows.append(
+            {"version": number, "role": role, "outcome": version.outcome, **facts} | dict(score)
+        )
+    header = list(dict.fromkeys(name for row in rows for name in row)) or ["version"]
+    if as_json:
+        _print_json(rows)
+    else:
+        print_table(header, ([row.get(name) for name in header] for row in rows))
+
+
+@models.command()
+def show(
+    where: Where,
+    number: Annotated[int | None, _optional("the champion")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show a version's lineage, once its checksums have been verified."""
+    from mtl_dask.pipeline.differences import flattened
+
+    registry = _registry(where)
+    version = registry.find(number)
+    lineage = registry.lineage(version)
+    for name in lineage["checksums"]:
+        registry.model(version, name)
+    own = {"version": version.number, "outcome": version.outcome}
+    facts: dict[str, Any] = own | {"model": str(registry.place(version) / "model")} | lineage
+    if as_json:
+        _print_json(facts)
+        return
+    hidden = ("format", "format_version", "scores", "search", "gate", "segments", "checksums")
+    facts["files"] = [file["address"] for file in facts["files"]]
+    for name, value in flattened({name: v for name, v in facts.items() if name not in hidden}):
+        if value is not None:
+            print(f"{name}: {_in_brief(value) if isinstance(value, list) else value}")
+    print_scores(lineage["scores"], lineage["held_out_rows"])
+
+
+@models.command()
+def diff(
+    where: Where,
+    old: Number,
+    new: Annotated[int | None, _optional("the champion")] = None,
+    as_json: Json = False,
+) -> None:
+    """Compare two versions: settings, scores, files, tasks and coefficients."""
+    from mtl_dask.pipeline.differences import differences
+
+    registry = _registry(where)
+    versions = registry.find(old), registry.find(new)
+    found = differences(registry, *versions)
+    if as_json:
+        _print_json(found)
+        return
+    slopes = list(found["shared_coefficients"].items())[:_SHOWN]
+    rows = [*found["values"].items(), *((f"coefficient of {name}", pair) for name, pair in slopes)]
+    print_table(["", *(f"version {v.number}" for v in versions)], ([n, *pair] for n, pair in rows))
+    for kind in ("files", "tasks", "features"):
+        for change, items in found[kind].items():
+            if items:
+                print(f"{kind} {change}: {_in_brief(items)}")
+
+
+@models.command()
+def promote(where: Where, number: Number, reason: Reason = "") -> None:
+    """Make a version the champion, whatever the gate said."""
+    _print_change(_registry(where).promote(number, reason))
+
+
+@models.command()
+def rollback(
+    where: Where,
+    number: Annotated[int | None, _optional("the champion before this one")] = None,
+    reason: Reason = "",
+) -> None:
+    """Go back to an earlier version, and pin it until it is released."""
+    _print_change(_registry(where).rollback(number, reason))
+
+
+@models.command()
+def release(where: Where, reason: Reason = "") -> None:
+    """Let runs promote again after a rollback."""
+    _print_change(_registry(where).release(reason))
+
+
+@models.command()
+def log(where: Where, as_json: Json = False) -> None:
+    """Print the audit log."""
+    entries = _registry(where).log()
+    if as_json:
+        _print_json(entries)
+        return
+    for entry in entries:
+        added = entry.state.latest if entry.action == "add" else None
+        action = f"{entry.action} {_in_brief(entry.versions)}" + (
+            f": {added.outcome}" if added else ""
+        )
+        print(f"{entry.at}  {entry.by}  {action}" + (f" ({entry.reason})" if entry.reason else ""))
+
+
+@models.command()
+def prune(
+    where: Where,
+    keep: Annotated[
+        int, typer.Option(metavar="N", min=0, help="The newest versions to keep.")
+    ] = 10,
+    grace_hours: Annotated[
+        int, typer.Option(metavar="N", min=0, help="How long readers may still need a segment.")
+    ] = 24,
+    history_days: Annotated[
+        int, typer.Option(metavar="N", min=1, max=10**5, help="How long run records are kept.")
+    ] = 90,
+) -> None:
+    """Delete old versions, segments and run records, but nothing that is in use."""
+    from mtl_dask.pipeline import pruning
+    from mtl_dask.pipeline.opening import open_workdir
+
+    periods = timedelta(hours=grace_hours), timedelta(history_days)
+    versions, segments, runs = pruning.prune(open_workdir(where), keep, *periods)
+    print(f"Deleted {len(versions):,} version(s), {segments:,} segment(s) and {runs:,} record(s)")
+
+
+def _registry(where: str) -> "Registry":
+    from mtl_dask.pipeline.opening import open_workdir
+    from mtl_dask.pipeline.registry import Registry
+
+    return Registry(open_workdir(where).registry)
+
+
+def _print_change(entry: "Entry") -> None:
+    pin = ", pinned until `mtl-dask models release`" if entry.state.pinned else ""
+    print(f"The champion is version {entry.versions[0]}{pin}")
+    print("The next run brings the pipeline's scores and saved copy up to date")
+
+
+def _print_json(value: Any) -> None:
+    from mtl_dask.pipeline.workdir import as_json
+
+    print(as_json(value, indent=1).decode())
+
+
+def _in_brief(items: Sequence[Any]) -> str:
+    more = f", … ({len(items):,} in all)" if len(items) > _SHOWN else ""
+    return ", ".join(map(str, items[:_SHOWN])) + more

@@ -1,0 +1,46 @@
+"""Call the pipeline's command for a run's outcome."""
+
+import logging
+import os
+import signal
+import subprocess
+
+from mtl_dask.pipeline.record import Record
+from mtl_dask.pipeline.spec import Hooks
+from mtl_dask.pipeline.workdir import as_json
+
+log = logging.getLogger(__name__)
+
+_STANDARD_ERROR = 2
+
+
+def call_hooks(hooks: Hooks, record: Record) -> None:
+    """A hook that fails is a warning, which names it but not its command: that may hold a token."""
+    for event in (str(record.outcome), *["stale"] * record.stale):
+        if (command := getattr(hooks, event)) and (problem := _call(hooks, command, record)):
+            log.warning("the %s hook %s", event, problem)
+
+
+def _call(hooks: Hooks, command: str, record: Record) -> str | None:
+    # Values reach the command as variables and on its input, so that none is parsed as shell.
+    names = ("id", "pipeline", "outcome", "reason", "version", "champion")
+    facts = {f"MTL_DASK_RUN_{name.upper()}": str(getattr(record, name) or "") for name in names}
+    try:
+        process = subprocess.Popen(
+            command,
+            shell=True,
+            cwd=hooks.directory,
+            env=os.environ | facts,
+            stdin=subprocess.PIPE,
+            stdout=_STANDARD_ERROR,
+            start_new_session=True,
+        )
+    except OSError as error:
+        return f"could not start: {error}"
+    with process:
+        try:
+            process.communicate(as_json(record), hooks.timeout_seconds)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            return f"was stopped after {hooks.timeout_seconds:g} seconds"
+    return f"ended with status {process.returncode}" if process.returncode else None

@@ -1,0 +1,82 @@
+"""What a run would read, and the memory that it would need. Nothing is written."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import date, datetime
+
+import numpy as np
+from sklearn.base import is_classifier
+
+from mtl_dask import labels
+from mtl_dask.block import BLOCK_BYTES, Block
+from mtl_dask.data import executor
+from mtl_dask.data.encoding import fit_encoder
+from mtl_dask.data.files import InputFile, list_files, open_files
+from mtl_dask.data.scan import scan
+from mtl_dask.data.store import read_manifest
+from mtl_dask.moments import Cells
+from mtl_dask.pipeline import inputs
+from mtl_dask.pipeline.intake import given_store, pending
+from mtl_dask.pipeline.runner import require_runnable
+from mtl_dask.pipeline.spec import Pipeline
+from mtl_dask.pipeline.window import first_day
+from mtl_dask.pipeline.workdir import Workdir, require_room_for_workdir
+from mtl_dask.schema import Schema
+
+
+@dataclass(frozen=True)
+class Preview:
+    to_read: Sequence[InputFile]
+    unchanged: int
+    dropped: list[str]
+    #: The first day, if there is a limit, and the last.
+    days: tuple[date | None, date] | None
+    #: Of all the files, whatever the window.
+    rows: int
+    tasks: int
+    features: int
+    memory: int
+
+
+def preview(pipeline: Pipeline, as_of: date | None) -> Preview:
+    """It reads the files' task column, and a first block to see how wide the features get."""
+    require_runnable(pipeline, as_of)
+    options, locations = inputs.read_options(pipeline), pipeline.data.source
+    files = to_read = [] if given_store(pipeline) else list_files(locations, options)
+    dropped = []
+    if pipeline.workdir and files:
+        workdir = Workdir(inputs.folder(pipeline, pipeline.workdir))
+        require_room_for_workdir(workdir.folder, pipeline.name)
+        manifest = read_manifest(workdir.store)
+        to_read = pending(pipeline, manifest, files)
+        dropped = sorted(manifest.files.keys() - set(map(str, files)))
+
+    source = inputs.training_rows(pipeline, open_files(locations, inputs.roles(pipeline), options))
+    head, schema = replace(source, parts=source.parts[:1]), source.schema
+    features = len(fit_encoder(head, pipeline.features).names)
+    only_tasks = Schema((), task=schema.task, tabular=True)
+    rows = open_files(locations, only_tasks, options) if schema.tabular and schema.task else source
+    tasks = len(scan(rows, _tasks, _union)) if schema.task else len(schema.target)
+    # Each task has a cell for its held-out rows and one for the rest, for each of two classes.
+    cells = 2 * tasks * (1 + is_classifier(inputs.estimator_for(pipeline, source)))
+    # Each thread accumulates moments of its own, and merging them takes two more sets.
+    threads = executor.parallelism(executor.current_client())
+    memory = (threads + 2) * Cells.projected_bytes(cells, features + 1) + 4 * threads * BLOCK_BYTES
+
+    days, day = None, as_of or datetime.now(pipeline.zone).date()
+    if pipeline.data.time and pipeline.workdir:
+        first = first_day(pipeline, day)
+        days = date.fromordinal(first) if first > 1 else None, day
+    unchanged = len(files) - len(to_read)
+    return Preview(to_read, unchanged, dropped, days, source.n_rows or 0, tasks, features, memory)
+
+
+def _tasks(blocks: Iterator[Block]) -> np.ndarray:
+    found = np.empty(0, np.int64)
+    for block in blocks:
+        found = _union([found, labels.distinct(block.task, block, "task")[1]])
+    return found
+
+
+def _union(groups: Sequence[np.ndarray]) -> np.ndarray:
+    return labels.union(groups, "task")[0]

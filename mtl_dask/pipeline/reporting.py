@@ -1,0 +1,46 @@
+"""A run's HTML report."""
+
+from collections.abc import Iterator, Mapping
+
+from mtl_dask.evaluation.metrics import Scores
+from mtl_dask.pipeline import inputs
+from mtl_dask.pipeline.record import Outcome, Record
+from mtl_dask.pipeline.spec import Pipeline
+from mtl_dask.pipeline.training import Trained
+from mtl_dask.report import Section, render_report
+
+
+def write_report(
+    pipeline: Pipeline,
+    record: Record,
+    trained: Trained,
+    scores: Mapping[str, Scores],
+    places: list[str],
+) -> None:
+    page = render_report(
+        pipeline.name,
+        trained.model,
+        scores,
+        search=trained.search,
+        moments=trained.moments,
+        seconds=record.seconds,
+        sections=list(_sections(record)),
+    )
+    for place in places:
+        above, name = inputs.folder(pipeline, place).split()
+        above.write(name, page.encode())
+    record.report = places[-1]
+
+
+def _sections(record: Record) -> Iterator[Section]:
+    if record.version:
+        promoted = record.outcome == Outcome.PROMOTED
+        title = f"Version {record.version} was {'promoted' if promoted else 'not promoted'}"
+        shown = ("rows", "count", "loss", "champion", "challenger", "standard_error", "tasks_worse")
+        table = [{n.replace("_", " ").capitalize(): c[n] for n in shown} for c in record.gate]
+        text = record.reason and f"The reason: {record.reason}."
+        yield Section(title, text, table, "good" if promoted else "bad")
+    if record.drift:
+        text = "The population stability index of the new rows against the champion's."
+        table = [{"Feature": name, "Index": index} for name, index in record.drift.items()]
+        yield Section("Drift", text, table, "warning")

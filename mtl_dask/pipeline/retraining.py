@@ -1,0 +1,141 @@
+"""One night in a work directory: take in files, fit, judge, and add a version."""
+
+import logging
+from collections import Counter
+from dataclasses import asdict
+from datetime import date, datetime
+from typing import Any
+
+from mtl_dask.errors import DataError
+from mtl_dask.evaluation.metrics import Scores
+from mtl_dask.pipeline.cache import Cache
+from mtl_dask.pipeline.incremental import Totals
+from mtl_dask.pipeline.intake import take_in
+from mtl_dask.pipeline.judging import Champion, judge
+from mtl_dask.pipeline.lock import Confirm
+from mtl_dask.pipeline.record import Outcome, Record
+from mtl_dask.pipeline.registry import Registry, State, Version
+from mtl_dask.pipeline.spec import Pipeline
+from mtl_dask.pipeline.training import OURS, Trained, train
+from mtl_dask.pipeline.window import WindowRows, no_rows
+from mtl_dask.pipeline.workdir import Workdir, digest
+
+log = logging.getLogger(__name__)
+
+
+def retrain(
+    pipeline: Pipeline, workdir: Workdir, as_of: date | None, record: Record, confirm: Confirm
+) -> tuple[Trained, dict[str, Scores]] | None:
+    """Fills in the record. Returns None if there is nothing new to fit."""
+    registry, today = Registry(workdir.registry), datetime.now(pipeline.zone).date()
+    seen, day = registry.state(), as_of or today
+    with record.stage("ingest"):
+        intake = take_in(pipeline, workdir.store)
+    record.files = intake.changes
+    window = WindowRows(pipeline, intake, day, by_date=as_of is not None)
+    record.as_of = str(day) if window.time else None
+    if window.has_later_rows and as_of is None:
+        log.warning("rows dated after today, %s, are left out: see --as-of", today)
+    with record.stage("survey"):
+        totals = Totals(window, Cache(workdir.cache))
+    _check(pipeline, totals.survey.days, day)
+    record.rows = totals.survey.days.total()
+
+    keys = sorted(piece.key for piece in window.pieces)
+    inputs = digest(_fitting_settings(pipeline), keys, window.half_life and day)
+    if same := _fitted_already(seen, inputs):
+        record.outcome, record.reason = Outcome.UNCHANGED, f"version {same.number} has these rows"
+        lineage = registry.lineage(same)
+        record.scores, record.held_out_rows = lineage["scores"], lineage["held_out_rows"]
+        record.tasks = lineage["tasks"]
+        return None
+
+    champion = _champion(registry, seen.champion) if seen.champion else None
+    source = window.source(window.pieces, aged_to=window.as_of)
+    with record.stage("fit"):
+        trained = train(pipeline, source, totals, champion.model if champion else None)
+    with record.stage("evaluate"):
+        verdict = judge(pipeline, window, trained, champion)
+    record.describe(trained, verdict.scores)
+    record.rows_accumulated = totals.rows_accumulated
+    record.gate, record.drift = list(map(asdict, verdict.comparisons)), verdict.drift
+    if verdict.drift:
+        shown = [f"{name} ({index:.2f})" for name, index in verdict.drift.items()][:10]
+        log.warning("features have drifted, by their stability index: %s", ", ".join(shown))
+
+    models = {"model": trained.model} | ({"trial": trained.trials[OURS]} if trained.trials else {})
+    lineage = _lineage(pipeline, window, totals, trained, record)
+    with record.stage("save"):
+        version = registry.write(models, lineage, inputs)
+    newer = champion and champion.lineage["as_of"]
+    # A champion that was dated in the future by mistake must not bar every run until then.
+    older = bool(newer and record.as_of and record.as_of < min(newer, str(today)))
+    objection = f"the champion is as of a later date, {newer}" if older else verdict.objection
+    confirm()
+    entry = registry.add(version, seen, objection, counts=not older)
+    assert entry.state.latest is not None
+    record.outcome, record.reason = Outcome(entry.state.latest.outcome), entry.reason
+    record.version = entry.versions[0]
+    if not older:
+        totals.tidy()
+    return trained, verdict.scores
+
+
+def _check(pipeline: Pipeline, days: Counter[int], as_of: date) -> None:
+    if not days:
+        raise no_rows(pipeline, as_of)
+    checks, newest = pipeline.checks, max(days)
+    if checks.max_age_days is not None and as_of.toordinal() - newest > checks.max_age_days:
+        raise DataError(
+            f"the newest rows are of {date.fromordinal(newest)}, {as_of.toordinal() - newest} "
+            f"day(s) before {as_of}, and checks.max_age_days is {checks.max_age_days}"
+        )
+    counts = {"min_rows": days.total(), "min_newest_day_rows": days[newest]}
+    for name, rows in counts.items():
+        if rows < (least := getattr(checks, name) or 0):
+            raise DataError(f"there are {rows:,} rows, and checks.{name} is {least:,}")
+
+
+def _fitting_settings(pipeline: Pipeline) -> dict[str, Any]:
+    """Which files are read, and on which days, shows in the pieces themselves."""
+    recipe = pipeline.recipe
+    for key in ("source", "settle_seconds"):
+        recipe["data"].pop(key, None)
+    return recipe | {"window": pipeline.window.half_life_days, "model": sorted(pipeline.model)}
+
+
+def _fitted_already(state: State, inputs: str) -> Version | None:
+    """A version that only a pin held back gets another chance once that is released."""
+    latest = state.latest
+    if latest and latest.outcome == Outcome.PINNED and not state.pinned:
+        latest = None
+    return next((v for v in (state.champion, latest) if v and v.inputs == inputs), None)
+
+
+def _champion(registry: Registry, version: Version) -> Champion:
+    lineage = registry.lineage(version)
+    trial = registry.model(version, "trial") if "trial" in lineage["checksums"] else None
+    return Champion(registry.model(version), trial, lineage)
+
+
+def _lineage(
+    pipeline: Pipeline, window: WindowRows, totals: Totals, trained: Trained, record: Record
+) -> dict[str, Any]:
+    days, files = totals.survey.days, window.intake.manifest.files
+    first, last = (str(date.fromordinal(end(days))) if window.time else None for end in (min, max))
+    used = dict.fromkeys(piece.segment.file for piece in window.pieces)
+    facts = ("as_of", "rows", "tasks", "held_out_rows", "scores", "search", "gate", "drift")
+    return {
+        "run": record.id,
+        "created": record.started,
+        "estimator": trained.model.estimator,
+        "fitted": {k: v for k, v in trained.model.details.items() if isinstance(v, bool | float)},
+        "first_day": first,
+        "last_day": last,
+        **{name: getattr(record, name) for name in facts},
+        "holdout": pipeline.holdout,
+        "time": pipeline.data.time,
+        "settings": pipeline.recipe,
+        "files": [{"address": name, **files[name].fingerprint._asdict()} for name in used],
+        "segments": [piece.segment.id for piece in window.pieces],
+    }
