@@ -1,5 +1,4 @@
 import pickle
-from dataclasses import replace
 
 import dask.array as da
 import numpy as np
@@ -26,12 +25,6 @@ def rows(count=900, tasks=6, seed=0):
 def chunked(X, y, task=None, weight=None, size=130):
     arrays = [None if a is None else da.from_array(a, size) for a in (X, y, task, weight)]
     return Dataset.from_arrays(*arrays)
-
-
-def calibrated(estimator):
-    outputs = estimator.model_.coefficients.slopes.shape[1]
-    estimator.model_ = replace(estimator.model_, calibration=np.tile([2.0, 0.1], (outputs, 1)))
-    return estimator
 
 
 def test_regression_metrics_match_scikit_learn_with_weights_and_a_new_task():
@@ -64,9 +57,9 @@ def test_classification_metrics_match_scikit_learn(edges):
     X, y, task, weight = rows()
     X, y = X.round(), np.array(["low", "mid", "top"])[np.digitize(y, edges)]
     data = Dataset.from_arrays(X, y, task)
-    model = calibrated(MultiTaskPSVC().fit(data))
+    model = MultiTaskPSVC(class_weight="balanced").fit(data)
     predicted, score = model.predict(data), model.decision_function(data).reshape(len(y), -1)
-    probability = model.model_.probability(score)
+    probability = model.predict_proba(data)
     indicator = (y[:, None] == model.classes_)[:, -score.shape[1] :]
     scores = evaluate(model, chunked(X, y, task, weight))
 
@@ -94,7 +87,7 @@ def test_columns_of_y_are_tasks():
     np.testing.assert_allclose(scores["a"].per_task["auc"], auc)
     assert scores["a"].rows == len(Y)
     gap = (models["a"].predict(X) != Y).mean(axis=1) - (models["b"].predict(X) != Y).mean(axis=1)
-    difference = scores["a"].minus(scores["b"])
+    difference = scores["a"].minus(scores["b"], "error")
     assert (difference.mean, difference.standard_error) == pytest.approx(
         (gap.mean(), stats.sem(gap))
     )

@@ -15,9 +15,10 @@ from mtl_dask import Dataset, MultiTaskPSVC, MultiTaskPSVR, MultiTaskSearchCV, e
 from mtl_dask.block import Block
 from mtl_dask.errors import DataError, SettingsError
 from mtl_dask.estimators.search import GridEdgeWarning
-from mtl_dask.evaluation import periods
+from mtl_dask.evaluation import cross_validation, periods, wide
 from mtl_dask.evaluation.folds import group_fold, row_fold, row_fraction
 from mtl_dask.evaluation.settings import SearchSettings
+from tests.test_public_data import school_explained_variance
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::mtl_dask.errors.NewTaskWarning"),
@@ -166,6 +167,24 @@ def test_columns_of_y_as_tasks(model, scoring):
     assert_equal(np.abs(split_scores(search)), np.abs(expected))
 
 
+@pytest.mark.parametrize("scoring", ["mse", "r2", "mean_task_auc"])
+@pytest.mark.parametrize("validated", [False, True])
+def test_wide_rows_give_the_scores_of_their_moments(monkeypatch, scoring, validated):
+    X, y, weight = rows(48)
+    X = np.column_stack([X, np.random.default_rng(1).normal(size=(48, 50))])
+    model = MultiTaskPSVR(0) if scoring == "r2" else MultiTaskPSVC(0, class_weight="balanced")
+    y, count = y if scoring == "r2" else np.digitize(y, [-1, 1]), 30 if validated else 48
+    search = MultiTaskSearchCV(model, GRID, scoring=scoring, cv=2)
+    training = X[:count], y[:count], weight[:count]
+    validation = (X[count:], y[count:], weight[count:]) if validated else None
+    expected = clone(search).fit(*training, validation=validation)
+    monkeypatch.setattr(wide, "WIDEST_MOMENTS", 10)
+    monkeypatch.delattr(cross_validation, "split_solutions")
+    search.fit(*training, validation=validation)
+    assert_equal(split_scores(search), split_scores(expected))
+    np.testing.assert_allclose(search.coef_, expected.coef_, atol=1e-8)
+
+
 def table():
     X, y, _ = rows()
     frame = pd.DataFrame(X, columns=["store", *"abcd"])
@@ -309,3 +328,10 @@ def test_rows_that_cannot_be_split_are_named():
         search.set_params(time_column="dya").fit(frame, y)
     with pytest.raises(ValidationError, match="fold"):
         SearchSettings(fold=3)
+
+
+def test_the_papers_grid_on_school(shared_data):
+    grid = dict.fromkeys(["nu", "lam"], 2.0 ** np.arange(-2, 10))
+    paper = MultiTaskPSVR("school", standardize=False, intercept="penalized")
+    found = school_explained_variance(MultiTaskSearchCV(paper, grid), shared_data, range(1, 11))
+    assert found == pytest.approx(27.93, abs=0.3)

@@ -85,8 +85,10 @@ class _Tuning(MultiTaskEstimator):
         )
         job = Search(self.settings, structure, is_classifier(best), best.class_weight)
         self.result, self._moments = job.run(source, encoder, self.validation)
-        model: Model = best.set_params(**self.result.best_params).solve(self._moments, encoder)
-        return model
+        best.set_params(**self.result.best_params)
+        if self._moments is None:
+            return best._fit(source, encoder)
+        return best.solve(self._moments, encoder)
 
 
 def _require_searchable(estimator: Any) -> None:

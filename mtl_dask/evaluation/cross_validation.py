@@ -67,9 +67,15 @@ def split_solutions(
     """Each row (ν, λ) fitted on the training folds alone. Task codes are those of `moments`."""
     training = moments.select(np.isin(moments.fold, split.training))
     problem = moment_problem(training, structure, class_weight)
-    code = np.full(len(moments.tasks), -1)
-    code[np.unique(training.task)] = np.arange(problem.n_tasks)
-    del training
+    return problem_solutions(problem, training.task, len(moments.tasks), candidates)
+
+
+def problem_solutions(
+    problem: Problem, trained: np.ndarray, tasks: int, candidates: np.ndarray
+) -> Iterator[Solutions]:
+    """Solutions for all task codes below `tasks`, of which the problem has those in `trained`."""
+    code = np.full(tasks, -1)
+    code[np.unique(trained)] = np.arange(problem.n_tasks)
     for rows, of_tasks in solve_grid(problem, *candidates.T):
         yield Solutions(rows, partial(_recoded, of_tasks, code))
 

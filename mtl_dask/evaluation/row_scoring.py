@@ -1,6 +1,6 @@
 """Metrics that need rows, for every candidate of a search in one pass."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from mtl_dask.data.executor import current_client
 from mtl_dask.data.scan import scan
 from mtl_dask.data.source import Source
 from mtl_dask.evaluation import ranking
-from mtl_dask.evaluation.cross_validation import Split, split_solutions
+from mtl_dask.evaluation.cross_validation import Split
 from mtl_dask.evaluation.folds import fold_column
 from mtl_dask.evaluation.histogram import FEWEST_BINS
 from mtl_dask.evaluation.metrics import defined_mean, macro_areas
@@ -23,9 +23,7 @@ from mtl_dask.limits import require_memory
 from mtl_dask.model import Coefficients
 from mtl_dask.model.linear import row_scores
 from mtl_dask.moments import Moments
-from mtl_dask.solvers.grid import BATCH_ENTRIES
-from mtl_dask.solvers.problem import Structure
-from mtl_dask.solvers.targets import ClassWeight
+from mtl_dask.solvers.grid import BATCH_ENTRIES, Solutions
 from mtl_dask.threads import slices, thread_count
 
 #: The most scores, of rows × candidates, that are worked on at once.
@@ -99,27 +97,28 @@ def held_out_row_scores(
     source: Source,
     moments: Moments,
     splits: Sequence[Split],
-    structure: Structure,
-    class_weight: ClassWeight,
-    candidates: np.ndarray,
+    solve: Callable[[Split], Iterator[Solutions]],
+    candidates: int,
     scoring: str,
 ) -> np.ndarray:
     """(candidates, splits): the metric on the held-out rows among encoded ones."""
     outputs = len(moments.classes) if len(moments.classes) > 2 else 1
-    tasks, columns = len(moments.tasks), len(candidates) * outputs
+    tasks, columns = len(moments.tasks), candidates * outputs
     groups = tasks if scoring.startswith("mean_task_") else 1
     runs = 1 if current_client() else min(thread_count(), len(source.parts))
-    per_column = 8 * tasks * (moments.n_features + 1) + 16 * FEWEST_BINS * groups * (runs + 1)
+    per_column = 8 * tasks * (len(source.schema.numeric) + 1) + 16 * FEWEST_BINS * groups * (
+        runs + 1
+    )
     require_memory(
         len(splits) * columns * per_column,
-        f"Scoring {len(candidates):,} candidates by {scoring} on {tasks:,} tasks",
+        f"Scoring {candidates:,} candidates by {scoring} on {tasks:,} tasks",
         'Try fewer candidates, or the scoring "mse", which keeps none of them.',
     )
     models = []
     for split in splits:
-        slopes = np.empty((tasks, len(candidates), outputs, moments.n_features))
+        slopes = np.empty((tasks, candidates, outputs, len(source.schema.numeric)))
         intercepts = np.empty(slopes.shape[:3])
-        for rows, of_tasks in split_solutions(moments, split, structure, class_weight, candidates):
+        for rows, of_tasks in solve(split):
             for batch in slices(tasks, BATCH_ENTRIES // slopes[0].size):
                 found = of_tasks(np.arange(batch.start, batch.stop))
                 slopes[batch, rows] = found.slopes.reshape(-1, len(rows), *slopes.shape[2:])
@@ -130,7 +129,7 @@ def held_out_row_scores(
 
     codes = LabelCodes("task", moments.tasks), LabelCodes("class", moments.classes)
     folds, room = [split.held_out for split in splits], ranking.ROOM // (len(splits) * columns)
-    job = _Job(scoring, folds, models, len(candidates), *codes, room)
+    job = _Job(scoring, folds, models, candidates, *codes, room)
     source = columns_as_tasks(source) if len(source.schema.target) > 1 else source
     sums = scan(source, job, partial(_merge, groups), "Scoring candidates")
     if _ranks(scoring):

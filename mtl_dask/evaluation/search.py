@@ -1,6 +1,6 @@
 """Score a grid of (ν, λ) on held-out rows."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -13,7 +13,7 @@ from mtl_dask.block import Block, Column
 from mtl_dask.data.encoding import encoded
 from mtl_dask.data.source import Source
 from mtl_dask.errors import DataError, SettingsError
-from mtl_dask.evaluation import cross_validation
+from mtl_dask.evaluation import cross_validation, wide
 from mtl_dask.evaluation.cross_validation import Split, fold_moments, held_out_errors
 from mtl_dask.evaluation.folds import fold_column, group_fold, row_fold, with_folds
 from mtl_dask.evaluation.metrics import LOSSES, defined_mean
@@ -22,7 +22,9 @@ from mtl_dask.evaluation.row_scoring import held_out_row_scores
 from mtl_dask.evaluation.settings import SearchSettings
 from mtl_dask.features import Encoder
 from mtl_dask.moments import Moments
-from mtl_dask.solvers.problem import Structure
+from mtl_dask.solvers.grid import Solutions
+from mtl_dask.solvers.problem import Problem, Structure
+from mtl_dask.solvers.rows import Rows
 from mtl_dask.solvers.targets import ClassWeight, moment_problem, with_targets
 from mtl_dask.threads import serial_blas
 
@@ -95,43 +97,65 @@ class Search:
 
     def run(
         self, source: Source, encoder: Encoder, validation: Source | None = None
-    ) -> tuple[SearchResult, Moments]:
-        """The scores, and the moments of the source's rows for the final fit."""
+    ) -> tuple[SearchResult, Moments | None]:
+        """The scores, and for the final fit the moments of the source's rows, unless it is wide."""
         self._check(validation)
-        accumulate = partial(
-            fold_moments,
-            classifies=self.classifies,
-            class_weight=self.class_weight,
-            fold_of=fold_column,
-        )
         if validation is None:
             folds, fold_of, splitting = self._folding(source)
-            scored = encoded(with_folds(source, fold_of), encoder)
-            training = moments = accumulate(scored, folds=folds)
-            splits = self._splits(moments)
+            sources = [with_folds(source, fold_of)]
         else:
-            scored = encoded(with_folds(validation, partial(_constant, 1)), encoder)
-            training = accumulate(encoded(source, encoder), fold_of=None)
-            held_out = accumulate(scored, folds=2)
-            if not len(training.cells) or not len(held_out.cells):
-                raise DataError("the training rows and the validation rows must not be empty")
-            moments, splits = Moments.merge([training, held_out]), [Split(np.array([0]), 1)]
-            splitting = f"a validation set of {held_out.rows.sum():,} rows"
+            folds, splitting = 2, "the validation set"
+            sources = [
+                with_folds(s, partial(_constant, k)) for k, s in enumerate([source, validation])
+            ]
+        sources = [encoded(each, encoder) for each in sources]
+        held = wide.held_if_wide(sources)
+        parts = [
+            fold_moments(each, self.classifies, self.class_weight, folds, fold_column)
+            for each in (map(wide.without_features, held) if held else sources)
+        ]
+        if not all(len(part.cells) for part in parts):
+            raise DataError("found 0 sample(s): the data is empty, or every weight is zero")
+        if validation is None:
+            moments, splits = parts[0], self._splits(parts[0])
+        else:
+            moments, splits = Moments.merge(parts), [Split(np.array([0]), 1)]
         if self.classifies and len(moments.classes) < 2:
             raise DataError(f"y holds only one class, {moments.classes.tolist()[0]!r}")
 
-        training, scoring = training.collapsed(classes=False), self.settings.scoring
+        training, objective = parts[0].collapsed(classes=False), (self.structure, self.class_weight)
         with serial_blas():
-            candidates = self._candidates(training)
-            pairs = candidates.reindex(columns=["nu", "lam"], fill_value=0.0).to_numpy()
-            grid = (moments, splits, self.structure, self.class_weight, pairs)
-            if scoring in FROM_MOMENTS:
-                scores = self._from_errors(held_out_errors(*grid), moments, splits)
-            else:
-                scores = held_out_row_scores(scored, *grid, scoring)
+            rows = wide.rows_of(held, self.classifies) if held else None
+            problem = rows.problem(*objective) if rows else moment_problem(training, *objective)
+            candidates = self._candidates(problem)
+            del problem
+            scores = self._scores((held or sources)[-1], moments, rows, splits, candidates)
+        result = SearchResult(self.settings.scoring, splitting, candidates, scores)
         if np.isnan(scores).all():
-            raise DataError(f"{scoring} is undefined, since y does not vary in the held-out rows")
-        return SearchResult(scoring, splitting, candidates, scores), training
+            raise DataError(f"{result.scoring} is undefined: y does not vary in the held-out rows")
+        return result, None if held else training
+
+    def _scores(
+        self,
+        scored: Source,
+        moments: Moments,
+        rows: Rows | None,
+        splits: Sequence[Split],
+        candidates: pd.DataFrame,
+    ) -> np.ndarray:
+        pairs = candidates.reindex(columns=["nu", "lam"], fill_value=0.0).to_numpy()
+        grid, scoring = (self.structure, self.class_weight, pairs), self.settings.scoring
+        if scoring in FROM_MOMENTS:
+            if rows:
+                return self._from_errors(wide.dual_errors(rows, splits, *grid), moments, splits)
+            return self._from_errors(held_out_errors(moments, splits, *grid), moments, splits)
+
+        def solve(split: Split) -> Iterator[Solutions]:
+            if rows:
+                return wide.dual_solutions(rows, split, *grid)
+            return cross_validation.split_solutions(moments, split, *grid)
+
+        return held_out_row_scores(scored, moments, splits, solve, len(pairs), scoring)
 
     def _check(self, validation: Source | None) -> None:
         settings = self.settings
@@ -174,14 +198,11 @@ class Search:
             )
         return splits
 
-    def _candidates(self, moments: Moments) -> pd.DataFrame:
+    def _candidates(self, problem: Problem) -> pd.DataFrame:
         """An axis that is not given spans 4¹¹, placed by the data's scale and its tasks."""
-        axes: dict[str, Sequence[float] | None] = {"nu": self.settings.nu}
-        if axes["nu"] is None:
-            unit = moment_problem(moments, self.structure, self.class_weight).unit
-            axes["nu"] = _powers_of_four(1 / unit, -8)
+        axes = {"nu": self.settings.nu or _powers_of_four(1 / problem.unit, -8)}
         if self.structure.pooling == "partial":
-            axes["lam"] = self.settings.lam or _powers_of_four(len(moments.tasks), -4)
+            axes["lam"] = self.settings.lam or _powers_of_four(problem.n_tasks, -4)
         return _grid(axes)
 
     def _from_errors(

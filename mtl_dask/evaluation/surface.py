@@ -28,7 +28,7 @@ def likelihood_surface(model: Model, moments: Moments) -> Surface | None:
     """None where the likelihood is not what would choose the model's penalties."""
     parameters = model.parameters
     form = tuple(parameters.get(name) for name in ("pooling", "covariance", "class_weight"))
-    if form != ("partial", "isotropic", None) or moments.n_features > WIDEST:
+    if form != ("partial", "isotropic", None) or len(model.encoder.names) > WIDEST:
         return None
     shared_only = tuple(np.flatnonzero(model.encoder.shared_only).tolist())
     free, standardize = parameters["intercept"] == "shared", parameters["standardize"]

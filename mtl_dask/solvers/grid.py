@@ -13,6 +13,7 @@ import numpy as np
 
 from mtl_dask.model import Coefficients
 from mtl_dask.solvers.batched import solve_ridge
+from mtl_dask.solvers.problem import Problem
 from mtl_dask.solvers.proximal import MomentProblem
 from mtl_dask.threads import slices, thread_map
 
@@ -31,13 +32,14 @@ class Solutions(NamedTuple):
     of_tasks: Callable[[np.ndarray], Coefficients]
 
 
-def solve_grid(problem: MomentProblem, nus: np.ndarray, lams: np.ndarray) -> Iterator[Solutions]:
+def solve_grid(problem: Problem, nus: np.ndarray, lams: np.ndarray) -> Iterator[Solutions]:
     """The solutions for the pairs (nus[i], lams[i]), in groups that share their work."""
     pairs = zip(nus, lams, strict=True)
     # Rounded, so that pairs with the same ratio share a ρ.
     every = [float(f"{problem.structure.rho(*pair, problem.n_tasks):.14g}") for pair in pairs]
     rhos, which = np.unique(every, return_inverse=True)
-    if problem.structure.pooling == "partial" and len(rhos) >= FEWEST_RHOS and _even(problem):
+    many = problem.structure.pooling == "partial" and len(rhos) >= FEWEST_RHOS
+    if many and isinstance(problem, MomentProblem) and _even(problem):
         yield Solutions(np.arange(len(nus)), _Diagonalised.of(problem).solve(rhos, which, nus))
         return
     for number, rho in enumerate(rhos):

@@ -1,0 +1,79 @@
+"""Held-out error from the rows themselves, where they are fewer than their features."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from mtl_dask.block import Block
+from mtl_dask.data.few_rows import few_rows
+from mtl_dask.data.source import Source, read_part
+from mtl_dask.evaluation.cross_validation import Split, problem_solutions
+from mtl_dask.evaluation.folds import fold_column
+from mtl_dask.model.linear import row_scores
+from mtl_dask.solvers.grid import Solutions
+from mtl_dask.solvers.problem import Structure
+from mtl_dask.solvers.rows import Rows
+from mtl_dask.solvers.targets import ClassWeight
+
+#: Up to this many features, moments are cheap however few the rows.
+WIDEST_MOMENTS = 256
+
+
+def held_if_wide(sources: Sequence[Source]) -> list[Source] | None:
+    """The encoded sources read into memory, if each has fewer rows than features."""
+    schema, held = sources[0].schema, []
+    if len(schema.numeric) <= WIDEST_MOMENTS or len(schema.target) > 1:
+        return None
+    for source in sources:
+        if (rows := few_rows(source, len(schema.numeric))) is None:
+            return None
+        held.append(rows)
+    return held
+
+
+def without_features(source: Source) -> Source:
+    return source.map(_without_features, replace(source.schema, numeric=()))
+
+
+def _without_features(block: Block) -> Block:
+    return replace(block, X=np.empty((len(block), 0)))
+
+
+def rows_of(held: Sequence[Source], classifies: bool) -> Rows:
+    blocks = [
+        block for source in held for part in source.parts for block in read_part(part, (), ())
+    ]
+    return Rows.of(blocks, held[0].schema, classifies, fold_column)
+
+
+def dual_solutions(
+    rows: Rows,
+    split: Split,
+    structure: Structure,
+    class_weight: ClassWeight,
+    candidates: np.ndarray,
+) -> Iterator[Solutions]:
+    training = rows.take(np.flatnonzero(np.isin(rows.fold, split.training)))
+    problem = training.problem(structure, class_weight)
+    return problem_solutions(problem, training.task, len(rows.outline.tasks), candidates)
+
+
+def dual_errors(
+    rows: Rows,
+    splits: Sequence[Split],
+    structure: Structure,
+    class_weight: ClassWeight,
+    candidates: np.ndarray,
+) -> np.ndarray:
+    """As `held_out_errors`."""
+    errors, weight = np.empty((len(candidates), len(splits))), rows.class_weighted(class_weight)
+    for column, split in enumerate(splits):
+        chosen = np.flatnonzero(rows.fold == split.held_out)
+        held_out = rows.take(chosen)
+        tasks, codes = np.unique(held_out.task, return_inverse=True)
+        for which, of_tasks in dual_solutions(rows, split, structure, class_weight, candidates):
+            scores = row_scores(held_out.X, codes, of_tasks(tasks))
+            gaps = scores.reshape(len(codes), len(which), -1) - held_out.targets[:, None]
+            errors[which, column] = weight[chosen] @ (gaps**2).mean(axis=2)
+    return errors
