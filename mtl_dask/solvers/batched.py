@@ -1,79 +1,148 @@
-"""Many small positive definite systems at once."""
+"""Many small ridge systems at once: A = S + diag(ridge), with S positive semi-definite."""
+
+from typing import NamedTuple
 
 import numpy as np
-import scipy.linalg
+from scipy.linalg import lapack
 
 from mtl_dask.compiled import frozen, kernel
 
 #: Up to this size, LAPACK's overhead per call outweighs its speed.
-LARGEST_COMPILED = 40
+LARGEST_COMPILED = 72
+#: The compiled code solves this many systems side by side, one in each vector lane.
+LANES = 32
+#: A⁻¹S = I − A⁻¹·ridge, whose diagonal loses its digits once the second term passes this.
+NEARLY_ONE = 0.99
+
+
+class Solved(NamedTuple):
+    solutions: np.ndarray
+    log_determinants: np.ndarray
+    #: The sum of A⁻¹S over all systems, if it was asked for.
+    kept: np.ndarray
 
 
 def solve_ridge(
     matrices: np.ndarray, ridge: np.ndarray, sides: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """(matrix + diag(ridge))⁻¹ side for each matrix, and each log-determinant.
+    """A⁻¹ side and log det A for each matrix, of which only the leading square counts."""
+    count, rows, columns = matrices.shape
+    positions = np.arange(rows * columns).reshape(rows, columns)[:, : len(ridge)]
+    return solve_packed(matrices.reshape(count, rows * columns), positions, ridge, sides)[:2]
 
-    Only the leading square of each matrix counts, and it is positive semi-definite.
-    """
-    count, size = len(matrices), len(ridge)
-    index = np.arange(size)
+
+def solve_packed(
+    entries: np.ndarray,
+    positions: np.ndarray,
+    ridge: np.ndarray,
+    sides: np.ndarray,
+    with_kept: bool = False,
+) -> Solved:
+    """The same, where system t has S = entries[t, positions]."""
+    count, size = len(entries), len(ridge)
     # A ridge below the matrix's own rounding error would leave collinear columns singular.
-    diagonal = matrices[:, index, index]
-    diagonal += np.maximum(ridge, diagonal * (8 * size * np.finfo(float).eps))
+    rounding = entries[:, positions.diagonal()] * (8 * size * np.finfo(float).eps)
     solutions, pivots = np.empty(sides.shape), np.empty((count, size))
-    if size <= LARGEST_COMPILED:
-        _eliminate(frozen(matrices), frozen(diagonal), frozen(sides), solutions, pivots)
-        return solutions, np.log(pivots).sum(axis=1)
-    systems = matrices[:, :, :size].copy()
-    systems[:, index, index] = diagonal
-    factors = np.linalg.cholesky(systems)
-    for factor, side, solution in zip(factors, sides, solutions, strict=True):
-        solution[:] = scipy.linalg.lapack.dpotrs(factor.T, side)[0]
-    return solutions, 2 * np.log(factors[:, index, index]).sum(axis=1)
+    kept = np.zeros((size * with_kept, size))
+    compiled = size <= LARGEST_COMPILED and (count >= 8 or size <= 16)
+    inputs = frozen(entries), frozen(positions), frozen(np.maximum(ridge, rounding)), frozen(sides)
+    (_by_lanes if compiled else _by_lapack)(*inputs, solutions, pivots, kept)
+    return Solved(solutions, np.log(pivots).sum(axis=1), kept)
+
+
+def _by_lapack(*arrays: np.ndarray) -> None:
+    entries, positions, ridges, sides, solutions, pivots, kept = arrays
+    diagonal = np.diag_indices(len(positions))
+    for system, ridge in enumerate(ridges):
+        matrix = entries[system].take(positions)
+        ridged = matrix.copy()
+        ridged[diagonal] += ridge
+        factor = np.linalg.cholesky(ridged).T
+        solutions[system], pivots[system] = (
+            lapack.dpotrs(factor, sides[system])[0],
+            factor[diagonal] ** 2,
+        )
+        if len(kept):
+            inverse = lapack.dpotri(factor, overwrite_c=True)[0]
+            inverse += np.triu(inverse, 1).T
+            lost = inverse * ridge
+            direct = np.einsum("ji,ij->i", inverse, matrix)
+            lost[diagonal] = np.where(lost[diagonal] < NEARLY_ONE, lost[diagonal] - 1, -direct)
+            kept -= lost
 
 
 @kernel
-def _eliminate(
-    matrices: np.ndarray,
-    diagonal: np.ndarray,
-    sides: np.ndarray,
-    solutions: np.ndarray,
-    pivots: np.ndarray,
-) -> None:
-    """Gaussian elimination on 32 systems side by side, one in each vector lane."""
+def _by_lanes(*arrays: np.ndarray) -> None:
+    entries, positions, ridges, sides, solutions, pivots, kept = arrays
     count, size, columns = sides.shape
-    width, lanes = size + columns, 32
-    work, factors = np.zeros((size, width, lanes)), np.zeros((size, lanes))
-    total = np.empty(lanes)
-    for first in range(0, count, lanes):
-        used = min(lanes, count - first)
-        for lane in range(used):
-            for i in range(size):
-                work[i, i, lane] = diagonal[first + lane, i]
-                for j in range(i + 1, size):
-                    work[i, j, lane] = matrices[first + lane, i, j]
+    # Row i holds its entries from the diagonal on, and then its right-hand sides.
+    work, inverse = np.zeros((size, size + columns, LANES)), np.zeros((len(kept), size, LANES))
+    for first in range(0, count, LANES):
+        used = min(LANES, count - first)
+        for i in range(size):
+            for j in range(i, size):
+                for lane in range(used):
+                    work[i, j, lane] = entries[first + lane, positions[i, j]]
+            for lane in range(used):
+                work[i, i, lane] += ridges[first + lane, i]
                 for j in range(columns):
                     work[i, size + j, lane] = sides[first + lane, i, j]
+        _eliminate(work, used, pivots[first:])
         for i in range(size):
-            for k in range(i):
+            for j in range(columns):
                 for lane in range(used):
-                    factors[k, lane] = work[k, i, lane] / work[k, k, lane]
-            for j in range(i, width):
-                for k in range(i):
-                    for lane in range(used):
-                        work[i, j, lane] -= factors[k, lane] * work[k, j, lane]
-        for i in range(size - 1, -1, -1):
-            for lane in range(used):
-                pivots[first + lane, i] = work[i, i, lane]
-                total[lane] = 1 / work[i, i, lane]
-            for j in range(size, width):
-                for k in range(i + 1, size):
-                    for lane in range(used):
-                        work[i, j, lane] -= work[i, k, lane] * work[k, j, lane]
-                for lane in range(used):
-                    work[i, j, lane] *= total[lane]
-        for lane in range(used):
-            for i in range(size):
-                for j in range(columns):
                     solutions[first + lane, i, j] = work[i, size + j, lane]
+        if len(kept):
+            _invert(work, used, inverse)
+            _add_kept(inverse, used, entries[first:], positions, ridges[first:], kept)
+
+
+@kernel
+def _eliminate(work: np.ndarray, used: int, pivots: np.ndarray) -> None:
+    """Factorise as UᵀDU, leaving U above the diagonal and 1/D on it, and solve in place."""
+    size, width, _ = work.shape
+    for k in range(size):
+        for lane in range(used):
+            pivots[lane, k] = work[k, k, lane]
+            work[k, k, lane] = 1 / work[k, k, lane]
+        for j in range(width - 1, k, -1):
+            # Entries to the left of j are not yet divided by the pivot.
+            for i in range(k + 1, min(j + 1, size)):
+                for lane in range(used):
+                    work[i, j, lane] -= work[k, i, lane] * work[k, j, lane] * work[k, k, lane]
+            for lane in range(used):
+                work[k, j, lane] *= work[k, k, lane]
+    for i in range(size - 1, -1, -1):
+        for j in range(size, width):
+            for k in range(i + 1, size):
+                for lane in range(used):
+                    work[i, j, lane] -= work[i, k, lane] * work[k, j, lane]
+
+
+@kernel
+def _invert(work: np.ndarray, used: int, inverse: np.ndarray) -> None:
+    """From the last row up, by U·A⁻¹ = D⁻¹U⁻ᵀ, whose upper triangle is just D⁻¹."""
+    size = len(work)
+    for i in range(size - 1, -1, -1):
+        for j in range(size - 1, i - 1, -1):
+            for lane in range(used):
+                inverse[i, j, lane] = work[i, i, lane] * (i == j)
+            for k in range(i + 1, size):
+                for lane in range(used):
+                    inverse[i, j, lane] -= work[i, k, lane] * inverse[min(k, j), max(k, j), lane]
+
+
+@kernel
+def _add_kept(inverse: np.ndarray, used: int, *arrays: np.ndarray) -> None:
+    entries, positions, ridges, kept = arrays
+    for i in range(len(kept)):
+        for lane in range(used):
+            ridge = ridges[lane, i]
+            for j in range(len(kept)):
+                if j != i:
+                    kept[j, i] -= inverse[min(i, j), max(i, j), lane] * ridge
+            if inverse[i, i, lane] * ridge < NEARLY_ONE:
+                kept[i, i] += 1 - inverse[i, i, lane] * ridge
+                continue
+            for j in range(len(kept)):
+                kept[i, i] += inverse[min(i, j), max(i, j), lane] * entries[lane, positions[i, j]]

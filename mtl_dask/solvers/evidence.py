@@ -22,22 +22,22 @@ def choose_penalties(problem: Problem, nu: float | None, lam: float | None) -> t
     """ν and λ, each as given or else the most likely."""
     n_tasks, unit = problem.n_tasks, problem.unit
     if problem.structure.pooling != "partial":
-        return nu or 1 / _best_rho(problem, lambda spectrum, _: _deviance(spectrum, 1.0)), lam or 0
+        return nu or 1 / _best_rho(problem, lambda spectrum, _: deviance(spectrum, 1.0)), lam or 0
     if nu and lam:
         return nu, lam
 
     def nu_at(spectrum: Spectrum, rho: float) -> float:
         if nu or lam:
             return nu or lam / (n_tasks * rho)  # type: ignore[operator]
-        deviances = _deviance(spectrum, np.exp(-GRID) / unit)
+        deviances = deviance(spectrum, np.exp(-GRID) / unit)
         return float(np.exp(-_lowest(GRID, deviances)) / unit)
 
-    rho = _best_rho(problem, lambda spectrum, rho: _deviance(spectrum, nu_at(spectrum, rho)))
+    rho = _best_rho(problem, lambda spectrum, rho: deviance(spectrum, nu_at(spectrum, rho)))
     chosen = nu_at(problem.spectrum(rho), rho)
     return chosen, lam or rho * n_tasks * chosen
 
 
-def _deviance(spectrum: Spectrum, nu: float | np.ndarray) -> np.ndarray:
+def deviance(spectrum: Spectrum, nu: float | np.ndarray) -> np.ndarray:
     """−2 log marginal likelihood, up to a constant, for each ν."""
     nu = np.asarray(nu)[..., None]
     inflation = 1 + nu * np.maximum(spectrum.eigenvalues, 0)
@@ -48,13 +48,13 @@ def _deviance(spectrum: Spectrum, nu: float | np.ndarray) -> np.ndarray:
     return spectrum.freedom * np.log(squares).sum(axis=-1) + len(spectrum.totals) * log_determinant
 
 
-def _best_rho(problem: Problem, deviance: Callable[[Spectrum, float], np.ndarray]) -> float:
+def _best_rho(problem: Problem, objective: Callable[[Spectrum, float], np.ndarray]) -> float:
     """Walk downhill in strides on a sample of the tasks, then in steps on all of them."""
 
     def heights(tasks: Problem) -> Callable[[float], float]:
         def height(position: float) -> float:
             rho = problem.unit * np.exp(position)
-            return float(deviance(tasks.spectrum(rho), rho))
+            return float(objective(tasks.spectrum(rho), rho))
 
         return cache(height)
 

@@ -17,7 +17,7 @@ import numpy as np
 from mtl_dask.model import Coefficients
 from mtl_dask.moments import Cells, Moments
 from mtl_dask.moments.cells import pack, packed_positions
-from mtl_dask.solvers.batched import solve_ridge
+from mtl_dask.solvers.batched import Solved, solve_packed, solve_ridge
 from mtl_dask.solvers.problem import Scaling, Spectrum, Structure
 from mtl_dask.threads import slices, thread_map
 
@@ -47,54 +47,67 @@ class TaskBatch:
 
     weight: np.ndarray
     mean: np.ndarray
+    #: Packed, with each pair of the ordered columns at `positions`.
     scatter: np.ndarray
+    positions: np.ndarray
     #: The penalty on each per-task slope, and on the per-task intercept.
     ridge: np.ndarray
     intercept_ridge: float
 
     def absorb(self) -> Absorbed:
-        own = len(self.ridge)
-        slopes, pull, doubt, log_determinants = self._solve(self.scatter[:, :own])
+        own, cross = len(self.ridge), self._cross()
+        slopes, pull, doubt, solved = self._solve(cross, with_kept=True)
         # Each task's mean row becomes a row that observes θ₀ with this weight.
         weight = self.intercept_ridge / (1 + self.intercept_ridge * doubt)
-        rest = self.mean[:, own:] - np.einsum("ti,tij->tj", self.mean[:, :own], slopes[..., own:])
+        rest = self.mean[:, own:] - np.einsum("ti,tij->tj", self.mean[:, :own], slopes)
         rows = np.hstack([self.ridge * pull, rest])
         # Free intercepts leave these rows no weight, but a cell without weight would be dropped.
         total = weight.sum() or 1.0
         mean = weight @ rows / total
         rows = (rows - mean) * np.sqrt(weight)[:, None]
 
-        scatter = np.empty(self.scatter.shape[1:])
-        scatter[:own] = self.ridge[:, None] * slopes.sum(axis=0)
-        scatter[own:, :own] = scatter[:own, own:].T
-        explained = np.tensordot(self.scatter[:, :own, own:], slopes[..., own:], ((0, 1), (0, 1)))
-        scatter[own:, own:] = self.scatter[:, own:, own:].sum(axis=0) - explained
-        cell = Cells(np.array([total]), mean[None], pack(scatter + rows.T @ rows)[None])
+        scatter = rows.T @ rows
+        scatter[:own, :own] += self.ridge[:, None] * solved.kept
+        scatter[own:, :own] += self.ridge * slopes.sum(axis=0).T
+        scatter[own:, own:] += self.scatter.take(self.positions[own:, own:], axis=1).sum(axis=0)
+        scatter[own:, own:] -= np.tensordot(cross, slopes, ((0, 1), (0, 1)))
 
-        log_determinants -= np.log(self.ridge).sum()
+        log_determinant = (solved.log_determinants - np.log(self.ridge).sum()).sum()
         if self.intercept_ridge:
-            log_determinants += np.log(self.weight / weight)
-        return Absorbed(cell, log_determinants.sum())
+            log_determinant += np.log(self.weight / weight).sum()
+        return Absorbed(Cells(np.array([total]), mean[None], pack(scatter)[None]), log_determinant)
 
-    def deviations(self, residual: np.ndarray, shared_intercept: np.ndarray) -> Coefficients:
-        """The tasks' own parts, where a row times `residual` is its error under shared slopes."""
+    def solutions(self, residual: np.ndarray, shared_intercept: np.ndarray) -> Coefficients:
+        """The per-task slopes, and the intercepts' deviations.
+
+        A row times `residual` is its error under the shared slopes.
+        """
         own = len(self.ridge)
-        slopes, pull, doubt, _ = self._solve(self.scatter[:, :own] @ residual)
-        error = self.mean @ residual - shared_intercept
+        sides = self._cross() @ residual[own:] - self.ridge[:, None] * residual[:own]
+        slopes, pull, doubt, _ = self._solve(sides)
+        error = self.mean[:, own:] @ residual[own:] - shared_intercept
         error -= np.einsum("ti,tik->tk", self.mean[:, :own], slopes)
         intercepts = error / (1 + self.intercept_ridge * doubt)[:, None]
         slopes += self.intercept_ridge * pull[:, :, None] * intercepts[:, None, :]
         return Coefficients(slopes.transpose(0, 2, 1), intercepts)
 
-    def _solve(self, sides: np.ndarray) -> tuple[np.ndarray, ...]:
+    def _cross(self) -> np.ndarray:
+        """The scatter of the per-task features with the other columns."""
+        return self.scatter.take(self.positions[: len(self.ridge), len(self.ridge) :], axis=1)
+
+    def _solve(
+        self, sides: np.ndarray, with_kept: bool = False
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, Solved]:
         """Within-task ridge of `sides`, the same of the mean row, and that row's variance."""
         own = len(self.ridge)
         mean = self.mean[:, :own]
         sides = np.concatenate([sides, mean[:, :, None]], axis=2)
-        solutions, log_determinants = solve_ridge(self.scatter[:, :own], self.ridge, sides)
-        pull = solutions[..., -1]
+        solved = solve_packed(
+            self.scatter, self.positions[:own, :own], self.ridge, sides, with_kept
+        )
+        pull = solved.solutions[..., -1]
         doubt = 1 / self.weight + np.einsum("ti,ti->t", mean, pull)
-        return solutions[..., :-1], pull, doubt, log_determinants
+        return solved.solutions[..., :-1], pull, doubt, solved
 
 
 @dataclass(frozen=True)
@@ -193,10 +206,12 @@ class MomentProblem:
 
         def run(tasks: slice) -> Result:
             cells = self.cells[tasks]
-            mean, scatter = (cells.mean + self.shift)[:, order], cells.scatter.take(positions, 1)
-            return work(TaskBatch(cells.weight, mean, scatter, ridge, intercept_ridge))
+            mean = (cells.mean + self.shift).take(order, axis=1)
+            return work(
+                TaskBatch(cells.weight, mean, cells.scatter, positions, ridge, intercept_ridge)
+            )
 
-        return thread_map(run, slices(self.n_tasks, BATCH_ENTRIES // positions.size))
+        return thread_map(run, slices(self.n_tasks, 2 * BATCH_ENTRIES // positions.size))
 
     @property
     def _own(self) -> np.ndarray:
@@ -228,11 +243,11 @@ class MomentProblem:
     ) -> Coefficients:
         """Shared parts plus deviations, in the features' own order and units."""
         n = len(self.variance)
-        deviate = partial(TaskBatch.deviations, residual=residual, shared_intercept=intercept)
-        batches = self.map_batches(rho, deviate)
+        solutions = partial(TaskBatch.solutions, residual=residual, shared_intercept=intercept)
+        batches = self.map_batches(rho, solutions)
         slopes = np.empty((self.n_tasks + 1, residual.shape[1], n))
         slopes[:, :, self._order[:n]] = -residual[:n].T
-        slopes[:-1, :, self._own] += np.concatenate([batch.slopes for batch in batches])
+        slopes[:-1, :, self._own] = np.concatenate([batch.slopes for batch in batches])
         intercepts = np.vstack([*(batch.intercepts for batch in batches), 0 * intercept])
         intercepts += intercept + self.centre[n:] @ residual[n:] - slopes @ self.centre[:n]
         return Coefficients(slopes, intercepts)
