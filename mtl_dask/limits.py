@@ -6,11 +6,11 @@ from mtl_dask.errors import LimitError
 
 
 def memory_limit() -> int:
-    """The bytes that this process may use: a Dask worker's limit, else the machine's."""
+    """The bytes that may be used: one thread's share of a Dask worker, else the machine's."""
     from distributed import Worker
     from distributed.system import MEMORY_LIMIT
 
-    limits = [worker.memory_manager.memory_limit for worker in Worker._instances]
+    limits = [(w.memory_manager.memory_limit or 0) / w.state.nthreads for w in Worker._instances]
     return int(min([MEMORY_LIMIT, *filter(None, limits)]))
 
 

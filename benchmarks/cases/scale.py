@@ -47,7 +47,8 @@ def watched_fit(workload, path, memory_limit, estimator):
     error = np.sqrt(np.mean((estimator.coef_ - workload.slopes()[estimator.tasks_]) ** 2))
     return seconds, (
         f"{len(estimator.tasks_):,} tasks, slope error {error:.4f}; workers of {memory_limit} "
-        f"peaked at {max(peaks):.0f} MiB, spilled {sum(spilled):.0f} bytes, restarted {restarts} times"
+        f"peaked at {max(peaks):.0f} MiB, spilled {sum(spilled):.0f} bytes, "
+        f"restarted {restarts} times"
     )
 
 

@@ -1,6 +1,6 @@
 """The multi-task proximal SVM and SVR."""
 
-from dataclasses import replace
+from collections.abc import Callable
 from functools import partial
 from numbers import Real
 from typing import Any, ClassVar, Self
@@ -10,10 +10,7 @@ from sklearn.base import is_classifier
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted
 
-from mtl_dask.data.columns import columns_as_tasks, signed_columns
-from mtl_dask.data.encoding import encoded
 from mtl_dask.data.source import Source
-from mtl_dask.data.statistics import scan_moments
 from mtl_dask.errors import DataError, SettingsError
 from mtl_dask.estimators.base import INPUT_DETAILS, MultiTaskClassifier, MultiTaskRegressor
 from mtl_dask.estimators.inference import (
@@ -22,21 +19,15 @@ from mtl_dask.estimators.inference import (
     probability_in_task,
     why_no_uncertainty,
 )
-from mtl_dask.evaluation.cross_validation import FOLDS, validate_penalties
-from mtl_dask.evaluation.folds import row_fold
+from mtl_dask.estimators.objective import Objective, Solution
+from mtl_dask.estimators.one_pass import OnePass
 from mtl_dask.features import Encoder
 from mtl_dask.labels import canonical
 from mtl_dask.model import Deferred, Model
 from mtl_dask.moments import Moments
-from mtl_dask.solvers.calibration import calibrate, task_odds
-from mtl_dask.solvers.covariance import Learned, default_shrinkage, learn_covariance
-from mtl_dask.solvers.evidence import choose_penalties
-from mtl_dask.solvers.mixed import MixedProblem, isotropic_factor
-from mtl_dask.solvers.posterior import posterior
+from mtl_dask.solvers.calibration import task_odds
 from mtl_dask.solvers.problem import Structure
-from mtl_dask.solvers.proximal import MomentProblem
-from mtl_dask.solvers.targets import ClassWeight, moment_problem
-from mtl_dask.threads import serial_blas
+from mtl_dask.solvers.targets import ClassWeight
 
 _PENALTY = [StrOptions({"auto"}), Interval(Real, 0, np.inf, closed="neither")]
 
@@ -108,16 +99,58 @@ class ProximalEstimator(InferentialEstimator):
             if (given := getattr(self, name)) != value:
                 raise SettingsError(f"{setting} needs {name}={value!r}, not {given!r}")
 
+    def objective(self, encoder: Encoder) -> Objective:
+        structure = Structure(
+            self.pooling,  # type: ignore[arg-type]
+            self.intercept == "shared",
+            self.standardize,
+            tuple(np.flatnonzero(encoder.shared_only)),
+        )
+        settings = self.nu, self.lam, self.shrinkage
+        nu, lam, shrinkage = (None if value == "auto" else float(value) for value in settings)
+        restricted = self.likelihood == "reml"
+        return Objective(
+            structure, self.class_weight, nu, lam, self.covariance, shrinkage, restricted
+        )
+
+    def scan(self, source: Source, encoder: Encoder) -> Moments:
+        """The one pass over the rows."""
+        return self._pass(source, encoder).moments()
+
+    def solve(self, moments: Moments, encoder: Encoder) -> Model:
+        """The model of the rows that the moments stand for."""
+        model = self._solved(moments, encoder, partial(Objective.from_moments, moments=moments))
+        self._moments = moments
+        return model
+
+    def _pass(self, source: Source, encoder: Encoder) -> OnePass:
+        folded = self.objective(encoder).validates
+        return OnePass.of(source, encoder, is_classifier(self), self.class_weight, folded)
+
     def _fit(self, source: Source, encoder: Encoder) -> Model:
-        return self.solve(self.scan(source, encoder), encoder)
+        """Take the smallest form of the rows: themselves, their moments, or shards of those."""
+        for earlier in ("_moments", "_few_rows"):
+            vars(self).pop(earlier, None)
+        one_pass = self._pass(source, encoder)
+        if self.covariance == "isotropic" and (few := one_pass.if_wide()):
+            one_pass, rows = few, few.rows()
+            if self.standardize or rows.are_evenly_scaled():
+                solve = partial(Objective.from_rows, rows=rows, moments=few.moments)
+                model, self._few_rows = self._solved(rows.outline, encoder, solve), few
+                return model
+        summary = one_pass.moments_or_shards()
+        if isinstance(summary, Moments):
+            return self.solve(summary, encoder)
+        return self._solved(
+            summary.outline, encoder, partial(Objective.from_shards, shards=summary)
+        )
 
     def _partial_fit(self, X: Any, y: Any, weight: Any, classes: Any = None) -> Self:
         if hasattr(self, "model_"):
-            if not hasattr(self, "_moments"):
-                raise SettingsError("a saved model lacks the moments that partial_fit builds on")
+            earlier = self._earlier_moments()
             self._validate_params()
             source, encoder = self._conformed_source(X, y, weight), self.model_.encoder
-            moments = Moments.merge([self._moments, self.scan(source, encoder)])
+            moments = Moments.merge([earlier, self.scan(source, encoder)])
             columns = {name: self.model_.details[name] for name in INPUT_DETAILS}
         else:
             source, encoder, columns = self._training_input(X, y, weight)
@@ -128,94 +161,40 @@ class ProximalEstimator(InferentialEstimator):
         self.model_.details.update(columns)
         return self
 
-    def scan(self, source: Source, encoder: Encoder) -> Moments:
-        """The one pass over the rows."""
-        source, folds = encoded(source, encoder), FOLDS if self._validates else 1
-        fold_of = partial(row_fold, folds=folds) if self._validates else None
-        accumulate = partial(scan_moments, folds=folds, fold_of=fold_of)
-        if len(source.schema.target) == 1:
-            return accumulate(source, classes=is_classifier(self))
-        if not is_classifier(self):
-            return accumulate(source).targets_as_tasks()
-        source, classes = signed_columns(source)
-        if self.class_weight is None:
-            return replace(accumulate(source).targets_as_tasks(), classes=classes)
-        # Class weights differ between the columns, which then cannot share their moments.
-        moments = accumulate(columns_as_tasks(source), classes=True)
-        return replace(moments.with_classes(np.array([-1, 1])), classes=classes)
+    def _earlier_moments(self) -> Moments:
+        if hasattr(self, "_moments"):
+            return self._moments
+        if hasattr(self, "_few_rows"):
+            return self._few_rows.moments()
+        raise SettingsError(
+            "partial_fit builds on the moments of the earlier rows, which a model lacks once it "
+            "has been saved, or if they were spread over a cluster"
+        )
 
-    def solve(self, moments: Moments, encoder: Encoder) -> Model:
-        """The model of the rows that the moments stand for."""
-        if not len(moments.cells):
+    def _solved(
+        self, outline: Moments, encoder: Encoder, solve: Callable[[Objective], Solution]
+    ) -> Model:
+        """`outline` gives the rows' tasks, classes and counts."""
+        if not len(outline.cells):
             raise DataError("found 0 sample(s): the data is empty, or every weight is zero")
-        classes = moments.classes if is_classifier(self) else None
+        classes = outline.classes if is_classifier(self) else None
         if classes is not None and len(classes) < 2:
             raise DataError(f"y holds only one class, {classes.tolist()[0]!r}")
-        structure = Structure(
-            self.pooling,  # type: ignore[arg-type]
-            self.intercept == "shared",
-            self.standardize,
-            tuple(np.flatnonzero(encoder.shared_only)),
-        )
-        with serial_blas():
-            problem = moment_problem(moments, structure, self.class_weight)
-            nu, lam = self._penalties(problem, moments)
-            details = {
-                "nu": nu,
-                "lam": lam if self.pooling == "partial" else None,
-                "task_rows": np.bincount(moments.task, moments.rows).astype(np.int64),
-            }
-            if self.covariance == "isotropic":
-                assert lam is not None
-                rho = structure.rho(nu, lam, problem.n_tasks)
-                (coefficients,) = problem.solve(rho, [nu])
-                mixed, factor = MixedProblem.of(problem, nu), isotropic_factor(problem, rho)
-            else:
-                learned = self._learn_covariance(problem, nu, lam)
-                mixed, factor, coefficients = learned.problem, learned.factor, learned.coefficients
-                details |= learned.details()
-        self._moments = moments
-        model = self._model(encoder, moments.tasks, coefficients, classes=classes, details=details)
-        model = self._with_uncertainty(model, mixed, factor)
-        return model if classes is None else self._calibrated(model, moments, mixed, factor)
-
-    def _penalties(self, problem: MomentProblem, moments: Moments) -> tuple[float, float | None]:
-        nu, lam = (None if value == "auto" else float(value) for value in (self.nu, self.lam))
-        if self.shrinkage == 0:
-            # The plain mixed model, which penalises nothing unless asked to.
-            return nu or np.inf, None
-        if self._validates:
-            return validate_penalties(moments, problem.structure, self.class_weight, nu, lam)
-        return choose_penalties(problem, nu, lam)
-
-    def _learn_covariance(self, problem: MomentProblem, nu: float, lam: float | None) -> Learned:
-        mixed, full = MixedProblem.of(problem, nu), self.covariance == "full"
-        target = None
-        if lam is not None:
-            target = isotropic_factor(problem, problem.structure.rho(nu, lam, problem.n_tasks))
-        shrinkage = default_shrinkage(mixed, full) if self.shrinkage == "auto" else self.shrinkage
-        return learn_covariance(mixed, target, float(shrinkage), full, self.likelihood == "reml")
-
-    def _with_uncertainty(self, model: Model, mixed: MixedProblem, factor: np.ndarray) -> Model:
-        tasks = 0 if self.pooling == "full" else len(model.tasks)
-        weighted = self.class_weight is not None
-        if reason := why_no_uncertainty(self.uncertainty, weighted, tasks, mixed.n_features):
-            return replace(model, details=model.details | {"no_uncertainty": reason})
-        return replace(model, uncertainty=Deferred(partial(posterior, mixed, factor, self.pooling)))
-
-    def _calibrated(
-        self, model: Model, moments: Moments, mixed: MixedProblem, factor: np.ndarray
-    ) -> Model:
-        fit = mixed, factor, self.pooling, model.coefficients
-        calibration = Deferred(partial(calibrate, moments, self.class_weight, *fit))
-        odds = task_odds(moments) if self.class_weight == "balanced" else None
-        return replace(model, calibration=calibration, task_odds=odds)
-
-    @property
-    def _validates(self) -> bool:
-        """Class weights are not precisions, so the likelihood cannot choose their penalties."""
-        chosen = (self.nu, self.lam) if self.pooling == "partial" else (self.nu,)
-        return self.class_weight is not None and "auto" in chosen
+        coefficients, details, calibrate, posterior = solve(self.objective(encoder))
+        details["task_rows"] = np.bincount(outline.task, outline.rows).astype(np.int64)
+        fields: dict[str, Any] = {"classes": classes, "details": details}
+        if classes is not None:
+            fields["calibration"] = Deferred(calibrate)
+        if self.class_weight == "balanced":
+            fields["task_odds"] = task_odds(outline)
+        tasks, weighted = len(outline.tasks) * (self.pooling != "full"), bool(self.class_weight)
+        if posterior is None:
+            details["no_uncertainty"] = "its moments were spread over a cluster"
+        elif reason := why_no_uncertainty(self.uncertainty, weighted, tasks, len(encoder.names)):
+            details["no_uncertainty"] = reason
+        else:
+            fields["uncertainty"] = Deferred(posterior)
+        return self._model(encoder, outline.tasks, coefficients, **fields)
 
 
 class MultiTaskPSVR(MultiTaskRegressor, ProximalEstimator):

@@ -82,7 +82,9 @@ def evaluate(source: Source, models: Mapping[str, Model]) -> dict[str, Scores]:
         raise SettingsError("there is no model to evaluate")
     tally = scan_tally(source, list(models.values()))
     if not tally.rows:
-        raise NoRowsError("there are no rows to evaluate: the data is empty, or every weight is zero")
+        raise NoRowsError(
+            "there are no rows to evaluate: the data is empty, or every weight is zero"
+        )
     losses, first = tally.losses, next(iter(models.values()))
     tasks = first.tasks if first.columns_are_tasks else tally.tasks
     rows = np.bincount(losses.task, losses.rows).astype(np.int64)

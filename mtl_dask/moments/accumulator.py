@@ -15,6 +15,7 @@ from mtl_dask.moments.cells import Cells
 from mtl_dask.moments.kernel import add_rows, sort_by_cell
 from mtl_dask.moments.labelled import Moments
 from mtl_dask.moments.sparse import SparseColumns, canonical_csr
+from mtl_dask.threads import thread_count
 
 
 class Accumulator:
@@ -137,7 +138,8 @@ class Accumulator:
 
     def _make_room(self, count: int) -> None:
         require_memory(
-            2 * Cells.projected_bytes(count, self._width) + 16 * self._width**2,
+            # Each thread has moments of its own, which are copied as they grow and merge.
+            (2 + 2 * thread_count()) * Cells.projected_bytes(count, self._width),
             f"The moments of {len(self._features):,} features in {count:,} cells",
             "Use fewer features, or a cluster, whose workers share the tasks between them.",
         )

@@ -5,6 +5,7 @@ those into what they would be with each row left out, since training scores flat
 Platt's logistic fit then runs on points drawn from these Gaussians.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from mtl_dask.moments import Cells, Moments
 from mtl_dask.moments.cells import pack, packed_positions
 from mtl_dask.solvers.mixed import MixedProblem
 from mtl_dask.solvers.posterior import posterior
+from mtl_dask.solvers.rows import Rows
 from mtl_dask.solvers.targets import ClassWeight, with_targets
 from mtl_dask.threads import serial_blas
 
@@ -76,6 +78,20 @@ def calibrate(
             np.zeros_like(mean) if odds is None else odds[chosen],
         )
         return platt(scores, keep_decision=class_weight is None)
+
+
+def calibrate_rows(
+    rows: Rows, class_weight: ClassWeight, left_out: Callable[[], np.ndarray]
+) -> np.ndarray:
+    """The same from rows, each of which has its own left-out score."""
+    mean, outline = left_out(), rows.outline
+    odds = np.zeros_like(mean)
+    if class_weight == "balanced":
+        cells, keys = (each.task * len(outline.classes) + each.label for each in (outline, rows))
+        odds = _task_odds(outline, leave_out=True)[np.searchsorted(cells, keys)]
+    weight = rows.weight * (outline.observations / rows.weight.sum())
+    exact = np.zeros((*mean.shape, mean.shape[1]))
+    return platt(Scores(weight, rows.label, mean, exact, odds), keep_decision=class_weight is None)
 
 
 def platt(scores: Scores, keep_decision: bool) -> np.ndarray:

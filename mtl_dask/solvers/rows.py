@@ -37,6 +37,7 @@ class Rows:
         schema: Schema,
         classifies: bool,
         fold_of: Callable[[Block], np.ndarray] | None = None,
+        known_classes: np.ndarray | None = None,
     ) -> Self:
         counter = Accumulator((), () if classifies else schema.target)
         for block in blocks:
@@ -44,6 +45,7 @@ class Rows:
                 block.require_finite(block.X, schema.numeric)
             counter.add(replace(block, X=np.empty((len(block), 0))))
         outline = Moments.merge([counter.result()]).outline()
+        outline = outline if known_classes is None else outline.with_classes(known_classes)
         tasks, classes = LabelCodes("task", outline.tasks), LabelCodes("class", outline.classes)
 
         def columns(block: Block) -> tuple[np.ndarray, ...]:
@@ -72,6 +74,14 @@ class Rows:
 
     def take(self, rows: np.ndarray) -> Self:
         return type(self)(self.outline, *(array[rows] for array in list(vars(self).values())[1:]))
+
+    def are_evenly_scaled(self) -> bool:
+        """Whether products of raw rows keep the digits of a typical feature's variation."""
+        X = self.X.astype(np.float64, copy=False)
+        squares = (X**2).mean(axis=0) if sp.issparse(X) else np.einsum("ij,ij->j", X, X) / len(X)
+        variances = squares - X.mean(axis=0) ** 2
+        varying = variances[variances > 0]
+        return len(varying) > 0 and bool(squares.mean() < 1e5 * np.median(varying))
 
     def class_weighted(self, class_weight: ClassWeight) -> np.ndarray:
         """Each row's weight in the objective."""
