@@ -27,11 +27,11 @@ PROXIMAL = {
     "MTPSVM": MultiTaskPSVC(**AS_PUBLISHED),
     "B_MTPSVM": MultiTaskPSVC(class_weight="balanced", **AS_PUBLISHED),
 }
-GAMMAS = [0.1, 0.3, 0.03, 1, 0.01, 3, 0.003]
+GAMMAS = [3, 0.01, 0.1, 0.3, 1, 10, 30, 100]
 OTHERS = {
     "MTL-FEAT": (MTLFeatClassifier(tol=1e-4, **AS_PUBLISHED), {"gamma": GAMMAS}),
     "GMTL-FEAT": (GMTLFeatClassifier(tol=1e-4, **AS_PUBLISHED), {"gamma": GAMMAS, "groups": [2]}),
-    "MED": (MED(standardize=False, tol=1e-3), {"C": [0.1, 1, 10], "alpha": [1, 30]}),
+    "MED": (MED(standardize=False, tol=1e-3), {"C": [0.1, 0.01, 1, 10], "alpha": [1, 30]}),
 }
 UNTUNED = {
     DEFAULTS: MultiTaskPSVC(),

@@ -40,7 +40,7 @@ PUBLISHED = {
 }
 POOLING = {"Pooling PSVM": "full", "PSVM": "none", "MTPSVM": "partial"}
 GAMMAS = {"gamma": [0.1, 0.3, 0.03, 1, 0.01]}
-MED_GRID = {"C": [4, 16, 64], "alpha": [1, 10]}
+MED_GRID = {"C": [4, 1, 16, 64], "alpha": [1, 10]}
 
 
 def split(rows, seed):

@@ -43,10 +43,10 @@ TABLE_3 = {
 }
 WIDE_GRID = {"nu": 2.0 ** np.arange(-8, 10), "lam": 2.0 ** np.arange(-2, 17)}
 KERNEL_GRID = {
-    "gamma": [1, 4, 16],
+    "gamma": [0.003, 0.015, 0.075],
     "features": [
         {"map": {"type": "gaussian", "components": 100, "gamma": width}}
-        for width in (0.001, 0.004, 0.016)
+        for width in (0.0003, 0.003)
     ],
 }
 
@@ -63,7 +63,7 @@ def random_split(rows, share, seed):
 
 
 def gaussian_kernel(settings, train):
-    estimator, grid = MTLFeat(intercept="penalized", tol=1e-4), settings.grid(KERNEL_GRID)
+    estimator, grid = MTLFeat(tol=1e-4, **AS_PUBLISHED), settings.grid(KERNEL_GRID)
     return validated(estimator, grid, *random_split(train, 75, 0), METRIC).fit(train.data)
 
 
