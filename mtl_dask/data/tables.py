@@ -142,17 +142,21 @@ def _matrix(table: pa.Table, names: Sequence[str], origin: str) -> np.ndarray:
     columns = [_numbers(table, name, origin) for name in names]
     single = all(column.dtype == np.float32 for column in columns)
     matrix = np.empty((table.num_rows, len(names)), np.float32 if single else np.float64)
-    # Eight columns at a time, since one at a time would touch every cache line eight times.
-    for first in range(0, len(columns), 8):
-        group = [frozen(column, matrix.dtype) for column in columns[first : first + 8]]
-        _interleave(tuple(group + group[:1] * (8 - len(group))), len(group), first, matrix)
+    if len(columns) < 8:
+        for position, column in enumerate(columns):
+            matrix[:, position] = column
+        return matrix
+    # Eight columns at a time fill whole cache lines. The last eight may overlap the others.
+    for first in (*range(0, len(columns) - 8, 8), len(columns) - 8):
+        group = tuple(frozen(column, matrix.dtype) for column in columns[first : first + 8])
+        _interleave(group, first, matrix)
     return matrix
 
 
 @kernel
-def _interleave(columns: tuple, count: int, first: int, matrix: np.ndarray) -> None:
-    for top in range(0, len(matrix), 256):
-        for j in range(count):
-            column, target = columns[j][top : top + 256], matrix[top : top + 256, first + j]
-            for i in range(len(column)):
-                target[i] = column[i]
+def _interleave(columns: tuple, first: int, matrix: np.ndarray) -> None:
+    a, b, c, d, e, f, g, h = columns
+    for i in range(len(matrix)):
+        row = matrix[i, first : first + 8]
+        row[0], row[1], row[2], row[3] = a[i], b[i], c[i], d[i]
+        row[4], row[5], row[6], row[7] = e[i], f[i], g[i], h[i]
