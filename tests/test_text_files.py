@@ -97,7 +97,7 @@ def test_a_zip_archive_of_one_file_is_read(tmp_path):
 
 
 EARLY = FRAME.assign(day=FRAME.day.clip(upper="2024-03-12"))
-DEAR = FRAME.assign(unit_price=FRAME.unit_price + 1000.001).round(3)
+DEAR = FRAME.assign(unit_price=(FRAME.unit_price + 1000.001).round(3))
 
 
 @pytest.mark.parametrize(

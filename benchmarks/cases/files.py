@@ -108,8 +108,29 @@ def ingest_parquet(settings):
 @case
 def batch_scoring(settings):
     for workload in (TALL, MANY):
+        workload = workload.sized(settings.rows(workload.rows))
+        yield _zarr_scoring(settings, workload)
         for plain in (False, True):
-            yield _scoring(settings, workload.sized(settings.rows(workload.rows)), plain)
+            yield _scoring(settings, workload, plain)
+
+
+def _zarr_scoring(settings, workload):
+    path, out = workload.zarr(settings.data), settings.data / "scores.parquet"
+    model, group = (
+        MultiTaskPSVR(nu=1, lam=1).fit(Dataset.open(path)),
+        zarr.open_group(path, mode="r"),
+    )
+    ours, _ = settings.time(lambda: score_files(model.model_, [path], Folder.at(out)))
+    scores, rows, arrays = pq.read_table(out), workload.chunk_rows, (group["X"], group["task"])
+    np.testing.assert_allclose(scores["prediction"], model.predict(Dataset.open(path)))
+
+    def read_and_write():
+        thread_map(lambda i: [len(a[i : i + rows]) for a in arrays], range(0, workload.rows, rows))
+        pq.write_table(scores, out, use_dictionary=["task"])
+
+    theirs, _ = settings.time(read_and_write)
+    work = f"Batch scoring, {workload}, zarr"
+    return Comparison(work, "zarr read, pyarrow write", ours, theirs, within=1.3)
 
 
 def _scoring(settings, workload, plain):

@@ -3,10 +3,9 @@
 import csv
 import io
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
 from itertools import islice
 
 import numpy as np
@@ -18,8 +17,6 @@ from mtl_dask.data.formats import pieces
 from mtl_dask.data.formats.listing import InputFile
 from mtl_dask.data.formats.names import loose
 from mtl_dask.data.formats.options import ReadOptions
-from mtl_dask.data.formats.pieces import Piece, Survey
-from mtl_dask.data.formats.text import Use, tally
 from mtl_dask.errors import DataError
 
 _DELIMITERS = ",;\t|"
@@ -44,12 +41,6 @@ class TextFile:
         plain = self.file.codec is None and self.options.encoding == "utf-8"
         splits = plain and self.has_newlines and self.file.size > pieces.RANGE_BYTES
         return pieces.line_ranges(self.file, self.start) if splits else [None]
-
-
-@dataclass(frozen=True)
-class Tallied:
-    piece: Piece
-    tallies: dict[str, Counter[str]]
 
 
 def find_header(wanted: Sequence[str], options: ReadOptions, file: InputFile) -> TextFile:
@@ -95,60 +86,15 @@ def _until_error(rows: Iterator[list[str]]) -> Iterator[list[str]]:
         return
 
 
-def survey_text(
-    texts: Sequence[TextFile], uses: Sequence[Mapping[str, Use]], hold: bool
-) -> list[Survey]:
-    """Count the rows and tally the columns of each file. With `hold`, keep the cells too."""
+def read_cells(
+    text: TextFile, span: slice | None, narrow: bool, columns: Sequence[str]
+) -> Iterator[pa.Table]:
+    """Unless `narrow`, all columns are converted, since only all of them show a row to be blank."""
 
-    def survey(spans: Mapping[int, Sequence[slice | None]]) -> dict[int, list[Tallied | None]]:
-        numbers = [number for number in spans for _ in spans[number]]
-        jobs = [(texts[n], uses[n], span) for n in spans for span in spans[n]]
-        found: dict[int, list[Tallied | None]] = {number: [] for number in spans}
-        results = pieces.spread(partial(_tally_piece, hold), jobs, "Surveying", hold)
-        for number, result in zip(numbers, results, strict=True):
-            found[number].append(result)
-        return found
+    def joined(batches: Sequence[pa.RecordBatch]) -> pa.Table:
+        table = pa.Table.from_batches(batches)
+        return table if narrow else without_blank_rows(table).select(columns)
 
-    found = survey({number: text.ranges() for number, text in enumerate(texts)})
-    # A range may have begun inside quotes. From the top, that cannot happen, and rows are counted.
-    found |= survey({number: [None] for number in found if None in found[number]})
-    surveys = []
-    for text, results in zip(texts, found.values(), strict=True):
-        tallies: dict[str, Counter[str]] = defaultdict(Counter)
-        for result in filter(None, results):
-            for name, counts in result.tallies.items():
-                tallies[name].update(counts)
-        filled = [result.piece for result in results if result and result.piece.rows]
-        surveys.append(Survey(text.file, tuple(filter(None, text.header)), filled, {}, tallies))
-    return surveys
-
-
-def _tally_piece(
-    hold: bool, job: tuple[TextFile, Mapping[str, Use], slice | None]
-) -> Tallied | None:
-    text, uses, span = job
-    tallies: dict[str, Counter[str]] = {name: Counter() for name in uses}
-    held, rows, nbytes = [], 0, 0
-    try:
-        for table in _read(text, span, list(uses)):
-            rows, nbytes = rows + table.num_rows, nbytes + table.nbytes
-            for name, use in uses.items():
-                tallies[name].update(tally(table[name], use, text.options))
-            if hold:
-                held.append(table)
-    except DataError:
-        if span is None:
-            raise
-        return None
-    read = partial(_held, held) if hold else partial(_read, text, span)
-    return Tallied(Piece(read, rows, nbytes), tallies)
-
-
-def _held(tables: Sequence[pa.Table], columns: Sequence[str]) -> Iterator[pa.Table]:
-    return (table.select(columns) for table in tables)
-
-
-def _read(text: TextFile, span: slice | None, columns: Sequence[str]) -> Iterator[pa.Table]:
     with text.file.open_text(text.options.encoding) as stream:
         if span is None:
             stream.read(text.start)
@@ -158,17 +104,21 @@ def _read(text: TextFile, span: slice | None, columns: Sequence[str]) -> Iterato
                 raise DataError(f"a range of {text.file} ends inside quotes")
             stream = pa.BufferReader(lines)
         batches, nbytes = [], 0
-        for batch in _batches(text, stream):
+        for batch in parse(text, stream, columns if narrow else ()):
             batches.append(batch)
             nbytes += batch.get_total_buffer_size()
             if nbytes >= 2 * pieces.RANGE_BYTES:
-                yield _without_blank_rows(batches).select(columns)
+                yield joined(batches)
                 batches, nbytes = [], 0
         if batches:
-            yield _without_blank_rows(batches).select(columns)
+            yield joined(batches)
 
 
-def _batches(text: TextFile, stream: pa.NativeFile) -> Iterator[pa.RecordBatch]:
+def parse(
+    text: TextFile, stream: pa.NativeFile, columns: Sequence[str]
+) -> Iterator[pa.RecordBatch]:
+    """Of the given columns, or of all if none are given."""
+
     def uneven(row: pyarrow.csv.InvalidRow) -> str:
         return "error" if row.text.replace(text.delimiter, "").strip() else "skip"
 
@@ -183,6 +133,7 @@ def _batches(text: TextFile, stream: pa.NativeFile) -> Iterator[pa.RecordBatch]:
             ),
             pyarrow.csv.ConvertOptions(
                 column_types=dict.fromkeys(text.header, pa.string()),
+                include_columns=columns,
                 null_values=[""],
                 strings_can_be_null=True,
             ),
@@ -200,9 +151,8 @@ def _batches(text: TextFile, stream: pa.NativeFile) -> Iterator[pa.RecordBatch]:
             raise
 
 
-def _without_blank_rows(batches: Sequence[pa.RecordBatch]) -> pa.Table:
+def without_blank_rows(table: pa.Table) -> pa.Table:
     """Spreadsheets save an empty row as a row of delimiters."""
-    table = pa.Table.from_batches(batches)
     if not all(column.null_count for column in table.columns):
         return table
     return table.filter(reduce(pc.or_, (column.is_valid() for column in table.columns)))

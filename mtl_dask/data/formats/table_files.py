@@ -9,13 +9,14 @@ import pyarrow as pa
 
 from mtl_dask.block import Block
 from mtl_dask.data.formats import text
-from mtl_dask.data.formats.delimited import TextFile, find_header, survey_text
+from mtl_dask.data.formats.delimited import TextFile, find_header
 from mtl_dask.data.formats.listing import InputFile
 from mtl_dask.data.formats.names import essential, named, respell
 from mtl_dask.data.formats.options import ReadOptions
 from mtl_dask.data.formats.parquet import survey_parquet
 from mtl_dask.data.formats.pieces import Piece, Survey, is_small, spread
 from mtl_dask.data.formats.source import FileSource, complete_rows, file_block
+from mtl_dask.data.formats.text_survey import survey_text
 from mtl_dask.data.formats.widening import Columns, Types, conform, unify
 from mtl_dask.data.source import Part
 from mtl_dask.data.tables import require_columns

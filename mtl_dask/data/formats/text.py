@@ -7,6 +7,7 @@ from datetime import datetime
 from itertools import product
 from typing import Literal
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -53,8 +54,8 @@ class Kind:
 def tally(cells: pa.ChunkedArray, use: Use, options: ReadOptions) -> Counter[str]:
     """How many cells read as each type. The tallies of a column's pieces add up."""
     filled = len(cells) - cells.null_count
-    if use == "number" or (use == "feature" and _starts_with_numbers(cells)):
-        return Counter(filled=filled, number=filled)
+    if is_numeric(cells, use):
+        return numbers_tally(filled)
     counted = cells.drop_null().value_counts()
     values, rows = _cleaned(counted.field(0), options), counted.field(1)
 
@@ -88,11 +89,19 @@ def tally(cells: pa.ChunkedArray, use: Use, options: ReadOptions) -> Counter[str
     return found
 
 
-def _starts_with_numbers(cells: pa.ChunkedArray) -> bool:
-    """A short cut for the usual column. A later cell that is no number is an error when read."""
-    with suppress(pa.ArrowInvalid):
-        return bool(pc.any(pc.is_finite(cells[:64].cast(pa.float64()))).as_py())
-    return False
+def numbers_tally(count: int) -> Counter[str]:
+    return Counter(filled=count, number=count)
+
+
+def is_numeric(cells: pa.ChunkedArray, use: Use) -> bool:
+    """Whether the first cells settle it. A later one that is no number is an error when read."""
+    if use in ("feature", "target"):
+        with suppress(pa.ArrowInvalid):
+            first = cells[:64].cast(pa.float64()).drop_null().to_numpy()
+            first = first[np.isfinite(first)]
+            # A target of integers may be classes, which have to stay integers.
+            return bool(len(first) if use == "feature" else (first % 1).any())
+    return use == "number"
 
 
 def _date_formats(values: pa.Array, options: ReadOptions) -> set[str]:
