@@ -194,9 +194,8 @@ class Folder:
             path = Path(self.address)
             names = [child.name for child in path.iterdir()] if path.is_dir() else []
             return sorted(name for name in names if not name.endswith(PARTIAL))
-        with self._errors():
-            found = obstore.list_with_delimiter(self.store)
-        return sorted([*found["common_prefixes"], *(entry["path"] for entry in found["objects"])])
+        # A listing by delimiter would be shorter, but SeaweedFS shows emptied folders in those.
+        return sorted({name.partition("/")[0] for name in self.names()})
 
     def delete(self, *names: str) -> None:
         """Delete objects if they exist, and the folders inside this one that are left empty."""

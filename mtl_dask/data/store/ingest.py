@@ -74,7 +74,13 @@ def update_store(
 
     Either all of it happens or none does. Other writers may be at work meanwhile.
     """
-    if (store.children() or store.split()[0].fingerprint(store.split()[1])) and not is_store(store):
+    above, name = store.split()
+    # Asked again at the end, because another writer may have just created the store.
+    if (
+        not is_store(store)
+        and (store.children() or above.fingerprint(name))
+        and not is_store(store)
+    ):
         raise StorageError(f"{store} holds something that is not a store")
     began, base = clock.time_ns() // 1000, read_manifest(store)
     pending = pending_files(base, files, roles, options, time)
