@@ -27,7 +27,6 @@ from mtl_dask.evaluation.settings import SearchSettings
 from mtl_dask.features import Encoder, FeatureSettings
 from mtl_dask.model import Model
 from mtl_dask.schema import Roles
-from mtl_dask.solvers.problem import Structure
 
 
 class GridEdgeWarning(UserWarning):
@@ -77,12 +76,7 @@ class _Tuning(MultiTaskEstimator):
 
     def _fit(self, source: Source, encoder: Encoder) -> Model:
         best = self.best
-        structure = Structure(
-            best.pooling,  # type: ignore[arg-type]
-            best.intercept == "shared",
-            best.standardize,
-            tuple(np.flatnonzero(encoder.shared_only)),
-        )
+        structure = best.objective(encoder).structure
         job = Search(self.settings, structure, is_classifier(best), best.class_weight)
         self.result, self._moments = job.run(source, encoder, self.validation)
         best.set_params(**self.result.best_params)

@@ -110,6 +110,10 @@ class Search:
             ]
         sources = [encoded(each, encoder) for each in sources]
         held = wide.held_if_wide(sources)
+        rows = wide.rows_of(held, self.classifies) if held else None
+        if rows and not (self.structure.standardize or rows.are_evenly_scaled()):
+            # Products of rows would round the small features away.
+            held = rows = None
         parts = [
             fold_moments(each, self.classifies, self.class_weight, folds, fold_column)
             for each in (map(wide.without_features, held) if held else sources)
@@ -125,7 +129,6 @@ class Search:
 
         training, objective = parts[0].collapsed(classes=False), (self.structure, self.class_weight)
         with serial_blas():
-            rows = wide.rows_of(held, self.classifies) if held else None
             problem = rows.problem(*objective) if rows else moment_problem(training, *objective)
             candidates = self._candidates(problem)
             del problem

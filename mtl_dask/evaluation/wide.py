@@ -26,7 +26,7 @@ def held_if_wide(sources: Sequence[Source]) -> list[Source] | None:
     if len(schema.numeric) <= WIDEST_MOMENTS or len(schema.target) > 1:
         return None
     for source in sources:
-        if (rows := few_rows(source, len(schema.numeric))) is None:
+        if (rows := few_rows(source, len(schema.numeric))) is None or not rows.n_rows:
             return None
         held.append(rows)
     return held
