@@ -3,7 +3,6 @@
 import io
 import mmap
 import os
-import shutil
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -12,21 +11,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeAlias
 from urllib.parse import urlsplit
-from uuid import uuid4
 
 import obstore
 import obstore.store
 from obstore.exceptions import AlreadyExistsError, BaseError
 
+from mtl_dask.disk import PARTIAL, flush_path, publish, remove_path, staging
 from mtl_dask.errors import SettingsError, StorageError
 
 Location: TypeAlias = "str | os.PathLike[str] | Folder"
 Bytes: TypeAlias = bytes | memoryview
 #: Takes the name of a new folder, and its objects.
 Fill: TypeAlias = Callable[[str, Mapping[str, Bytes]], None]
-
-#: Ends the name of a local file that is still being written.
-PARTIAL = ".partial"
 
 
 class Fingerprint(NamedTuple):
@@ -150,7 +146,7 @@ class Folder:
             for name, data in objects.items():
                 (root / name).parent.mkdir(parents=True, exist_ok=True)
                 (root / name).write_bytes(data)
-            flushes.append(pool.submit(_flush, root, deep=True))
+            flushes.append(pool.submit(flush_path, root, deep=True))
             parents.add(root.parent)
 
         parents: set[Path] = set()
@@ -159,7 +155,7 @@ class Folder:
         for flush in flushes:
             flush.result()
         for parent in parents:
-            _flush(parent)
+            flush_path(parent)
 
     def fingerprint(self, name: str) -> Fingerprint | None:
         """That of an object, or None where there is none."""
@@ -212,7 +208,7 @@ class Folder:
     def remove(self) -> None:
         """Delete this folder and all that is in it."""
         if self.is_local:
-            _remove(Path(self.address))
+            remove_path(Path(self.address))
         else:
             self.delete(*self.names())
 
@@ -251,31 +247,6 @@ class _RemoteFile(io.RawIOBase):
         return len(data)
 
 
-@contextmanager
-def staging(path: Path) -> Iterator[Path]:
-    """A hidden path beside another at which to build its content. What is left there is removed."""
-    _make_folder(path.parent)
-    staged = path.with_name(f".{uuid4().hex}{PARTIAL}")
-    try:
-        yield staged
-    finally:
-        _remove(staged)
-
-
-def publish(staged: Path, path: Path, *, replace: bool = True) -> None:
-    """Put a finished file or folder in place, once its bytes are on the disk."""
-    _flush(staged, deep=True)
-    if not replace:
-        os.link(staged, path)
-    elif path.is_dir() and staged.is_dir():
-        with staging(path) as old:
-            path.rename(old)
-            staged.rename(path)
-    else:
-        staged.replace(path)
-    _flush(path.parent)
-
-
 def _local_fingerprint(path: Path) -> Fingerprint:
     status = path.stat()
     return Fingerprint(status.st_size, str(status.st_mtime_ns))
@@ -289,24 +260,3 @@ def _unless_gone(error: OSError) -> None:
     # os.walk would pass over a folder that it may not read, and its rows would go missing.
     if not isinstance(error, FileNotFoundError | NotADirectoryError):
         raise error
-
-
-def _make_folder(path: Path) -> None:
-    if not path.is_dir():
-        _make_folder(path.parent)
-        path.mkdir(exist_ok=True)
-        _flush(path.parent)
-
-
-def _remove(path: Path) -> None:
-    with suppress(FileNotFoundError):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
-
-
-def _flush(path: Path, *, deep: bool = False) -> None:
-    for member in [*(path.rglob("*") if deep else ()), path]:
-        descriptor = os.open(member, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -20,8 +20,9 @@ from mtl_dask.data import executor
 from mtl_dask.data.formats.listing import split_pattern, would_list
 from mtl_dask.data.formats.writers import ZARR_FORMAT, as_arrow, write_zarr, writer_for
 from mtl_dask.data.source import Part, Source, Step, read_part
+from mtl_dask.disk import publish, staging
 from mtl_dask.errors import DataError, StorageError
-from mtl_dask.storage import Folder, Location, publish, staging
+from mtl_dask.storage import Folder, Location
 from mtl_dask.threads import serial_blas
 
 #: From a block to columns of the same length: NumPy, pandas or Arrow arrays.
