@@ -1,6 +1,6 @@
 """Answer the Newton solver's questions with passes over a source, or over rows held in memory."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -14,7 +14,7 @@ from mtl_dask.data.scan import scan
 from mtl_dask.data.source import Source
 from mtl_dask.data.survey import FOLD
 from mtl_dask.labels import LabelCodes
-from mtl_dask.solvers.newton.questions import Frame, Question
+from mtl_dask.solvers.newton.questions import Each, Frame, Question, in_turn
 from mtl_dask.solvers.newton.rows import Rows, Sums
 from mtl_dask.threads import even_slices, slices, thread_count, thread_map
 
@@ -81,7 +81,8 @@ class Passes:
         self._source, self._reader = source, reader
         self._frame = Frame(frame.centre - reader.shift, frame.gain, 0 * frame.level)
         self._held = scan(source, partial(_read, reader), _chain, "Loading") if hold else []
-        self._work = sum(rows.X.size * len(rows.y) for rows in self._held)
+        work = sum(rows.X.size * len(rows.y) for rows in self._held)
+        self.each: Each = in_turn if hold and work < SMALL_WORK else thread_map
 
     def answer(self, questions: Sequence[Question]) -> list[Any]:
         if not self.costly:
@@ -99,14 +100,12 @@ class Passes:
             ]
         return answers
 
-    def each(self, function: Callable[[Any], Any], items: list[Any]) -> list[Any]:
-        """`map`, on threads where the rows are many."""
-        return thread_map(function, items) if self._work > SMALL_WORK else [*map(function, items)]
-
     def _answer_held(self, alone: bool, question: Question) -> Any:
+        """Threads share out the questions, or else one question's rows, or else its outputs."""
         count = min(len(self._held), thread_count()) if alone else 1
         runs = [self._held[run] for run in even_slices(len(self._held), count)]
-        (sums,) = _merge(self.each(partial(_add_up, [question], self._frame), runs))
+        inner = self.each if alone and count == 1 else in_turn
+        (sums,) = _merge(self.each(partial(_add_up, [question], self._frame, inner), runs))
         return sums.answer(question, self._frame)
 
 
@@ -121,14 +120,16 @@ def _chain(lists: Iterable[Iterable[Rows]]) -> list[Rows]:
 def _scan(
     reader: Reader, questions: Sequence[Question], frame: Frame, blocks: Iterator[Block]
 ) -> list[Sums]:
-    return _add_up(questions, frame, chain.from_iterable(map(reader.read, blocks)))
+    return _add_up(questions, frame, in_turn, chain.from_iterable(map(reader.read, blocks)))
 
 
-def _add_up(questions: Sequence[Question], frame: Frame, pieces: Iterable[Rows]) -> list[Sums]:
+def _add_up(
+    questions: Sequence[Question], frame: Frame, each: Each, pieces: Iterable[Rows]
+) -> list[Sums]:
     totals = [Sums.zeros(question) for question in questions]
     for rows in pieces:
         for sums, question in zip(totals, questions, strict=True):
-            sums.add(rows, question, frame)
+            sums.add(rows, question, frame, each)
     return totals
 
 

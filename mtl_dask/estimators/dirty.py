@@ -80,9 +80,7 @@ class DirtyEstimator(IterativeEstimator):
     def _fit(self, source: Source, encoder: Encoder) -> Model:
         if self.lambda_b == self.lambda_s == np.inf:
             raise SettingsError("lambda_b and lambda_s cannot both be infinite")
-        if encoder.shared_only.any():
-            name = encoder.names[encoder.shared_only.argmax()]
-            raise SettingsError(f"the dirty model cannot give all tasks one weight for {name!r}")
+        self._require_own_weights(encoder)
         return super()._fit(source, encoder)
 
     def _loss(self, training: Training, fold: int | None = None) -> Loss:

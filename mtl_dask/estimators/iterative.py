@@ -1,69 +1,47 @@
 """What the estimators that Newton's method fits have in common."""
 
-import warnings
 from collections.abc import Sequence
-from numbers import Integral, Real
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 from sklearn.base import is_classifier
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils._param_validation import Interval
 
 from mtl_dask.data.encoding import encoded
 from mtl_dask.data.source import Source
-from mtl_dask.estimators.base import MultiTaskClassifier, MultiTaskEstimator
+from mtl_dask.estimators.base import MultiTaskClassifier
+from mtl_dask.estimators.convergence import ConvergingEstimator
 from mtl_dask.evaluation.cross_validation import FOLDS
 from mtl_dask.evaluation.path import Candidate, validate_paths
 from mtl_dask.evaluation.training import Training
 from mtl_dask.features import Encoder
 from mtl_dask.model import Coefficients, Model
 from mtl_dask.solvers.newton.minimise import Newton, Penalty
+from mtl_dask.solvers.newton.questions import together
 from mtl_dask.solvers.targets import ClassWeight
 from mtl_dask.threads import serial_blas
 
 
-class IterativeEstimator(MultiTaskEstimator):
+class IterativeEstimator(ConvergingEstimator):
     """A subclass gives a penalty with two sizes, the paths to search, and a place to start."""
 
     class_weight: ClassWeight = None
     standardize: bool
-    tol: float
-    max_iter: int
     warm_start: bool
     #: The parameters that hold the two sizes.
     _sizes: ClassVar[tuple[str, str]]
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
         **MultiTaskClassifier._parameter_constraints,
-        "tol": [Interval(Real, 0, 1, closed="neither")],
-        "max_iter": [Interval(Integral, 1, None, closed="left")],
+        **ConvergingEstimator._parameter_constraints,
         "warm_start": ["boolean"],
     }
-
-    @property
-    def converged_(self) -> bool:
-        return bool(self.model_.details["converged"])
-
-    @property
-    def gap_(self) -> float:
-        """The duality gap: the objective is at most this share above its minimum."""
-        return float(self.model_.details["gap"])
-
-    @property
-    def objective_(self) -> float:
-        return float(self.model_.details["objective"])
 
     @property
     def n_passes_(self) -> int:
         """How often the fit went through the rows, cross-validation included."""
         return int(self.model_.details["passes"])
-
-    @property
-    def n_iter_(self) -> int:
-        """The iterations of Newton's method on all rows."""
-        return int(self.model_.details["iterations"])
 
     def _frame(self) -> dict[str, bool]:
         """Whether the solver's coordinates are centred, and whether they are scaled."""
@@ -110,26 +88,16 @@ class IterativeEstimator(MultiTaskEstimator):
             else:
                 sizes, details = self._choose(training, encoder, solver)
             penalty = self._penalty(training, encoder, sizes, None)
-            training.run([solver.minimise(penalty, self.tol, self.max_iter)])
+            together(training.oracle, [solver.minimise(penalty, self.tol, self.max_iter)])
             coefficients, calibration, own = self._finish(training, solver, penalty, sizes)
-        if solver.gap > self.tol:
-            message = (
-                f"{type(self).__name__} stopped after {solver.iterations} iterations with a "
-                f"relative gap of {solver.gap:.2g}, above tol={self.tol:g}: "
-                "raise max_iter, tol or the penalties"
-            )
-            warnings.warn(message, ConvergenceWarning, stacklevel=3)
         tasks, task_rows = training.tasks, training.task_rows.astype(np.int64)
         if (columns := len(source.schema.target)) > 1:
             tasks, task_rows = np.arange(columns), task_rows.repeat(columns)
-        details |= own | dict(zip(self._sizes, sizes, strict=True))
-        details |= {
-            "converged": solver.gap <= self.tol,
-            "gap": solver.gap,
-            "passes": training.passes,
-            "iterations": solver.iterations,
-            "task_rows": task_rows,
-        }
+        details |= self._convergence([solver]) | own | dict(zip(self._sizes, sizes, strict=True))
+        details |= {"passes": training.passes, "task_rows": task_rows}
+        if encoder.schema.tabular and encoder.means is None:
+            # They fill the gaps in rows that are scored later, and would cost a pass to find.
+            encoder = replace(encoder, means=training.centre)
         fields = {"classes": training.classes, "calibration": calibration, "details": details}
         return self._model(encoder, tasks, coefficients, **fields)
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from mtl_dask.evaluation.training import Training
 from mtl_dask.solvers.newton.minimise import Newton, Penalty
+from mtl_dask.solvers.newton.questions import together
 
 Candidate = tuple[float, float]
 
@@ -47,12 +48,13 @@ def validate_paths(
     best = np.inf, paths[0][0], solvers[0][0].point
     while solvers:
         candidates = {number: paths[number][len(history[number])] for number in solvers}
-        ends = training.run(
+        ends = together(
+            training.oracle,
             [
                 solver.minimise(penalty(candidates[number], fold), TOLERANCE, STEPS)
                 for number, group in solvers.items()
                 for solver, fold in zip(group, folds, strict=True)
-            ]
+            ],
         )
         losses = np.reshape([end.held_out for end in ends], (-1, len(folds))).sum(axis=1) / weight
         remaining = [end.value for end in ends[:: len(folds)]]

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,16 +10,15 @@ from mtl_dask.block import Block
 from mtl_dask.data.columns import signed_columns
 from mtl_dask.data.passes import Passes, Reader
 from mtl_dask.data.source import Source
-from mtl_dask.data.survey import FOLD, survey
+from mtl_dask.data.survey import FOLD, Survey, survey
 from mtl_dask.errors import DataError
 from mtl_dask.evaluation.folds import row_fold
 from mtl_dask.labels import LabelCodes
 from mtl_dask.limits import memory_limit
-from mtl_dask.solvers.newton.questions import Frame, Inquiry, Oracle, together
+from mtl_dask.moments import Moments
+from mtl_dask.solvers.newton.questions import Frame, Oracle
 from mtl_dask.solvers.newton.squares import MomentOracle
 from mtl_dask.solvers.targets import ClassWeight, class_factors
-
-Result = TypeVar("Result")
 
 #: Up to this many features, squared loss is fitted from moments, in one pass.
 MOMENT_FEATURES = 400
@@ -29,6 +28,16 @@ HELD_BYTES = 2**26
 PLENTY_OF_ROWS = 200_000
 
 
+class Targets(NamedTuple):
+    """For each cell of a survey and each output: the weight, and the mean target less `level`."""
+
+    weight: np.ndarray
+    mean: np.ndarray
+    level: np.ndarray
+    #: See `Reader.class_factors`.
+    class_factors: np.ndarray | None = None
+
+
 class Training:
     """Surveys a source of encoded features. `centred` and `scaled` shape the solver's frame."""
 
@@ -36,80 +45,47 @@ class Training:
         self,
         source: Source,
         classify: bool,
-        class_weight: ClassWeight = None,
-        folds: int = 1,
-        centred: bool = True,
-        scaled: bool = True,
+        class_weight: ClassWeight,
+        folds: int,
+        centred: bool,
+        scaled: bool,
     ) -> None:
-        source = source.map(partial(_with_fold, folds)) if folds > 1 else source
-        self.classes: np.ndarray | None = None
-        labelled, surveyed = classify and len(source.schema.target) == 1, source
-        if classify and not labelled:
-            source, self.classes = signed_columns(source)
-            surveyed = source.map(_without_offset)
-        complete = not classify and len(source.schema.numeric) <= MOMENT_FEATURES
-        found = survey(surveyed, labelled, folds, complete)
-        moments, self.deviation = found.moments, found.deviation
-        self.tasks, self.task_rows = moments.tasks, np.bincount(moments.task, moments.rows)
-        self.observations = moments.observations
         self.columns_are_tasks = len(source.schema.target) > 1
-        self.folds = np.unique(moments.fold).tolist()
-        if len(self.folds) == 1 or moments.rows.sum() >= PLENTY_OF_ROWS:
-            self.folds = self.folds[: min(1, len(self.folds) - 1)]
+        self.classes: np.ndarray | None = None
+        complete = not classify and len(source.schema.numeric) <= MOMENT_FEATURES
+        source = source.map(partial(_with_fold, folds)) if folds > 1 else source
+        if not classify:
+            found = survey(source, False, folds, complete)
+            targets = _numbers(found.moments)
+        elif self.columns_are_tasks:
+            source, self.classes = signed_columns(source)
+            found = survey(source.map(_without_offset), False, folds, complete)
+            targets = _signs(found.moments, self.classes, class_weight)
+        else:
+            found = survey(source, True, folds, complete)
+            self.classes, targets = found.moments.classes, _labels(found.moments, class_weight)
 
-        weight, factors = moments.cells.weight[:, None], None
-        if labelled:
-            self.classes = moments.classes
-            if len(self.classes) < 2:
-                raise DataError(f"y holds only one class, {self.classes.tolist()[0]!r}")
-            totals = np.zeros((len(self.tasks), len(self.classes)))
-            np.add.at(totals, (moments.task, moments.label), moments.cells.weight)
-            if (factors := _class_factors(totals, self.classes, class_weight)) is not None:
-                weight = weight * factors[moments.task, moments.label, None]
-            moments = moments.one_vs_rest()
-        n = moments.n_features
-        level, spread = (values[n:] for values in moments.mean_and_deviation())
-        #: The size of a large change in the target.
-        self.reach = float(spread.max())
-        level = np.zeros(len(level)) if classify else level + moments.origin[n:]
-        mean = moments.cells.mean[:, n:] + (moments.origin[n:] - level)
-        if self.classes is not None and not labelled:
-            sides = weight[..., None] * np.dstack([1 - mean, 1 + mean]) / 2
-            factors = _class_factors(sides.sum(axis=0), self.classes, class_weight)
-            if factors is not None:
-                sides *= factors
-                weight = sides.sum(axis=2)
-                mean = (sides[..., 1] - sides[..., 0]) / weight
+        moments = found.moments
+        self.tasks, self.task_rows = moments.tasks, np.bincount(moments.task, moments.rows)
+        self.observations, self.deviation = moments.observations, found.deviation
+        self.centre = found.centre
+        #: The size of a large change in a numeric target.
+        self.reach = float(moments.mean_and_deviation()[1][moments.n_features :].max(initial=0))
+        #: Those to hold out. A single one would leave nothing to fit on.
+        self.folds: list[int] = np.unique(moments.fold).tolist() if np.ptp(moments.fold) else []
+        if moments.rows.sum() >= PLENTY_OF_ROWS:
+            self.folds = self.folds[:1]
         #: (folds, tasks, outputs): the sum of the weights, and of the weighted targets.
-        self._weight, self._total = np.zeros((2, folds, len(self.tasks), len(level)))
-        np.add.at(self._weight, (moments.fold, moments.task), weight)
-        np.add.at(self._total, (moments.fold, moments.task), weight * mean)
+        self._weight, self._total = np.zeros((2, folds, len(self.tasks), len(targets.level)))
+        np.add.at(self._weight, (moments.fold, moments.task), targets.weight)
+        np.add.at(self._total, (moments.fold, moments.task), targets.weight * targets.mean)
 
-        varies = self.deviation > 0
-        gain = np.divide(1, self.deviation, out=0.0 * varies, where=varies)
-        self.frame = Frame(found.centre, gain, level)
-        if not scaled:
-            self.frame = self.frame._replace(gain=np.ones(len(gain)))
-        if not centred:
-            # Without an intercept to repeat, a constant feature is a feature like any other.
-            gain = np.where(varies, self.frame.gain, 1.0)
-            self.frame = Frame(np.zeros(len(gain)), gain, 0 * level)
-        self.oracle: Oracle
-        self._each: Any
-        if complete:
-            self.oracle, self._each = MomentOracle(moments, self.frame), map
-            return
-        reader = Reader(
-            LabelCodes("task", self.tasks) if source.schema.task is not None else None,
-            LabelCodes("class", self.classes) if labelled else None,
-            factors,
-            np.where(np.abs(found.centre) * gain > 300, self.frame.centre, 0.0),
-            self.frame.level,
+        self.frame = _frame(found, targets.level, centred, scaled)
+        self.oracle: Oracle = (
+            MomentOracle(moments, self.frame)
+            if complete
+            else self._passes(source, found.nbytes, targets.class_factors)
         )
-        nbytes = found.nbytes + 16 * self.task_rows.sum() * len(level)
-        hold = nbytes <= HELD_BYTES or (source.in_memory and nbytes <= memory_limit() / 4)
-        self.oracle = passes = Passes(source, reader, self.frame, hold)
-        self._each = passes.each
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -130,8 +106,55 @@ class Training:
         total = np.delete(self._total, [] if fold is None else fold, axis=0).sum(axis=0)
         return total / np.maximum(self.weight(fold), np.finfo(float).tiny)
 
-    def run(self, inquiries: list[Inquiry[Result]]) -> list[Result]:
-        return together(self.oracle.answer, inquiries, self._each)
+    def _passes(self, source: Source, nbytes: int, factors: np.ndarray | None) -> Passes:
+        labelled = self.classes is not None and not self.columns_are_tasks
+        far = np.abs(self.frame.centre) * self.frame.gain > 300
+        reader = Reader(
+            LabelCodes("task", self.tasks) if source.schema.task is not None else None,
+            LabelCodes("class", self.classes) if labelled else None,
+            factors,
+            np.where(far, self.frame.centre, 0.0),
+            self.frame.level,
+        )
+        nbytes += 16 * int(self.task_rows.sum()) * self.shape[1]
+        hold = nbytes <= HELD_BYTES or (source.in_memory and nbytes <= memory_limit() / 4)
+        return Passes(source, reader, self.frame, hold)
+
+
+def _frame(found: Survey, level: np.ndarray, centred: bool, scaled: bool) -> Frame:
+    varies = found.deviation > 0
+    # Without an intercept to repeat, a constant feature is a feature like any other.
+    gain = np.where(varies, 1.0, 0.0 if centred else 1.0)
+    np.divide(1, found.deviation, out=gain, where=varies & scaled)
+    return Frame(found.centre * centred, gain, level * centred)
+
+
+def _numbers(moments: Moments) -> Targets:
+    n = moments.n_features
+    mean = moments.mean_and_deviation()[0][n:]
+    level = moments.origin[n:] + mean
+    return Targets(moments.cells.weight[:, None], moments.cells.mean[:, n:] - mean, level)
+
+
+def _labels(moments: Moments, class_weight: ClassWeight) -> Targets:
+    if len(moments.classes) < 2:
+        raise DataError(f"y holds only one class, {moments.classes.tolist()[0]!r}")
+    weight, totals = moments.cells.weight, np.zeros((len(moments.tasks), len(moments.classes)))
+    np.add.at(totals, (moments.task, moments.label), weight)
+    if (factors := _class_factors(totals, moments.classes, class_weight)) is not None:
+        weight = weight * factors[moments.task, moments.label]
+    signs = moments.one_vs_rest().cells.mean[:, moments.n_features :]
+    return Targets(weight[:, None], signs, np.zeros(signs.shape[1]), factors)
+
+
+def _signs(moments: Moments, classes: np.ndarray, class_weight: ClassWeight) -> Targets:
+    """From the moments of a 2-D y of ±1, whose means say how each column's weight is split."""
+    mean = (moments.cells.mean + moments.origin)[:, moments.n_features :]
+    sides = moments.cells.weight[:, None, None] * np.dstack([1 - mean, 1 + mean]) / 2
+    if (factors := _class_factors(sides.sum(axis=0), classes, class_weight)) is not None:
+        sides *= factors
+    weight = sides.sum(axis=2)
+    return Targets(weight, np.diff(sides)[..., 0] / weight, np.zeros(mean.shape[1]), factors)
 
 
 def _class_factors(

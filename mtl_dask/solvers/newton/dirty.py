@@ -16,7 +16,7 @@ from mtl_dask.solvers.newton.descent import Norm, descend
 from mtl_dask.solvers.newton.questions import Curvature, Expansion
 
 #: Up to this many features, a working set would save less than it costs to keep.
-FEW_FEATURES = 64
+FEW_FEATURES = 128
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class DirtyPenalty:
         if current is not None and np.delete(urgency, current).max(initial=0) <= 1 + tol / 2:
             return current
         wanted, count = int((urgency > 1).sum()), int(used.sum())
-        size = max(FEW_FEATURES // 2, min(2 * count, wanted + wanted // 4))
+        size = max(FEW_FEATURES // 4, min(2 * count, wanted + wanted // 4))
         if size > 0.75 * len(used):
             return np.arange(len(used))
         return np.sort(np.argpartition(-urgency, size)[:size])

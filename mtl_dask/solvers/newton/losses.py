@@ -56,12 +56,10 @@ class Squared(Loss):
 class Logistic(Loss):
     def terms(self, y: np.ndarray, f: np.ndarray) -> Terms:
         margin = y * f
-        odds = np.exp(-np.abs(margin))
-        likelier = 1 / (1 + odds)
-        rarer = odds * likelier
-        value = np.log1p(odds) - np.minimum(margin, 0)
+        value = np.log1p(np.exp(-np.abs(margin))) - np.minimum(margin, 0)
+        wrong = np.exp(-(value + margin))
         # The floor keeps a Newton step finite where every row is far from the boundary.
-        return Terms(value, -y * np.where(margin > 0, rarer, likelier), rarer * likelier + 1e-12)
+        return Terms(value, -y * wrong, wrong * (1 - wrong) + 1e-12)
 
     def intercept(self, mean: np.ndarray) -> np.ndarray:
         limit = np.tanh(CERTAIN / 2)

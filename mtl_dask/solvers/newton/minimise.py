@@ -14,6 +14,8 @@ from mtl_dask.solvers.newton.questions import Curvature, Expansion, Inquiry, Que
 
 #: Tried in one pass when a whole step fails, and scaled down if all of them fail too.
 LENGTHS = 0.5 ** np.arange(1, 7)
+#: Above this gap, a step is sure to change the curvature.
+FAR = 0.5
 
 
 class Penalty(Protocol):
@@ -56,7 +58,7 @@ class Newton:
         """Step until the relative gap is at most `tol`, for at most `max_iter` steps."""
         if self._at is None:
             yield from self._move(self.point, penalty.working_set(self.point, None, None, tol))
-        before, anchor = np.inf, None
+        before, anchor, curved = np.inf, None, not self.loss.quadratic
         for remaining in range(max_iter, -1, -1):
             at = self._at
             assert at is not None
@@ -70,16 +72,21 @@ class Newton:
                 yield from self._sharpen(penalty, anchor)
                 anchor = reached
                 continue
-            # An old curvature serves for as long as it shrinks the gap quickly.
-            slow = left > before * (0.01 if self.costly else 0.2) and not self.loss.quadratic
             current = None if self._curvature is None else self._curvature.columns
             columns = penalty.working_set(self.point, at, current, tol)
-            if current is None or (not self.costly and (columns is not current or slow)):
+            other = columns is not current
+            # An old curvature serves for as long as it shrinks the gap quickly. A new one comes
+            # with the next pass where passes are costly, and else before the step.
+            if self.costly:
+                now, renew = False, other or (curved and left > min(0.01 * before, FAR))
+            else:
+                now = other or (curved and left > 0.2 * before and not self._fresh)
+                renew = curved and left > FAR and not other
+            if now or current is None:
                 yield from self._move(self.point, columns)
-            renew = self.costly and (columns is not current or slow or np.isinf(before))
             precision = 0.03 * max(tol, 0.0 if self.costly else min(left, 1.0))
             moved = yield from self._step(penalty, precision, columns if renew else None)
-            if not moved and self._fresh and columns is current:
+            if not moved and self._fresh and not other:
                 break
             if not moved:
                 yield from self._move(self.point, columns)

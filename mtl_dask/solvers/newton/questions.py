@@ -11,6 +11,8 @@ from mtl_dask.moments import Cells
 from mtl_dask.solvers.newton.losses import Loss
 
 Result = TypeVar("Result")
+#: `map`, perhaps on threads.
+Each = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
 
 
 class Frame(NamedTuple):
@@ -90,6 +92,7 @@ class Oracle(Protocol):
     costly: bool
     #: How often it has gone through the rows.
     passes: int
+    each: Each
 
     def answer(self, questions: Sequence[Question]) -> list[Any]:
         """An `Expansion` for each question, or the losses at its lengths."""
@@ -99,10 +102,13 @@ class Oracle(Protocol):
 Inquiry = Generator[Question, Any, Result]
 
 
+def in_turn(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    return [function(item) for item in items]
+
+
 def together(
-    ask: Callable[[list[Question]], list[Any]],
+    oracle: Oracle,
     inquiries: Sequence[Inquiry[Result]],
-    each: Callable[[Callable[[Any], Any], list[Any]], Any] = map,
 ) -> list[Result]:
     """Run inquiries to their ends, answering one question of each in every pass."""
     results: list[Any] = [None] * len(inquiries)
@@ -116,6 +122,8 @@ def together(
             return number, None
 
     answers: list[tuple[int, Any]] = [(number, None) for number in range(len(inquiries))]
-    while asked := {number: question for number, question in each(resume, answers) if question}:
-        answers = list(zip(asked, ask(list(asked.values())), strict=True))
+    while asked := {
+        number: question for number, question in oracle.each(resume, answers) if question
+    }:
+        answers = list(zip(asked, oracle.answer(list(asked.values())), strict=True))
     return results

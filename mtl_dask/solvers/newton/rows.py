@@ -1,6 +1,6 @@
 """Answer a question from rows: one sweep gives the loss, its gradient and its curvature."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from mtl_dask.model.linear import row_scores
 from mtl_dask.moments import Accumulator, Cells
 from mtl_dask.moments.kernel import add_rows, sort_by_cell
 from mtl_dask.schema import positional_names
-from mtl_dask.solvers.newton.questions import Curvature, Expansion, Frame, Question
+from mtl_dask.solvers.newton.questions import Curvature, Each, Expansion, Frame, Question
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Sums:
         losses, gradients = zip(*((part.losses, part.gradient) for part in parts), strict=True)
         return cls(np.sum(losses, axis=0), np.sum(gradients, axis=0), cells)
 
-    def add(self, rows: Rows, question: Question, frame: Frame) -> None:
+    def add(self, rows: Rows, question: Question, frame: Frame, each: Each) -> None:
         loss, weight = question.loss, np.broadcast_to(rows.weight, rows.y.shape)
         scores = rows.scores(frame.coefficients(question.point))
         if rows.offset is not None:
@@ -112,7 +112,7 @@ class Sums:
             self.losses[3] += np.vdot(every - weight, terms.value)
         rows.add_gradient(weight * terms.slope, self.gradient)
         if question.columns is not None:
-            self._add_curvature(rows, weight * terms.curvature, question.columns, frame)
+            self._add_curvature(rows, weight * terms.curvature, question.columns, frame, each)
 
     def answer(self, question: Question, frame: Frame) -> Any:
         if question.step is not None:
@@ -127,27 +127,51 @@ class Sums:
         return Expansion(value, exact, tangent, held_out, gradient, curvature)
 
     def _add_curvature(
-        self, rows: Rows, weight: np.ndarray, columns: np.ndarray, frame: Frame
+        self, rows: Rows, weight: np.ndarray, columns: np.ndarray, frame: Frame, each: Each
     ) -> None:
-        tasks, origin, codes = len(self.gradient), frame.centre[columns], rows.codes
+        tasks, origin = len(self.gradient), frame.centre[columns]
         X = rows.X if len(columns) == rows.X.shape[1] else rows.X[:, columns]
-        by_output = [
-            self.cells[first : first + tasks] for first in range(0, len(self.cells), tasks)
-        ]
-        if sp.issparse(X):
-            for cells, row_weight in zip(by_output, weight, strict=True):
-                accumulator = Accumulator(positional_names("x", len(columns)), ())
-                accumulator.add(Block(X, np.zeros_like(codes), codes, row_weight))
-                found = accumulator.result()
-                moved = replace(found.cells, mean=found.cells.mean + (found.origin - origin))
-                cells.add(moved, found.tasks[found.task])
+        outputs = [self.cells[first : first + tasks] for first in range(0, len(self.cells), tasks)]
+        add = _adder(X, rows.codes, weight.sum(axis=0) > 0, tasks, origin)
+        if (factors := _proportions(weight)) is None:
+            each(lambda pair: add(*pair), list(zip(outputs, weight, strict=True)))
             return
-        # All outputs share one sort. Rows without weight go to a last cell, which is left out.
-        cell = np.where(weight.any(axis=0), codes, tasks).astype(np.uint32)
-        order, bounds = sort_by_cell(cell, tasks + 1)
-        X, no_targets = frozen_floats(X), frozen(np.empty((len(X), 0)))
-        for cells, row_weight in zip(by_output, weight, strict=True):
-            add_rows(X, no_targets, frozen(row_weight), order, bounds[:-1], origin, *cells.arrays)
+        common = Cells.zeros(tasks, len(columns))
+        add(common, weight[0])
+        for cells, factor in zip(outputs, factors, strict=True):
+            cells.add(common, np.arange(tasks), np.full(tasks, factor))
+
+
+def _proportions(weight: np.ndarray) -> np.ndarray | None:
+    """Each output's weights as a multiple of the first's: so under squared loss, and at zero."""
+    if len(weight) == 1 or not weight[0].any():
+        return None
+    factors = weight.sum(axis=1) / weight[0].sum()
+    pairs = zip(weight[1:], factors[1:], strict=True)
+    same = all((np.abs(row - factor * weight[0]) <= 1e-9 * row).all() for row, factor in pairs)
+    return factors if same else None
+
+
+def _adder(
+    X: Matrix, codes: np.ndarray, counts: np.ndarray, tasks: int, origin: np.ndarray
+) -> Callable[[Cells, np.ndarray], object]:
+    """A function that adds the rows, under given weights, to their tasks' cells."""
+
+    def add_sparse(cells: Cells, weight: np.ndarray) -> None:
+        accumulator = Accumulator(positional_names("x", X.shape[1]), ())
+        accumulator.add(Block(X, np.zeros_like(codes), codes, weight))
+        found = accumulator.result()
+        moved = replace(found.cells, mean=found.cells.mean + (found.origin - origin))
+        cells.add(moved, found.tasks[found.task])
+
+    if sp.issparse(X):
+        return add_sparse
+    # All outputs share one sort. Rows that never count go to a last cell, which is left out.
+    order, bounds = sort_by_cell(np.where(counts, codes, tasks).astype(np.uint32), tasks + 1)
+    rows = frozen_floats(X), frozen(np.empty((len(X), 0)))
+    return lambda cells, weight: add_rows(
+        *rows, frozen(weight), order, bounds[:-1], origin, *cells.arrays
+    )
 
 
 @kernel

@@ -7,13 +7,13 @@ import numpy as np
 
 from mtl_dask.limits import require_memory
 from mtl_dask.moments import Moments
-from mtl_dask.solvers.newton.questions import Curvature, Expansion, Frame, Question
+from mtl_dask.solvers.newton.questions import Curvature, Each, Expansion, Frame, Question, in_turn
 
 
 class MomentOracle:
-    costly, passes = False, 0
-
     def __init__(self, moments: Moments, frame: Frame) -> None:
+        self.costly, self.passes = False, 0
+        self.each: Each = in_turn
         self._moments, self._outputs = moments, moments.n_targets
         # The targets follow the features, as they do in the moments.
         gain = np.concatenate([frame.gain, np.ones(self._outputs)])
