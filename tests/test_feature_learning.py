@@ -4,6 +4,7 @@ import itertools
 
 import cvxpy as cp
 import numpy as np
+import pandas as pd
 import pytest
 import zarr
 from sklearn.exceptions import ConvergenceWarning
@@ -13,6 +14,8 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from mtl_dask import GMTLFeat, MTLFeat, MTLFeatClassifier, datasets, load
 from mtl_dask.errors import SettingsError
+from mtl_dask.pipeline.loading import load_pipeline
+from mtl_dask.pipeline.runner import run_pipeline
 from tests.oracles import assert_same, make_tasks
 
 
@@ -128,6 +131,19 @@ def test_from_zarr_and_saving(tmp_path):
     model.save(tmp_path / "model")
     assert_same(load(tmp_path / "model"), model)
     np.testing.assert_array_equal(load(tmp_path / "model").groups_, model.groups_)
+
+
+@pytest.mark.parametrize(("name", "estimator"), [("mtl-feat", MTLFeat), ("gmtl-feat", GMTLFeat)])
+def test_from_a_pipeline_file(tmp_path, name, estimator):
+    X, y, task = two_families(2)
+    frame = pd.DataFrame(X, columns=list("abcdef")).assign(shop=task)
+    frame.assign(units=y).to_parquet(tmp_path / "rows.parquet")
+    (tmp_path / "job.yaml").write_text(
+        "name: job\ndata: {source: rows.parquet, task: shop, target: units}\n"
+        f"model: {{type: {name}}}\nout: model\n"
+    )
+    run_pipeline(load_pipeline(tmp_path / "job.yaml"))
+    assert_same(load(tmp_path / "model"), estimator("shop").fit(frame, y), 1e-6)
 
 
 def test_one_group_is_mtl_feat():

@@ -1,55 +1,81 @@
-"""The published and reference figures on School and Landmine."""
+"""The published and reference figures, by the reproduction's own protocols."""
 
 import numpy as np
-import pandas as pd
 import pytest
-from scipy.stats import rankdata
+from sklearn.metrics import average_precision_score
 
-from mtl_dask import MultiTaskPSVC, MultiTaskPSVR
+from benchmarks.reproduce import landmine, office, school
+from benchmarks.reproduce.protocol import AS_PUBLISHED, DEFAULTS, Rows, Settings, percent
+from mtl_dask import MultiTaskPSVR, datasets
 
-
-def school_explained_variance(model, folder, splits):
-    data, test_rows = pd.read_csv(folder / "school.csv"), pd.read_csv(folder / "school_splits.csv")
-    X, scores = data.drop(columns="score"), []
-    for split in splits:
-        held_out = test_rows[f"test_{split}"] == 1
-        test = data[held_out]
-        errors = test.score - model.fit(X[~held_out], data.score[~held_out]).predict(X[held_out])
-        within = test.score - test.groupby("school").score.transform("mean")
-        scores.append(100 * (1 - (errors**2).sum() / (within**2).sum()))
-    return np.mean(scores)
+pytestmark = pytest.mark.filterwarnings("ignore::mtl_dask.estimators.search.GridEdgeWarning")
 
 
-def landmine_auc(model, folder, rows, seeds):
-    data, aucs = pd.read_csv(folder / "landmine.csv"), []
-    X = data.drop(columns="mine")
-    for seed in range(seeds):
-        rank = pd.Series(np.random.default_rng(seed).random(len(data))).groupby(data.field).rank()
-        train, test = rank <= rows, (rank > rows) & (rank % 2 == 0)
-        scores = model.fit(X[train], data.mine[train]).decision_function(X[test])
-        fields, mines = data.field[test].to_numpy(), data.mine[test].to_numpy() == 1
-        for field in np.unique(fields[mines]):
-            ranks, mine = rankdata(scores[fields == field]), mines[fields == field]
-            aucs.append((ranks[mine].mean() - (mine.sum() + 1) / 2) / (~mine).sum())
-    return 100 * np.mean(aucs)
+@pytest.fixture(scope="module")
+def settings(shared_data):
+    return Settings(short=True, cache=shared_data / "originals")
 
 
-def test_the_papers_model_on_the_first_school_split(shared_data):
-    model = MultiTaskPSVR("school", nu=0.25, lam=512, standardize=False, intercept="penalized")
-    assert school_explained_variance(model, shared_data, [1]) == pytest.approx(28.6333, abs=5e-5)
+@pytest.fixture(scope="module")
+def school_splits(settings):
+    return school.published_splits(settings.load(datasets.fetch_school))
 
 
-def test_defaults_on_school(shared_data):
-    assert school_explained_variance(MultiTaskPSVR("school"), shared_data, range(1, 11)) >= 28.25
+@pytest.fixture(scope="module")
+def landmine_auc(settings):
+    rows = Rows.of(settings.load(datasets.fetch_landmine))
+
+    def mean(method, count, seeds):
+        splits = (landmine.split(rows, count, seed) for seed in range(seeds))
+        model = landmine.UNTUNED[method]
+        return np.mean([percent(model.fit(s.train.data), s.test, landmine.METRIC) for s in splits])
+
+    return mean
+
+
+def test_the_papers_model_on_the_first_school_split(school_splits):
+    train, test = school_splits[0]
+    model = MultiTaskPSVR(nu=0.25, lam=512, **AS_PUBLISHED).fit(train.data)
+    assert percent(model, test, school.METRIC) == pytest.approx(28.6333, abs=5e-5)
+
+
+@pytest.mark.parametrize(
+    ("method", "least", "most"),
+    [
+        ("MTPSVR", 27.63, 28.23),
+        ("PSVR", 24.83, 25.43),
+        ("Aggregate", 23.19, 23.79),
+        (DEFAULTS, 28.25, 100),
+    ],
+)
+def test_school(settings, school_splits, method, least, most):
+    fit = school.METHODS[method]
+    scores = [percent(fit(settings, train), test, school.METRIC) for train, test in school_splits]
+    assert least <= np.mean(scores) <= most
 
 
 @pytest.mark.parametrize(("rows", "target"), [(20, 70), (160, 75)])
-def test_defaults_on_landmine(shared_data, rows, target):
+def test_defaults_on_landmine(landmine_auc, rows, target):
     # A mean over ten seeds still varies by about half a point.
-    assert landmine_auc(MultiTaskPSVC("field"), shared_data, rows, seeds=40) >= target
+    assert landmine_auc(DEFAULTS, rows, seeds=40) >= target
 
 
 @pytest.mark.parametrize(("rows", "tuned"), [(20, 70.7), (80, 74.8), (160, 75.4)])
-def test_balanced_defaults_on_landmine(shared_data, rows, tuned):
-    model = MultiTaskPSVC("field", class_weight="balanced")
-    assert landmine_auc(model, shared_data, rows, seeds=10) >= tuned - 2
+def test_balanced_defaults_on_landmine(landmine_auc, rows, tuned):
+    assert landmine_auc("Balanced, untuned", rows, seeds=10) >= tuned - 2
+
+
+def test_office_caltech_reaches_the_reference_map(settings):
+    rows, seeds = Rows.of(settings.load(datasets.fetch_office_caltech)), 3
+    maps = {"MTPSVM": [], "Pooling PSVM": []}
+    for parts in (office.split(rows, seed) for seed in range(seeds)):
+        assert parts.train.X.shape == (373, 2400)
+        for name, values in maps.items():
+            scores = office.proximal(name, parts).decision_function(parts.test.data)
+            values.append(office.precisions(scores, parts.test).mean())
+    truth, task = parts.test.y[:, None] == np.arange(1, 11), parts.test.task
+    by_domain = [average_precision_score(truth[task == t], scores[task == t]) for t in range(4)]
+    assert values[-1] == pytest.approx(100 * np.mean(by_domain))
+    # Two standard errors of a mean over so few draws.
+    assert np.mean(maps["MTPSVM"]) == pytest.approx(72.90, abs=2 * 1.33 / np.sqrt(seeds))
+    assert np.mean(maps["MTPSVM"]) > np.mean(maps["Pooling PSVM"]) + 1.5

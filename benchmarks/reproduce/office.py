@@ -84,18 +84,18 @@ def libsvm(parts, costs):
 
 def scored_models(settings, parts):
     """Each method's name, model and scores of the test rows."""
-    narrow = in_span(parts)
-    models = {name: proximal(name, narrow) for name in POOLING}
-    for name, estimator in {"MTL-FEAT": MTLFeatClassifier, "GMTL-FEAT": GMTLFeatClassifier}.items():
-        model = estimator(tol=1e-4, **AS_PUBLISHED)
-        models[name] = validated(model, settings.grid(GAMMAS), *narrow[:2], METRIC)
+    models = {name: proximal(name, parts) for name in POOLING}
+    med = MED(standardize=False, tol=1e-3)
+    models["MED"] = validated(med, settings.grid(MED_GRID), *parts[:2], METRIC)
+    models[DEFAULTS] = MultiTaskPSVC().fit(parts.train.data)
     for name, model in models.items():
+        yield name, model, model.decision_function(parts.test.data)
+    narrow = in_span(parts)
+    for name, kind in {"MTL-FEAT": MTLFeatClassifier, "GMTL-FEAT": GMTLFeatClassifier}.items():
+        estimator = kind(tol=1e-4, **AS_PUBLISHED)
+        model = validated(estimator, settings.grid(GAMMAS), *narrow[:2], METRIC)
         yield name, model, model.decision_function(narrow.test.data)
     yield "Pooling LIBSVM", *libsvm(narrow, settings.some(4.0 ** np.arange(-1, 4)))
-    # Choosing features, and standardising them, depends on the coordinates.
-    med = validated(MED(standardize=False, tol=1e-3), settings.grid(MED_GRID), *parts[:2], METRIC)
-    for name, model in {"MED": med, DEFAULTS: MultiTaskPSVC().fit(parts.train.data)}.items():
-        yield name, model, model.decision_function(parts.test.data)
 
 
 def measure(settings, rows):

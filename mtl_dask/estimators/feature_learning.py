@@ -61,7 +61,7 @@ class FeatureLearner(ConvergingEstimator):
     def scan(self, source: Source, encoder: Encoder) -> Moments:
         """The one pass over the rows."""
         self._require_own_weights(encoder)
-        folds = (FOLDS, partial(row_fold, folds=FOLDS)) if self.gamma == "auto" else ()
+        folds = (FOLDS, partial(row_fold, folds=FOLDS)) if self._validates else ()
         source = encoded(source, encoder)
         return fold_moments(source, is_classifier(self), None, *folds)
 
@@ -71,7 +71,7 @@ class FeatureLearner(ConvergingEstimator):
         require_rows(len(moments.cells), classes)
         structure = Structure("none", self.intercept == "free", self.standardize)
         with serial_blas():
-            if self.gamma == "auto":
+            if self._validates:
                 gamma = validate_gamma(moments, structure, self._path)
             else:
                 gamma = float(self.gamma)
@@ -85,6 +85,10 @@ class FeatureLearner(ConvergingEstimator):
         }
         coefficients = in_original_units(problem, solutions)
         return self._model(encoder, moments.tasks, coefficients, classes=classes, details=details)
+
+    @property
+    def _validates(self) -> bool:
+        return self.gamma == "auto"
 
     def _path(
         self, problem: MomentProblem, gammas: Iterable[float], tol: float
