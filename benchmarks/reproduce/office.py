@@ -88,6 +88,7 @@ def scored_models(settings, parts):
     med = MED(standardize=False, tol=1e-3)
     models["MED"] = validated(med, settings.grid(MED_GRID), *parts[:2], METRIC)
     models[DEFAULTS] = MultiTaskPSVC().fit(parts.train.data)
+    models["Not standardised, untuned"] = MultiTaskPSVC(standardize=False).fit(parts.train.data)
     for name, model in models.items():
         yield name, model, model.decision_function(parts.test.data)
     narrow = in_span(parts)
