@@ -9,7 +9,7 @@ import pandas as pd
 import scipy.sparse as sp
 from dask.sizeof import sizeof
 
-from mtl_dask.errors import DataError
+from mtl_dask.errors import DataError, MissingValueError
 from mtl_dask.threads import slices
 
 #: A NumPy array, or a SciPy CSR array.
@@ -83,8 +83,10 @@ class Block:
             rows, columns = np.nonzero(~np.isfinite(matrix))
             values = matrix[rows, columns]
         if len(rows):
-            value = "NaN" if np.isnan(values[0]) else "infinity"
-            raise DataError(f"column {names[columns[0]]!r} holds {value} in {self.place(rows[0])}")
+            error, value = (
+                (MissingValueError, "NaN") if np.isnan(values[0]) else (DataError, "infinity")
+            )
+            raise error(f"column {names[columns[0]]!r} holds {value} in {self.place(rows[0])}")
 
     def checked_weight(self) -> np.ndarray | None:
         if self.weight is not None:

@@ -13,6 +13,10 @@ class NoRowsError(DataError):
     """There are no rows to work on."""
 
 
+class MissingValueError(DataError):
+    """A number is NaN where none may be missing."""
+
+
 class SettingsError(MtlDaskError, ValueError):
     """A parameter, flag or pipeline key is wrong."""
 

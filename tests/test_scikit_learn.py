@@ -11,7 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from mtl_dask import MultiTaskPSVC, MultiTaskPSVR
+from mtl_dask import Dataset, MultiTaskPSVC, MultiTaskPSVR
 from tests.oracles import assert_same, expanded_ridge, make_tasks
 
 GRID = {"lam": [0.01, 30, 1e6]}
@@ -85,3 +85,11 @@ def test_dask_ml_wrappers(rows, estimator):
     assert_same(stepwise.estimator_, whole.estimator)
     for wrapper in (whole, stepwise):
         np.testing.assert_allclose(wrapper.predict(lazy).compute(), whole.estimator.predict(X))
+
+
+@pytest.mark.parametrize("estimator", [MultiTaskPSVR, MultiTaskPSVC])
+def test_a_dataset_is_scored_on_its_own_targets(rows, estimator):
+    X, y = rows
+    y = y if estimator is MultiTaskPSVR else y > 0
+    data = Dataset.from_arrays(da.from_array(X[:, 1:], (30, -1)), y, X[:, 0])
+    assert estimator().fit(data).score(data) == pytest.approx(estimator(0).fit(X, y).score(X, y))

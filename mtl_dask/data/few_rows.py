@@ -1,15 +1,14 @@
 """Rows that are fewer than their features are smaller than their moments, so they are kept."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 
 import numpy as np
 
 from mtl_dask.block import Block
 from mtl_dask.data.scan import scan
-from mtl_dask.data.source import Part, Source
+from mtl_dask.data.source import Part, Source, chained
 from mtl_dask.limits import require_memory
 
 
@@ -24,7 +23,7 @@ def few_rows(source: Source, limit: int) -> Source | None:
     start, size = 0, 1 if source.n_rows is None else len(source.parts)
     while start < len(source.parts):
         some = replace(source, parts=source.parts[start : start + size])
-        blocks += scan(some, partial(_at_most, limit), _joined)
+        blocks += scan(some, partial(_at_most, limit), chained)
         if sum(map(len, blocks)) >= limit:
             return None
         start, size = start + size, 4 * size
@@ -48,7 +47,3 @@ def _at_most(limit: int, blocks: Iterator[Block]) -> list[Block]:
         if (limit := limit - len(block)) <= 0:
             break
     return kept
-
-
-def _joined(lists: Sequence[list[Block]]) -> list[Block]:
-    return list(chain(*lists))

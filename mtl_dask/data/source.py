@@ -69,6 +69,11 @@ def read_part(part: Part, inputs: Sequence[Any], steps: Sequence[Step]) -> Itera
     return blocks
 
 
+def chained(lists: Iterable[list[Any]]) -> list[Any]:
+    """Merges summaries that are lists."""
+    return list(chain(*lists))
+
+
 def _as_step(change: Callable[[Block], Block], block: Block) -> Iterable[Block]:
     return (change(block),)
 

@@ -1,7 +1,6 @@
 """What all estimators share: reading input, predicting, saving and loading."""
 
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
@@ -14,21 +13,19 @@ from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.validation import check_is_fitted
 
 import mtl_dask
-from mtl_dask.block import Block
 from mtl_dask.data.arrays import as_array
 from mtl_dask.data.columns import conformed
 from mtl_dask.data.encoding import fit_encoder, summarise
 from mtl_dask.data.frames import column_names, frame_source, is_frame
-from mtl_dask.data.lazy import map_rows
-from mtl_dask.data.scan import scan
+from mtl_dask.data.scoring import follow_labels
 from mtl_dask.data.source import Source
-from mtl_dask.errors import DataError, NewTaskWarning
+from mtl_dask.errors import DataError, MissingValueError
 from mtl_dask.estimators.inputs import as_source, require_trainable
+from mtl_dask.estimators.outputs import of_scores, outputs
+from mtl_dask.evaluation.metrics import evaluate
 from mtl_dask.features import Encoder, FeatureSettings
 from mtl_dask.model import Coefficients, Model, coefficient_table, read_model, write_model
 from mtl_dask.storage import Folder, Location
-
-Output = Callable[[Model, np.ndarray], np.ndarray]
 
 INPUT_DETAILS = ("n_features_in", "feature_names_in")
 
@@ -147,9 +144,7 @@ class MultiTaskEstimator(BaseEstimator):
         self.__dict__.pop("_moments", None)
         try:
             model = self._fit(source, Encoder(source.schema, shared=settings.shared_only))
-        except DataError as error:
-            if "NaN" not in str(error):
-                raise
+        except MissingValueError:
             encoder = fit_encoder(source, settings)
             if not encoder.flagged:
                 raise
@@ -180,20 +175,19 @@ class MultiTaskEstimator(BaseEstimator):
             if isinstance(task_column, str) and hasattr(self, "feature_names_in_"):
                 task_column = list(self.feature_names_in_).index(task_column)
         elif X.schema.task is not None:
-            task_column = None
+            X, task_column = follow_labels(X, self.model_), None
         return conformed(as_source(X, y, weight, task_column), schema)
 
-    def _apply(self, X: Any, output: Output) -> Any:
+    def _apply(self, X: Any, function: Callable[[Model, np.ndarray], np.ndarray]) -> Any:
+        """A function of each row's scores."""
         source, model = self._conformed_source(X), self.model_
-        outputs = (
-            len(model.tasks) if model.columns_are_tasks else model.coefficients.slopes.shape[1]
-        )
-        empty = output(model, np.empty((0, outputs)))
-        if not source.in_memory:
-            return map_rows(source, partial(_output_of_block, model.for_workers(), output), empty)
-        pieces = scan(source, partial(_outputs, model, output), _chain, "Scoring")
-        _warn_of_new_tasks(sum(new for _, new in pieces))
-        return np.concatenate([empty, *(values for values, _ in pieces)])
+        width = len(model.tasks) if model.columns_are_tasks else model.coefficients.slopes.shape[1]
+        empty = function(model, np.empty((0, width)))
+        return outputs(source, model, partial(of_scores, function), empty)
+
+    def _metric(self, name: str, X: Source, y: Any, weight: Any) -> float:
+        source = self._conformed_source(X, y, weight)
+        return evaluate(source, {name: self.model_})[name].overall[name]
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
@@ -205,7 +199,11 @@ class MultiTaskEstimator(BaseEstimator):
 
 
 class MultiTaskRegressor(RegressorMixin, MultiTaskEstimator):
-    pass
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """R². A `Dataset` brings its own y, and is scored out of core."""
+        if isinstance(X, Source):
+            return self._metric("r2", X, y, sample_weight)
+        return float(super().score(X, y, sample_weight))
 
 
 class MultiTaskClassifier(ClassifierMixin, MultiTaskEstimator):
@@ -222,6 +220,12 @@ class MultiTaskClassifier(ClassifierMixin, MultiTaskEstimator):
     def decision_function(self, X: Any) -> Any:
         """Scores: positive for the second of two classes, else one column per class."""
         return self._apply(X, Model.decision)
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """Accuracy. A `Dataset` brings its own y, and is scored out of core."""
+        if isinstance(X, Source):
+            return self._metric("accuracy", X, y, sample_weight)
+        return float(super().score(X, y, sample_weight))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -243,23 +247,3 @@ def as_estimator(model: Model) -> MultiTaskEstimator:
 def class_axis_first(array: np.ndarray) -> np.ndarray:
     """From (tasks, outputs, …) to the public shape, which has no axis for a single output."""
     return array[:, 0] if array.shape[1] == 1 else array.swapaxes(0, 1)
-
-
-def _outputs(model: Model, output: Output, blocks: Iterator[Block]) -> list[tuple[Any, int]]:
-    return [(output(model, scores), int(new.sum())) for scores, new in map(model.score, blocks)]
-
-
-def _output_of_block(model: Model, output: Output, block: Block) -> np.ndarray:
-    scores, new = model.score(block)
-    _warn_of_new_tasks(int(new.sum()))
-    return output(model, scores)
-
-
-def _chain(lists: Any) -> list[Any]:
-    return [item for items in lists for item in items]
-
-
-def _warn_of_new_tasks(rows: int) -> None:
-    if rows:
-        message = f"{rows:,} row(s) of tasks that were not seen in fit got the shared model"
-        warnings.warn(message, NewTaskWarning, stacklevel=4)

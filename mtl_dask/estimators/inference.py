@@ -1,28 +1,15 @@
 """What a proximal fit knows beyond its coefficients: their uncertainty and how tasks vary."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 from dask.utils import format_bytes
 
-from mtl_dask.block import Block
-from mtl_dask.data.lazy import map_rows
-from mtl_dask.data.scan import scan
 from mtl_dask.errors import LimitError
-from mtl_dask.estimators.base import (
-    MultiTaskEstimator,
-    _chain,
-    _warn_of_new_tasks,
-    class_axis_first,
-)
+from mtl_dask.estimators.base import MultiTaskEstimator, class_axis_first
 from mtl_dask.limits import require_memory
-from mtl_dask.model import Model, Uncertainty
+from mtl_dask.model import Uncertainty
 from mtl_dask.model.deferred import resolved
-
-RowOutput = Callable[[Model, Block, np.ndarray], np.ndarray]
 
 #: By default a model keeps its uncertainty up to this size, and this many features.
 UNCERTAINTY_BYTES, UNCERTAINTY_FEATURES = 80 * 2**20, 512
@@ -80,38 +67,3 @@ class InferentialEstimator(MultiTaskEstimator):
             reason = self.model_.details["no_uncertainty"]
             raise LimitError(f"this model has no uncertainty: {reason}")
         return uncertainty
-
-    def _apply_to_rows(
-        self, X: Any, output: RowOutput, shape: tuple[int, ...], **needed: Any
-    ) -> Any:
-        """Like `_apply`, for outputs that need a row itself, and `needed` fields of the model."""
-        source, model, empty = self._conformed_source(X), self.model_, np.empty((0, *shape))
-        if not source.in_memory:
-            model = replace(model.for_workers(), **needed)
-            return map_rows(source, partial(_lazy_piece, model, output), empty)
-        pieces = scan(source, partial(_pieces, model, output), _chain, "Scoring")
-        _warn_of_new_tasks(sum(new for _, new in pieces))
-        return np.concatenate([empty, *(values for values, _ in pieces)])
-
-
-def prediction_and_deviation(model: Model, block: Block, scores: np.ndarray) -> np.ndarray:
-    return np.stack([model.prediction(scores), model.predictive_deviation(block)], axis=-1)
-
-
-def probability_in_task(model: Model, block: Block, scores: np.ndarray) -> np.ndarray:
-    return model.probability(scores, model.task_codes(block))
-
-
-def _piece(model: Model, output: RowOutput, block: Block) -> tuple[np.ndarray, int]:
-    scores, new = model.score(block)
-    return output(model, block, scores), int(new.sum())
-
-
-def _pieces(model: Model, output: RowOutput, blocks: Iterator[Block]) -> list[tuple[Any, int]]:
-    return [_piece(model, output, block) for block in blocks]
-
-
-def _lazy_piece(model: Model, output: RowOutput, block: Block) -> np.ndarray:
-    values, new = _piece(model, output, block)
-    _warn_of_new_tasks(new)
-    return values

@@ -9,8 +9,8 @@ import numpy as np
 
 from mtl_dask.data.shards import Shards
 from mtl_dask.errors import LimitError
-from mtl_dask.evaluation.cross_validation import validate_penalties
-from mtl_dask.evaluation.row_validation import validate_on_rows
+from mtl_dask.evaluation.penalties import validate_penalties
+from mtl_dask.evaluation.wide import WIDEST_MOMENTS
 from mtl_dask.model import Coefficients, Uncertainty
 from mtl_dask.moments import Moments
 from mtl_dask.solvers.calibration import calibrate, calibrate_rows
@@ -66,14 +66,16 @@ class Objective:
         return Solution(coefficients, details, calibration, partial(posterior, *fit))
 
     def from_rows(self, rows: Rows, moments: Callable[[], Moments]) -> Solution:
-        """In the dual form. Only standard errors, if they are asked for, need the moments."""
+        """In the dual form. Moments are made only once standard errors or the like need them."""
         problem = rows.problem(self.structure, self.class_weight)
-        nu, lam = self._penalties(problem, partial(validate_on_rows, rows))
+        nu, lam = self._penalties(problem, partial(validate_penalties, rows))
         rho, coefficients, details = self._solve(problem, nu, lam)
-        left_out = partial(problem.left_out_scores, rho, nu)
-        calibration = partial(calibrate_rows, rows, self.class_weight, left_out)
-        uncertainty = partial(_posterior, replace(self, nu=nu, lam=lam), moments)
-        return Solution(coefficients, details, calibration, uncertainty)
+        fixed = replace(self, nu=nu, lam=lam)
+        calibration = partial(_calibration, fixed, moments)
+        if rows.X.shape[1] > WIDEST_MOMENTS:
+            left_out = partial(problem.left_out_scores, rho, nu)
+            calibration = partial(calibrate_rows, rows, self.class_weight, left_out)
+        return Solution(coefficients, details, calibration, partial(_posterior, fixed, moments))
 
     def from_shards(self, shards: Shards) -> Solution:
         """On the workers. What a sample of the tasks can tell is found here, from one shard."""
@@ -92,7 +94,7 @@ class Objective:
 
         nu, lam = self._penalties(problem, validate)
         _, coefficients, details = self._solve(problem, nu, lam)
-        calibration = partial(_calibration, replace(self, nu=nu, lam=lam * share), sample)
+        calibration = replace(self, nu=nu, lam=lam * share).from_moments(sample).calibrate
         return Solution(coefficients, details, calibration, None)
 
     def _penalties(self, problem: Problem, validate: Callable[..., Any]) -> tuple[float, float]:
@@ -126,5 +128,5 @@ def _posterior(objective: Objective, moments: Callable[[], Moments]) -> Uncertai
     return find()
 
 
-def _calibration(objective: Objective, moments: Moments) -> np.ndarray:
-    return objective.from_moments(moments).calibrate()
+def _calibration(objective: Objective, moments: Callable[[], Moments]) -> np.ndarray:
+    return objective.from_moments(moments()).calibrate()

@@ -8,19 +8,17 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.base import is_classifier
 from sklearn.utils._param_validation import Interval, StrOptions
-from sklearn.utils.validation import check_is_fitted
 
 from mtl_dask.data.source import Source
 from mtl_dask.errors import DataError, SettingsError
 from mtl_dask.estimators.base import INPUT_DETAILS, MultiTaskClassifier, MultiTaskRegressor
 from mtl_dask.estimators.inference import (
     InferentialEstimator,
-    prediction_and_deviation,
-    probability_in_task,
     why_no_uncertainty,
 )
 from mtl_dask.estimators.objective import Objective, Solution
 from mtl_dask.estimators.one_pass import OnePass
+from mtl_dask.estimators.outputs import outputs, prediction_and_deviation, probability_in_task
 from mtl_dask.features import Encoder
 from mtl_dask.labels import canonical
 from mtl_dask.model import Deferred, Model
@@ -222,10 +220,11 @@ class MultiTaskPSVR(MultiTaskRegressor, ProximalEstimator):
         """Predictions; with `return_std`, also each outcome's standard deviation about them."""
         if not return_std:
             return super().predict(X)
-        check_is_fitted(self)
-        shape = (len(self.tasks_), 2) if self.model_.columns_are_tasks else (2,)
-        uncertainty = self._uncertainty()
-        both = self._apply_to_rows(X, prediction_and_deviation, shape, uncertainty=uncertainty)
+        source, model = self._conformed_source(X), self.model_
+        empty = np.empty((0, len(self.tasks_), 2) if model.columns_are_tasks else (0, 2))
+        both = outputs(
+            source, model, prediction_and_deviation, empty, uncertainty=self._uncertainty()
+        )
         return both[..., 0], both[..., 1]
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -279,9 +278,9 @@ class MultiTaskPSVC(MultiTaskClassifier, ProximalEstimator):
 
         They describe the classes as frequent as they were in fit, whatever the class weights.
         """
-        check_is_fitted(self)
-        columns = self.tasks_ if self.model_.columns_are_tasks else self.classes_
-        return self._apply_to_rows(X, probability_in_task, (len(columns),))
+        source, model = self._conformed_source(X), self.model_
+        columns = self.tasks_ if model.columns_are_tasks else self.classes_
+        return outputs(source, model, probability_in_task, np.empty((0, len(columns))))
 
     def partial_fit(
         self, X: Any, y: Any = None, classes: Any = None, sample_weight: Any = None

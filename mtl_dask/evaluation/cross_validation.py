@@ -15,6 +15,7 @@ from mtl_dask.model import Coefficients
 from mtl_dask.moments import Moments
 from mtl_dask.solvers.grid import BATCH_ENTRIES, Solutions, solve_grid
 from mtl_dask.solvers.problem import Problem, Structure
+from mtl_dask.solvers.rows import Rows
 from mtl_dask.solvers.targets import ClassWeight, moment_problem, with_targets
 from mtl_dask.threads import slices, thread_map
 
@@ -26,14 +27,14 @@ class Split(NamedTuple):
     held_out: int
 
 
-def each_against_the_rest(moments: Moments) -> list[Split]:
-    folds = np.unique(moments.fold)
-    return [Split(folds[folds != fold], fold) for fold in folds if len(folds) > 1]
+def each_against_the_rest(data: Moments | Rows) -> list[Split]:
+    folds = np.unique(data.fold)
+    return [Split(folds[folds != each], each) for each in folds if len(folds) > 1]
 
 
-def each_after_the_last(moments: Moments) -> list[Split]:
-    folds = np.unique(moments.fold)
-    return [Split(folds[folds < fold], fold) for fold in folds[1:]]
+def each_after_the_last(data: Moments | Rows) -> list[Split]:
+    folds = np.unique(data.fold)
+    return [Split(folds[folds < each], each) for each in folds[1:]]
 
 
 def fold_moments(
@@ -120,34 +121,3 @@ def squared_errors(
     bias = (slopes @ cells.mean[:, :n, None])[..., 0] - cells.mean[:, target]
     bias += slopes @ origin[:n] + intercepts - origin[target]
     return squares + cells.weight @ bias**2
-
-
-def penalty_candidates(
-    problem: Problem, observations: float, nu: float | None, lam: float | None
-) -> list[tuple[float, float]]:
-    """The pairs (ν, λ) to choose among, where either may be given."""
-    tasks = problem.n_tasks
-    # What a typical task adds to the diagonal of its own system.
-    unit = problem.unit * observations / tasks
-    nus = [nu] if nu else 4.0 ** np.arange(-2, 9) / (unit * tasks)
-    if problem.structure.pooling != "partial" or lam:
-        return [(each, lam or 0.0) for each in nus]
-    rhos = unit * 4.0 ** np.arange(5, -7, -1)
-    return [(each, rho * tasks * each) for each in nus for rho in rhos]
-
-
-def validate_penalties(
-    moments: Moments,
-    structure: Structure,
-    class_weight: ClassWeight,
-    nu: float | None,
-    lam: float | None,
-) -> tuple[float, float]:
-    """ν and λ, each as given or else the one with the least held-out error."""
-    problem = moment_problem(moments, structure, class_weight)
-    candidates = penalty_candidates(problem, problem.observations, nu, lam)
-    if len(np.unique(moments.fold)) < 2:
-        return candidates[len(candidates) // 2]
-    splits = each_against_the_rest(moments)
-    errors = held_out_errors(moments, splits, structure, class_weight, np.array(candidates))
-    return candidates[errors.sum(axis=1).argmin()]
