@@ -3,6 +3,7 @@
 import io
 import mmap
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -49,7 +50,8 @@ class Folder:
             return cls(str(Path(address).expanduser().resolve()))
         # A secret key may hold a slash, which would end the host before its "@".
         host = urlsplit(address).netloc
-        if "@" in host or (":" in host and "@" in address):
+        signed = re.search(r"\?[\w-]+=", address)
+        if "@" in host or (":" in host and "@" in address) or signed:
             raise SettingsError("give credentials in the environment or as storage options")
         return cls(address.rstrip("/"), options or {})
 

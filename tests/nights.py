@@ -24,7 +24,7 @@ from mtl_dask.pipeline.runner import run_pipeline
 
 def day(number):
     """Day 0 is a Monday."""
-    return date(2024, 3, 4) + timedelta(number)
+    return date(2024, 3, 4) + timedelta(int(number))
 
 
 def sales(number, stores=range(5), each=80, seed=0):

@@ -53,7 +53,7 @@ def test_wrong_rows_appended_to_one_long_file_are_rejected(tmp_path):
 
 
 def test_worse_settings_are_rejected_and_the_champion_goes_stale(chain):
-    chain.configure(model={"nu": 1e-9}, hooks={"stale": "touch stale"})
+    chain.configure(model={"nu": 1e-9, "lam": 1}, hooks={"stale": "touch stale"})
     assert [chain.run(2).stale, advance(chain, 3).stale] == [False, False]
     record = advance(chain, 4)
     assert (record.outcome, record.stale, record.champion) == ("rejected", True, 1)

@@ -165,7 +165,7 @@ def test_every_type_of_model(table, name):
 
 @pytest.mark.parametrize("data", ["rows.zarr", "rows.svm"])
 def test_arrays_need_no_column_names(table, tmp_path, data):
-    X, y, task = (table[c].to_numpy() for c in (["price", "visits"], "units", "store"))
+    X, y, task = (table[c].to_numpy(copy=True) for c in (["price", "visits"], "units", "store"))
     zarr.save_group("rows.zarr", X=X, y=y, task=task)
     dump_svmlight_file(X, y, "rows.svm", query_id=task)
     before = set(tmp_path.iterdir())
