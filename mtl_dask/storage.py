@@ -92,7 +92,8 @@ class Folder:
         except AlreadyExistsError as error:
             raise FileExistsError(17, "File exists", place) from error
         except BaseError as error:
-            raise StorageError(f"cannot use {place}: {str(error).splitlines()[0]}") from error
+            problem = _redacted(str(error).splitlines()[0], self.options)
+            raise StorageError(f"cannot use {place}: {problem}") from None
 
     def read(self, name: str) -> bytes:
         """An object's bytes, or FileNotFoundError."""
@@ -247,6 +248,16 @@ class _RemoteFile(io.RawIOBase):
         buffer[: len(data)] = memoryview(data)
         self._position += len(data)
         return len(data)
+
+
+def _redacted(text: str, options: Mapping[str, Any]) -> str:
+    """obstore quotes a value that it cannot use, and any but a plain address may be a secret."""
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            text = _redacted(text, value)
+        elif isinstance(value, str) and value and (name != "endpoint" or "@" in value):
+            text = text.replace(value, f"<{name}>")
+    return text
 
 
 def _local_fingerprint(path: Path) -> Fingerprint:

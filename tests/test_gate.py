@@ -191,3 +191,12 @@ def test_an_altered_version_is_refused(chain, name):
     path.write_bytes(path.read_bytes() + b" ")
     with pytest.raises(StorageError, match="checksum differs"):
         chain.model()
+
+
+def test_columns_that_come_and_go_do_not_stop_promotions(tmp_path):
+    chain = Chain(tmp_path, window={"days": 2}, gate={"min_rows": 10})
+    for number in range(4):
+        extra = {"promo": 1.0, "sky": "sun", "opened": pd.Timestamp(day(0))} if number == 1 else {}
+        chain.drop(number, sales(number, each=200).assign(**extra))
+        assert chain.run(number).outcome == "promoted"
+    chain.assert_fitted_on(chain.rows(2).dropna(axis=1))

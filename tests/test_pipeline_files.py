@@ -236,3 +236,12 @@ def test_init_writes_a_pipeline_that_runs_and_a_dry_run_writes_nothing(tmp_path,
     assert (
         f"2 unchanged\n  read {chain.path(day(2))}" in command("run", chain.file, "--dry-run").out
     )
+
+
+def test_wide_data_is_fitted_without_moments(table):
+    noise = np.random.default_rng(0).normal(size=(50, 3000))
+    table = table[::8].reset_index(drop=True).join(pd.DataFrame(noise).add_prefix("x"))
+    table.to_parquet("wide.parquet")
+    assert "\nseparate " in command("fit", "wide.parquet", *COLUMNS, "--out", "model").out
+    expected = MultiTaskPSVR("store").fit(table.drop(columns="units"), table.units)
+    assert_same_model(load("model"), expected)

@@ -25,31 +25,34 @@ def drifted(known: Source, new: Source) -> dict[str, float]:
         return {}
     # Three times what sampling alone gives.
     noise = 3 * BINS * (1 / len(before) + 1 / len(after))
-    numeric = set(new.schema.numeric)
-    found = {name: _stability(before[name], after[name], name in numeric) for name in before}
+    bins = dict.fromkeys(new.schema.numeric, _by_decile)
+    counts = {name: bins.get(name, _by_level)(before[name], after[name]) for name in before}
+    found = {name: _stability(*pair) for name, pair in counts.items()}
     shifted = [name for name, index in found.items() if index > THRESHOLD + noise]
     return {name: found[name] for name in sorted(shifted, key=found.__getitem__, reverse=True)}
 
 
-def _stability(before: pd.Series, after: pd.Series, numeric: bool) -> float:
-    """Over deciles, or the most frequent levels and the rest. Missing values have their own bin."""
-    if numeric:
-        values = np.sort(before.dropna())
-        edges = np.unique(values[np.arange(1, BINS) * len(values) // BINS] if len(values) else [])
-        # A value that many rows share, such as the 0 or 1 of a flag, is a bin by itself.
-        bins = [
-            np.searchsorted(edges, side, "left") + np.searchsorted(edges, side, "right")
-            for side in (before, after)
-        ]
-    else:
-        levels = before.value_counts().index[:BINS]
-        bins = [levels.get_indexer(side) + 1 for side in (before, after)]
-    first, second = (
-        (np.bincount(np.where(side.isna(), 2 * BINS, codes), minlength=2 * BINS + 1)) / len(side)
-        + 1e-4
-        for side, codes in zip((before, after), bins, strict=True)
-    )
+def _stability(before: np.ndarray, after: np.ndarray) -> float:
+    first, second = (counts / counts.sum() + 1e-4 for counts in (before, after))
     return float((second - first) @ np.log(second / first))
+
+
+def _by_decile(*sides: pd.Series) -> list[np.ndarray]:
+    """Missing values sort last. They are a bin, as is each edge, which many rows may share."""
+    ordered = [np.sort(side.to_numpy(np.float64)) for side in sides]
+    present = np.searchsorted(ordered[0], np.nan)
+    edges = np.unique([*ordered[0][np.arange(1, BINS) * present // BINS], np.nan])
+    bounds = [
+        [np.searchsorted(v, edges, "left"), np.searchsorted(v, edges, "right")] for v in ordered
+    ]
+    return [np.diff(np.ravel(pair, "F"), prepend=0) for pair in bounds]
+
+
+def _by_level(*sides: pd.Series) -> list[np.ndarray]:
+    """The most frequent levels, the others, and missing values."""
+    levels = sides[0].value_counts().index[:BINS]
+    codes = [np.where(side.isna(), BINS + 1, levels.get_indexer(side) + 1) for side in sides]
+    return [np.bincount(each, minlength=BINS + 2) for each in codes]
 
 
 def _sample(source: Source) -> pd.DataFrame:

@@ -1,6 +1,7 @@
 """A pipeline's settings in the forms that the readers and estimators take."""
 
 import inspect
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -9,6 +10,7 @@ import mtl_dask
 from mtl_dask.data.columns import with_roles
 from mtl_dask.data.files import ReadOptions
 from mtl_dask.data.source import Source, read_part
+from mtl_dask.data.store.reading import in_file_order
 from mtl_dask.errors import DataError, SettingsError
 from mtl_dask.estimators.inputs import require_trainable
 from mtl_dask.pipeline.loading import unknown_key
@@ -50,7 +52,9 @@ def training_rows(pipeline: Pipeline, source: Source) -> Source:
     if schema.tabular and schema.task is None and len(schema.target) == 1:
         raise SettingsError("name the column of each row's task, with --task or data.task")
     require_trainable(source, pipeline.name)
-    return with_roles(source, pipeline.features)
+    # A fit takes a store's rows in any order.
+    steps = tuple(step for step in source.steps if step is not in_file_order)
+    return with_roles(replace(source, steps=steps), pipeline.features)
 
 
 def estimator_for(pipeline: Pipeline, source: Source) -> Any:

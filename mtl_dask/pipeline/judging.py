@@ -3,8 +3,12 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
+import numpy as np
+
+from mtl_dask.block import Block
 from mtl_dask.data.files import read_files
 from mtl_dask.data.source import Source
 from mtl_dask.errors import DataError, NoRowsError
@@ -17,6 +21,7 @@ from mtl_dask.pipeline.holdout import Holdout
 from mtl_dask.pipeline.spec import Pipeline
 from mtl_dask.pipeline.training import OURS, Trained
 from mtl_dask.pipeline.window import Piece, WindowRows
+from mtl_dask.schema import Schema
 
 log = logging.getLogger(__name__)
 
@@ -106,6 +111,13 @@ def _contest(
     return Verdict(scores["new"] or scores.get("known", {}), objection, comparisons, drift)
 
 
+def _with_gaps(schema: Schema, block: Block) -> Block:
+    absent = np.full((len(block), len(schema.numeric) - block.X.shape[1]), np.nan)
+    columns = dict.fromkeys(schema.categorical, np.full(len(block), np.nan))
+    columns |= dict.fromkeys(schema.dates, np.full(len(block), "NaT", "datetime64[us]"))
+    return replace(block, X=np.hstack([block.X, absent]), columns=columns | dict(block.columns))
+
+
 def _rows_for(
     pipeline: Pipeline, window: WindowRows, pieces: Sequence[Piece], champion: Holdout
 ) -> Source:
@@ -116,6 +128,8 @@ def _rows_for(
         set(theirs.numeric) <= set(ours.numeric) and set(others) <= set(ours.columns)
     ):
         return window.source(pieces)
+    if not ours.tabular or champion.time not in (None, pipeline.data.time):
+        raise DataError("their features or time columns differ")
     numeric = tuple(dict.fromkeys(ours.numeric + theirs.numeric))
     categorical = (name for name in ours.categorical + theirs.categorical if name not in numeric)
     both = replace(
@@ -123,8 +137,13 @@ def _rows_for(
         numeric=numeric,
         categorical=tuple(dict.fromkeys(categorical)),
         dates=tuple(dict.fromkeys(ours.dates + theirs.dates)),
-        keep=tuple(dict.fromkeys(filter(None, [window.time, champion.time]))),
+        keep=tuple(filter(None, [pipeline.data.time])),
     )
+    if pipeline.data.features is None and not set(theirs.numeric) & set(ours.columns) - set(
+        ours.numeric
+    ):
+        # The store has every column, so those have left the data. To the champion they are gaps.
+        return window.source(pieces).map(partial(_with_gaps, both), both)
     addresses = {piece.segment.file for piece in pieces}
     files = [file for file in window.intake.files if str(file) in addresses]
     return window.clipped(read_files(files, both, inputs.read_options(pipeline)), pieces)

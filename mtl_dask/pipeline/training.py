@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from sklearn.base import clone, is_classifier
@@ -54,7 +53,10 @@ def train(
     result = None
     if pipeline.search:
         estimator, result = _search(pipeline, estimator, source, encoder)
-    halves = _halves(estimator, source, encoder, holdout, totals)
+    rows = totals.survey.days.total() if totals else source.n_rows
+    # Fewer rows than features are smaller than their moments, and are fitted as they are.
+    wide = rows is not None and rows < len(encoder.names)
+    halves = None if wide else _halves(estimator, source, encoder, holdout, totals)
     if result:
         model = estimator.model_
     elif halves:
@@ -63,11 +65,19 @@ def train(
         model = _from_rows(estimator, source, encoder, start)
     count = len(source.schema.features) + (estimator.task_column is not None)
     model.details.update(n_features_in=count, feature_names_in=None)
-    if halves:
-        fit = partial(_trials_from_moments, estimator, given, halves, encoder)
+
+    def fit_trial(each: Any) -> Model:
+        if halves:
+            return each.solve(halves.rest, encoder)
+        return _from_rows(each, holdout.rest(source), encoder, model)
+
+    # All the rows of a small task may be held out, which makes it a new one.
+    contenders = {OURS: clone(estimator).set_params(unknown_task="shared")}
+    if halves or (wide and hasattr(estimator, "solve")):
+        contenders |= _baselines(given)
     else:
-        fit = partial(_trial_from_rows, estimator, holdout.rest(source), model)
-    trials = _trials(fit) if holdout.share else {}
+        contenders[OURS].set_params(**_chosen(model))
+    trials = _trials(contenders, fit_trial) if holdout.share else {}
     return Trained(model, holdout, trials, result, getattr(estimator, "_moments", None))
 
 
@@ -109,33 +119,22 @@ def _from_rows(estimator: Any, source: Source, encoder: Encoder, start: Model | 
     return model
 
 
-def _trial_from_rows(estimator: Any, rest: Source, model: Model) -> dict[str, Model]:
-    """It takes the penalties that the model chose, which saves a second cross-validation."""
-    automatic = [name for name, value in estimator.get_params().items() if value == "auto"]
-    chosen = {name: model.details[name] for name in automatic if model.details.get(name)}
-    return {OURS: _from_rows(_tolerant(estimator).set_params(**chosen), rest, model.encoder, model)}
+def _chosen(model: Model) -> dict[str, Any]:
+    """The penalties that a model chose. A trial that takes them needs no passes to choose."""
+    automatic = [name for name, value in model.parameters.items() if value == "auto"]
+    return {name: model.details[name] for name in automatic if model.details.get(name)}
 
 
-def _trials_from_moments(
-    estimator: Any, given: Any, halves: Halves, encoder: Encoder
-) -> dict[str, Model]:
-    """`given` is the estimator before any search, whose choices would not suit the baselines."""
+def _baselines(estimator: Any) -> dict[str, Any]:
     kind = MultiTaskPSVC if is_classifier(estimator) else MultiTaskPSVR
-    common = {name: value for name, value in given.get_params().items() if name in _COMMON}
-    baselines = {name: kind(**common, pooling=pooling) for name, pooling in _BASELINES.items()}
-    estimators = {OURS: _tolerant(estimator), **baselines}
-    return {name: each.solve(halves.rest, encoder) for name, each in estimators.items()}
+    common = {name: value for name, value in estimator.get_params().items() if name in _COMMON}
+    return {name: kind(**common, pooling=pooling) for name, pooling in _BASELINES.items()}
 
 
-def _tolerant(estimator: Any) -> Any:
-    """All the rows of a small task may be held out."""
-    return clone(estimator).set_params(unknown_task="shared")
-
-
-def _trials(fit: Callable[[], dict[str, Model]]) -> dict[str, Model]:
+def _trials(estimators: dict[str, Any], fit: Callable[[Any], Model]) -> dict[str, Model]:
     """The whole data has been fitted by now, so a failure can only come from the split."""
     try:
-        return {name: model.for_workers() for name, model in fit().items()}
+        return {name: fit(estimator).for_workers() for name, estimator in estimators.items()}
     except DataError as error:
         log.warning("there are too few rows for held-out scores: %s", error)
         return {}

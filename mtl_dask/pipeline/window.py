@@ -12,7 +12,6 @@ import numpy as np
 
 from mtl_dask.block import Block
 from mtl_dask.data.files import FileSource
-from mtl_dask.data.formats.widening import unify
 from mtl_dask.data.source import Part, Source
 from mtl_dask.data.store import Manifest, Segment, store_source
 from mtl_dask.data.store.ingest import with_times
@@ -77,13 +76,15 @@ class WindowRows:
         self._source = inputs.training_rows(pipeline, stored)
         self._parts = {s.id: part for s, part in zip(segments, stored.parts, strict=True)}
         self.schema = self._source.schema
-        types = unify(stored.contents.values(), self.schema)[1] if stored.contents else {}
+        numeric = set(self.schema.numeric)
+        types = {
+            (name, alias)
+            for layout in {manifest.files[segment.file].layout for segment in segments}
+            for name, alias in layout.types
+            if name not in numeric and alias != "null"
+        }
         #: With a piece's key, all that its blocks follow from.
-        self.reading = digest(
-            self.schema,
-            [str(kind) for name, kind in types.items() if name not in self.schema.numeric],
-            self.half_life,
-        )
+        self.reading = digest(self.schema, sorted(types), self.half_life)
 
     def source(self, pieces: Sequence[Piece], aged_to: int | None = None) -> Source:
         """With `aged_to`, rows have the weight of their age on that day."""
