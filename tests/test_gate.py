@@ -1,5 +1,4 @@
 import json
-import os
 
 import numpy as np
 import pandas as pd
@@ -42,6 +41,12 @@ def test_a_night_of_wrong_rows_is_rejected(chain, spoil):
     assert command("run", chain.file).code == 0
     chain.path("bad").unlink()
     assert advance(chain, 3).outcome == "promoted"
+
+
+def test_wrong_rows_are_rejected_when_every_file_is_written_again(chain):
+    chain.land(0, 1, 2)
+    chain.drop("bad", SPOILED["shuffled"](sales(3)))
+    assert "known rows" in chain.run().reason
 
 
 def test_wrong_rows_appended_to_one_long_file_are_rejected(tmp_path):
@@ -154,7 +159,7 @@ def test_rollbacks_walk_back_and_pruning_spares_what_is_in_use(chain):
     prune = ("models", "prune", chain.file, "--grace-hours", 0, "--keep")
     assert "2 version(s), 0 segment(s)" in command(*prune, 1).out
     assert list(chain.registry.versions()) == [2, 3, 5]
-    assert len(os.listdir(chain.folder / "work/registry/versions")) == 3
+    assert len(list(chain.folder.glob("work/registry/versions/*"))) == 3
     assert "no version 4" in command("models", "promote", chain.file, 4).err
     chain.registry.release()
     advance(chain, 7, 8)
@@ -170,7 +175,8 @@ def test_list_show_diff_and_log(chain):
     command("models", "rollback", chain.file, "--reason", "[bold]cents")
 
     def ask(verb, *arguments):
-        assert (text := command("models", verb, chain.folder / "work", *arguments)).code == 0
+        text = command("models", verb, chain.folder / "work", *arguments)
+        assert text.code == 0
         return text.out, json.loads(command("models", verb, chain.file, *arguments, "--json").out)
 
     assert [row["role"] for row in ask("list")[1]] == ["champion, pinned", ""]

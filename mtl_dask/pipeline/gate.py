@@ -93,10 +93,11 @@ def new_and_known(
     files, new, known = window.intake.manifest.files, list[Piece](), list[Piece]()
     last = date.fromisoformat(lineage["last_day"]).toordinal() if lineage["last_day"] else 0
     grown = {piece.segment.file for piece in window.pieces if piece.last > last > 0}
+    same = {name for name in seen.keys() & files if seen[name] == files[name].fingerprint}
+    # A file that has gained days is taken to have kept its earlier ones.
+    same, contents = same | (grown & seen.keys()), set(lineage["segments"].values())
     for piece in window.pieces:
-        address = piece.segment.file
-        # A file that has gained days is taken to have kept its earlier ones.
-        if seen.get(address) == files[address].fingerprint or address in grown & seen.keys():
+        if piece.segment.file in same or piece.content in contents:
             known += piece.within(0, last)
             new += piece.within(last + 1, piece.last)
         else:
@@ -105,7 +106,7 @@ def new_and_known(
 
 
 def _latest(pieces: list[Piece], rows: int) -> Iterator[Piece]:
-    for piece in sorted(pieces[::-1], key=lambda piece: -piece.last):
+    for piece in sorted(pieces, key=lambda piece: (piece.last, piece.segment.file), reverse=True):
         if rows <= 0:
             return
         rows -= piece.segment.rows

@@ -137,5 +137,5 @@ def _lineage(
         "time": pipeline.data.time,
         "settings": pipeline.recipe,
         "files": [{"address": name, **files[name].fingerprint._asdict()} for name in used],
-        "segments": [piece.segment.id for piece in window.pieces],
+        "segments": {piece.segment.id: piece.content for piece in window.pieces},
     }
