@@ -6,14 +6,17 @@ would make a crawl.
 """
 
 import math
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from mtl_dask.compiled import kernel
 from mtl_dask.solvers.batched import solve_ridge
+from mtl_dask.solvers.newton.interior import interior_point
 
-ROUNDS = 60
+#: Rounds of sweeps and pattern steps: in all, and before the interior-point method is called in.
+ROUNDS, QUICK_ROUNDS = 8, 3
 
 
 class Norm(NamedTuple):
@@ -48,7 +51,11 @@ def descend(
     diagonal = np.ascontiguousarray(np.where(diagonal > rounding.T, diagonal, 0))
     # Sweeps get about the time that a linear solve takes.
     sweeps = 10 + slopes.shape[1] // 8 + min(300, 10**6 // hessian.size)
-    for _ in range(ROUNDS):
+    for number in range(ROUNDS):
+        if number == QUICK_ROUNDS:
+            with np.errstate(all="ignore"), suppress(np.linalg.LinAlgError):
+                inner = interior_point(slopes, gradient * (diagonal.T > 0), hessian, *norm)
+                _improve(norm, slopes, gradient, hessian, inner, 1e-9)
         if _sweep(slopes, gradient, hessian, diagonal, norm.ratio, norm.price, precision, sweeps):
             break
         for _ in range(8):
@@ -82,18 +89,31 @@ def _follow_pattern(
             (-common / level)[level > 0],
         ]
     edge = 1 / max(1.0, *(rate.max(initial=0) for rate in rates))
-    now = norm.value(slopes)
     for length in [*(each for each in (1.0, 0.3, 0.1) if each > edge), min(1, edge * (1 + 1e-9))]:
         top, moved = np.maximum(level + length * common, 0), slopes + length * own
         moved = np.where(above, sign * np.maximum(sign * moved, top), np.clip(moved, -top, top))
         moved = np.where(tie != 0, tie * top, moved)
-        change = moved - slopes
-        pull = (hessian @ change[..., None])[..., 0]
-        if np.vdot(gradient + 0.5 * pull, change) + norm.value(moved) <= now * (1 + 1e-14):
-            slopes[:] = moved
-            gradient += pull
+        if _improve(norm, slopes, gradient, hessian, moved, 1e-14):
             return edge < 1
     return False
+
+
+def _improve(
+    norm: Norm,
+    slopes: np.ndarray,
+    gradient: np.ndarray,
+    hessian: np.ndarray,
+    moved: np.ndarray,
+    allowance: float,
+) -> bool:
+    """Go to `moved`, in place, unless that raises the objective."""
+    change = moved - slopes
+    pull = (hessian @ change[..., None])[..., 0]
+    after = np.vdot(gradient + 0.5 * pull, change) + norm.value(moved)
+    if better := bool(after <= norm.value(slopes) * (1 + allowance)):
+        slopes[:] = moved
+        gradient += pull
+    return better
 
 
 def _pattern_step(
