@@ -3,14 +3,23 @@
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
+from uuid import uuid4
 
 import dask.base
 import dask.threaded
 from dask.callbacks import Callback
+from dask.tokenize import normalize_token
 from dask.typing import Key
 
 from mtl_dask.progress import Advance
 from mtl_dask.threads import thread_count
+
+
+class Graph(dict[Key, Any]):
+    """Tasks that Dask need not hash, which would take it a millisecond for each part they read."""
+
+
+normalize_token.register(Graph, lambda graph: uuid4().hex)
 
 
 def current_client() -> Any:
@@ -39,7 +48,7 @@ def compute(
 
     from distributed import as_completed
 
-    futures = client.get(graph, [*outputs, *milestones], sync=False)
+    futures = client.get(Graph(graph), [*outputs, *milestones], sync=False)
     results, watched = futures[: len(outputs)], as_completed(futures[len(outputs) :])
     del futures
     for future in watched:

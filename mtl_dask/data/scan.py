@@ -1,7 +1,10 @@
 """The one map-reduce: read each row once, summarise runs of blocks, merge the summaries."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
 from itertools import pairwise
+from threading import Event
 from typing import Any, TypeVar
 from uuid import uuid4
 
@@ -12,12 +15,14 @@ from dask.typing import Key
 from mtl_dask import progress
 from mtl_dask.block import Block
 from mtl_dask.data import executor
+from mtl_dask.data.executor import Graph
+from mtl_dask.data.retry import retrying
+from mtl_dask.data.sealed import Sealed
 from mtl_dask.data.source import Part, Source, Step, read_part
 from mtl_dask.threads import serial_blas, slices
 
 Summary = TypeVar("Summary")
 Summarise = Callable[[Iterator[Block]], Summary]
-Graph = dict[Key, Any]
 
 #: The most that one task reads on a cluster, and so the most that a lost worker has to redo.
 RUN_BYTES = 2**31
@@ -39,9 +44,9 @@ def scan(
     """
     client = None if source.in_memory else executor.current_client()
     runs = plan_runs(source, client)
-    with progress.track(description, len(source.parts)) as advance:
+    with progress.track(description, len(source.parts)) as shown, _until_exit(shown) as advance:
         if len(runs) == 1 and client is None and not source.graph:
-            return merge([_run((source.steps, summarise), runs[0], None, advance)])
+            return merge([_run((source.steps, summarise, Sealed(runs)), 0, None, advance)])
         # A callback cannot reach this process from a worker, so there whole runs are counted.
         graph, keys = run_graph(source, runs, summarise, None if client else advance)
         milestones = {key: len(run) for key, run in zip(keys, runs, strict=True) if client}
@@ -72,15 +77,15 @@ def run_graph(
     # Fresh keys, since a cluster would answer old keys from data that has changed since.
     token = uuid4().hex
     job = f"job-{token}"
-    graph: Graph = {**source.graph, job: DataNode(job, (source.steps, summarise))}
+    graph = Graph({**source.graph, job: DataNode(job, (source.steps, summarise, Sealed(runs)))})
     keys = [(f"scan-{token}", number) for number in range(len(runs))]
-    for key, run in zip(keys, runs, strict=True):
+    for number, (key, run) in enumerate(zip(keys, runs, strict=True)):
         inputs = List(*(List(*map(TaskRef, part.inputs)) for part in run)) if source.graph else None
-        graph[key] = Task(key, _run, TaskRef(job), run, inputs, advance)
+        graph[key] = Task(key, _run, TaskRef(job), number, inputs, advance)
     return graph, keys
 
 
-def add_reduction(graph: Graph, keys: Sequence[Any], merge: Callable[..., Any]) -> Key:
+def add_reduction(graph: dict[Key, Any], keys: Sequence[Any], merge: Callable[..., Any]) -> Key:
     """Add a tree of merges over the keys to a graph, and return its root."""
     name = f"merge-{uuid4().hex}"
     while True:
@@ -92,19 +97,35 @@ def add_reduction(graph: Graph, keys: Sequence[Any], merge: Callable[..., Any]) 
             return keys[0]
 
 
+@contextmanager
+def _until_exit(advance: progress.Advance) -> Iterator[progress.Advance]:
+    """After an error or Ctrl-C, the other threads stop at their next part and read no further."""
+    over = Event()
+
+    def advance_or_stop(steps: int) -> None:
+        if over.is_set():
+            raise CancelledError
+        advance(steps)
+
+    try:
+        yield advance_or_stop
+    finally:
+        over.set()
+
+
 def _run(
-    job: tuple[Sequence[Step], Summarise[Summary]],
-    parts: Sequence[Part],
+    job: tuple[Sequence[Step], Summarise[Summary], Sealed[Sequence[Sequence[Part]]]],
+    run: int,
     inputs: Sequence[Sequence[Any]] | None,
     advance: progress.Advance | None,
 ) -> Summary:
-    steps, summarise = job
+    steps, summarise, runs = job
 
-    def blocks() -> Iterable[Block]:
-        for number, part in enumerate(parts):
+    def blocks() -> Iterator[Block]:
+        for number, part in enumerate(runs.open()[run]):
             yield from read_part(part, inputs[number] if inputs else (), steps)
             if advance:
                 advance(1)
 
     with serial_blas():
-        return summarise(iter(blocks()))
+        return retrying(lambda: summarise(blocks()))
