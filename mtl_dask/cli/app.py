@@ -10,6 +10,7 @@ from mtl_dask.cli.fit import fit
 from mtl_dask.cli.info import info
 from mtl_dask.cli.ingest import ingest
 from mtl_dask.cli.init import init
+from mtl_dask.cli.jobs import cancel, logs, status, submit
 from mtl_dask.cli.messages import log, show_logs
 from mtl_dask.cli.models import models
 from mtl_dask.cli.predict import predict
@@ -32,6 +33,10 @@ app.command()(explain)
 app.command()(info)
 app.command()(init)
 app.command()(schedule)
+app.command()(submit)
+app.command()(status)
+app.command()(logs)
+app.command()(cancel)
 app.add_typer(models)
 
 

@@ -1,7 +1,7 @@
 """Flags and displays that several commands share."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from time import monotonic
 from typing import Annotated
 
@@ -12,7 +12,8 @@ from mtl_dask import progress
 Task = Annotated[str, typer.Option(metavar="COL", help="The column that names each row's task.")]
 Target = Annotated[str, typer.Option(metavar="COL", help="The column to predict.")]
 Scheduler = Annotated[
-    str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler. Default: this machine.")
+    str | None,
+    typer.Option(metavar="ADDRESS", help="A Dask scheduler, or its file. Default: this machine."),
 ]
 
 
@@ -22,11 +23,19 @@ def names(text: str | None) -> tuple[str, ...] | None:
 
 
 @contextmanager
-def working(scheduler: str | None = None) -> Iterator[None]:
-    """Show progress, and compute on the scheduler's cluster if there is one."""
-    from mtl_dask.cluster.connection import connected
+def working(
+    scheduler: str | None = None, reads: Sequence[str] = (), writes: Sequence[str] = ()
+) -> Iterator[None]:
+    """Show progress, and compute on the scheduler's workers, which must reach the places."""
+    with progress.listening(_bar), ExitStack() as stack:
+        if scheduler is not None:
+            from mtl_dask.cluster.checks import Places
+            from mtl_dask.cluster.connection import connected
+            from mtl_dask.cluster.settings import ClusterSettings
+            from mtl_dask.storage import Folder
 
-    with progress.listening(_bar), connected(scheduler) if scheduler else nullcontext():
+            places = Places([*map(Folder.at, reads)], [*map(Folder.at, writes)])
+            stack.enter_context(connected(ClusterSettings().at(scheduler), places))
         yield
 
 

@@ -45,11 +45,11 @@ def run(
 def run_and_print(
     pipeline: "Pipeline", scheduler: str | None, as_of: date | None = None, json_logs: bool = False
 ) -> None:
-    from mtl_dask.pipeline.runner import run_pipeline
+    from mtl_dask.pipeline.launch import launch
     from mtl_dask.pipeline.workdir import as_json
 
-    with working(scheduler):
-        record = run_pipeline(pipeline, as_of=as_of)
+    with working():
+        record = launch(pipeline, scheduler, as_of)
     assert record.outcome is not None
     if json_logs:
         log.info("Finished", extra={"fields": {"record": json.loads(as_json(record))}})

@@ -23,6 +23,7 @@ from pydantic import (
     model_validator,
 )
 
+from mtl_dask.cluster.settings import ClusterSettings
 from mtl_dask.evaluation.settings import SearchSettings
 from mtl_dask.features.settings import FeatureSettings
 from mtl_dask.pipeline.model_types import MODEL_TYPES
@@ -204,6 +205,8 @@ class Pipeline(Section):
     gate: Gate = Gate()
     hooks: Hooks | None = None
     schedule: Schedule | None = None
+    #: By default, this machine's threads.
+    cluster: ClusterSettings | None = None
     storage_options: StorageOptions
 
     @property
