@@ -45,7 +45,7 @@ def ingest(
     roles = Roles(task, names(target) or (), names(features), levels, weight, offset, kept)
     require_apart(store, sources)
     files = list_files(sources, options)
-    with working(scheduler):
+    with working(scheduler, sources, [out]):
         update = update_store(store, files, roles, options, time=time, mirror=mirror)
     manifest, fresh = update.manifest, update.added + update.replaced
     print(

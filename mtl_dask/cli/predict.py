@@ -37,7 +37,7 @@ def predict(
 
     options, (fitted, number) = ReadOptions(**reading), open_model(model, version)
     constants = {} if number is None else {"model_version": number}
-    with working(scheduler):
+    with working(scheduler, data):
         scored = score_files(fitted, data, Folder.at(out), names(keep) or (), options, constants)
     print(f"Scored {scored.rows:,} rows into {out}")
     if scored.set_aside:

@@ -9,7 +9,8 @@ from typing import Any
 from mtl_dask.cluster import node
 from mtl_dask.cluster.errors import ClusterError, first_line
 from mtl_dask.data.formats.listing import split_pattern
-from mtl_dask.storage import Folder, staging
+from mtl_dask.disk import staging
+from mtl_dask.storage import Folder
 
 _NAMED = 3
 
@@ -30,6 +31,7 @@ def check_nodes(
         return
     answers = _ask(client, workers, True, node.describe)
     _refuse({name: _difference(answer) for name, answer in answers.items()})
+    client.run_on_scheduler(node.warm_up)
 
     # One URL is one place for all. One path may be each node's own disk, which a marker shows.
     looked = [split_pattern(place)[0] for place in places.reads]

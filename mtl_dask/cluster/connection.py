@@ -123,7 +123,9 @@ def _client(target: Any, seconds: float) -> Any:
         with warnings.catch_warnings():
             # The nodes' check is stricter, and says it in a line.
             warnings.simplefilter("ignore", VersionMismatchWarning)
-            return Client(target, timeout=seconds)
+            # A client keeps its timeout for every later call, and ours is too short for those.
+            Client(target, timeout=seconds, set_as_default=False).close()
+            return Client(target)
     except OSError as error:
         cause = error.__cause__ or error
         if isinstance(cause, ssl.SSLError | FileNotFoundError):

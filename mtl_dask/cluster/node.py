@@ -1,7 +1,7 @@
 """What a scheduler or worker is asked before a run.
 
-These run on a node's event loop, so each hands its work to a thread. They return problems and
-never raise them, because Dask logs the arguments of a call that fails.
+These run on a node's event loop, so each hands its work to a thread. Those that are given places
+return their problems, because Dask logs the arguments of a call that raises.
 """
 
 import asyncio
@@ -10,7 +10,7 @@ import os
 import platform
 from collections.abc import Sequence
 from functools import cache
-from importlib import metadata
+from importlib import import_module, metadata
 from pathlib import Path
 
 import obstore
@@ -42,6 +42,12 @@ def versions() -> dict[str, str]:
 
 async def describe() -> dict[str, str]:
     return await asyncio.to_thread(versions)
+
+
+async def warm_up() -> None:
+    """A scheduler unpickles tasks on its event loop, which their imports would hold for seconds."""
+    for module in ("mtl_dask.data.statistics", "mtl_dask.data.store"):
+        await asyncio.to_thread(import_module, module)
 
 
 async def look_at(places: Sequence[Folder], markers: Sequence[Path]) -> list[bool | str]:
