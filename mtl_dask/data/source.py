@@ -6,6 +6,7 @@ from functools import partial
 from itertools import chain
 from typing import Any, Self
 
+import numpy as np
 from dask.typing import Key
 
 from mtl_dask.block import Block
@@ -55,6 +56,10 @@ class Source:
         parts = [replace(part, rows=None) for part in self.parts]
         return replace(self.map(partial(_filtered, keep)), parts=parts)
 
+    def in_any_order(self) -> Self:
+        """For work that does not care for the order of rows, and so need not pay to restore it."""
+        return replace(self, steps=tuple(step for step in self.steps if step is not in_file_order))
+
     def __repr__(self) -> str:
         rows = "" if self.n_rows is None else f"{self.n_rows:,} rows, "
         features = len(self.schema.features)
@@ -67,6 +72,14 @@ def read_part(part: Part, inputs: Sequence[Any], steps: Sequence[Step]) -> Itera
     for step in steps:
         blocks = filter(len, chain.from_iterable(map(step, blocks)))
     return blocks
+
+
+def in_file_order(block: Block) -> Iterator[Block]:
+    """The step that undoes a store's grouping by task."""
+    positions = np.asarray(block.positions)
+    slots = np.full(np.ptp(positions) + 1, -1)
+    slots[positions - positions.min()] = np.arange(len(positions))
+    yield block.take(slots[slots >= 0])
 
 
 def chained(lists: Iterable[list[Any]]) -> list[Any]:

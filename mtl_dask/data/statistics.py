@@ -25,9 +25,8 @@ def scan_moments(
     source: Source, *, classes: bool = False, folds: int = 1, fold_of: FoldOf = None
 ) -> Moments:
     """The moments of a source whose features are all numeric; with `classes`, y holds labels."""
-    return scan(
-        source, accumulation(source, classes, folds, fold_of), Moments.merge, "Accumulating"
-    )
+    accumulate = accumulation(source, classes, folds, fold_of)
+    return scan(source.in_any_order(), accumulate, Moments.merge, "Accumulating")
 
 
 def scan_or_shard(
@@ -44,7 +43,7 @@ def scan_or_shard(
     workers = client.scheduler_info(n_workers=-1)["workers"].values()
     shares = [w["memory_limit"] / w["nthreads"] * WHOLE_SHARE for w in workers if w["memory_limit"]]
     budget = min([WHOLE_BYTES, *shares])
-    within = partial(_within, budget, accumulate)
+    source, within = source.in_any_order(), partial(_within, budget, accumulate)
     if moments := scan(source, within, partial(_merged_within, budget), "Accumulating"):
         return moments
     return Shards.of(client, shard_moments(source, client, accumulate, shard_of))

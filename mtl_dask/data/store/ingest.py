@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
 from uuid import uuid4
 
 import numpy as np
@@ -20,6 +19,7 @@ from mtl_dask.data.formats.options import DEFAULTS, ReadOptions
 from mtl_dask.data.formats.readers import group_source, read_files
 from mtl_dask.data.formats.source import FileSource
 from mtl_dask.data.scan import scan
+from mtl_dask.data.source import chained
 from mtl_dask.data.store.manifest import (
     Layout,
     Manifest,
@@ -219,7 +219,7 @@ def _write(
 ) -> dict[str, StoredFile]:
     schema, segments = source.schema, defaultdict(list)
     write = partial(_write_blocks, store, began, schema, time)
-    for segment in scan(source, write, _chain, "Ingesting"):
+    for segment in scan(source, write, chained, "Ingesting"):
         segments[segment.file].append(segment)
     stored, read = {}, set(schema.columns)
     for file in source.files:
@@ -244,10 +244,6 @@ def _write_blocks(
             write_segment(fill, f"{began}-{uuid4().hex[:16]}", block, schema, time)
             for block in blocks
         ]
-
-
-def _chain(lists: Sequence[list[Segment]]) -> list[Segment]:
-    return list(chain.from_iterable(lists))
 
 
 def _merge(

@@ -14,7 +14,7 @@ from mtl_dask.data.formats.readers import as_positional
 from mtl_dask.data.formats.source import FileSource, file_block
 from mtl_dask.data.formats.svmlight import feature_names, first_index
 from mtl_dask.data.formats.widening import Columns, Types, conform, unify
-from mtl_dask.data.source import Part
+from mtl_dask.data.source import Part, in_file_order
 from mtl_dask.data.store.manifest import Layout, Manifest, StoredFile
 from mtl_dask.data.store.segment import Segment, read_array, read_matrix
 from mtl_dask.errors import DataError, SettingsError
@@ -75,14 +75,6 @@ def store_source(
         first_index(columns)
         return source.map(partial(_renumbered, schema, columns), columns)
     return source if schema.tabular else as_positional(source, columns, str(store))
-
-
-def in_file_order(block: Block) -> Iterator[Block]:
-    """Undo the grouping by task. Work that takes rows in any order can leave this step out."""
-    positions = np.asarray(block.positions)
-    slots = np.full(np.ptp(positions) + 1, -1)
-    slots[positions - positions.min()] = np.arange(len(positions))
-    yield block.take(slots[slots >= 0])
 
 
 def _with_stored_roles(columns: Roles | Schema, stored: Roles) -> Roles | Schema:
