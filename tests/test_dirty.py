@@ -23,8 +23,8 @@ def dirty(loss, lambda_b=0.1, lambda_s=0.04, **parameters):
 def assert_optimal(model, tasks, loss, scale):
     best = dirty_minimum(tasks, loss, model.lambda_b_, model.lambda_s_, scale, model.fit_intercept)
     assert model.converged_
-    assert dirty_value(model, tasks, loss, scale) == pytest.approx(best, rel=1e-6)
-    assert model.objective_ == pytest.approx(best, rel=1e-6)
+    assert model.objective_ == pytest.approx(dirty_value(model, tasks, loss, scale), rel=1e-10)
+    assert model.objective_ == pytest.approx(best, rel=1e-4 if loss == "hinge" else 1e-6)
     assert_allclose(model.block_coef_ + model.sparse_coef_, model.coef_, atol=1e-12)
 
 
@@ -84,7 +84,7 @@ def test_without_the_sparse_part_it_is_the_block_model(lambda_s):
 def test_the_gap_bounds_the_distance_to_the_minimum_at_any_tolerance(loss):
     problem = random_problem(3, "rows", loss != "squared")
     best = dirty_minimum(problem.tasks, loss, 0.1, 0.04, centre_and_scale(problem, True)[1])
-    for tol in (0.5, 0.1, 1e-2, 1e-4):
+    for tol in (0.5, 0.1, 1e-2, 1e-4, 1e-6):
         model = problem.fit(dirty(loss, tol=tol))
         assert 1 - best / model.objective_ <= model.gap_ + 1e-8
         assert model.gap_ <= tol
@@ -149,6 +149,16 @@ def test_separable_data_a_one_class_task_and_idle_features_give_finite_answers(l
     assert not model.coef_[2:].any()
 
 
+def test_complete_one_hot_groups_in_many_small_tasks_converge_under_tiny_penalties():
+    rng = np.random.default_rng(0)
+    X = np.hstack([np.eye(size)[rng.integers(size, size=900)] for size in (2, 3, 3, 6)])
+    task = rng.integers(40, size=900)
+    y = X @ rng.normal(size=14) + rng.normal(size=900)
+    model = dirty("squared", 1e-3, 1e-4, max_iter=4).fit(Dataset.from_arrays(X, y, task))
+    tasks = [(X[task == t], y[task == t], np.ones((task == t).sum())) for t in range(40)]
+    assert_optimal(model, tasks, "squared", X.std(axis=0))
+
+
 def test_a_constant_target_needs_no_weights():
     X = np.random.default_rng(0).normal(size=(30, 3))
     model = DirtyRegressor().fit(X, np.full(30, 7.0))
@@ -169,7 +179,7 @@ def test_auto_finds_the_shared_features_and_a_tasks_own(loss):
     assert set(np.abs(model.block_coef_).max(axis=0).argsort()[-3:]) == {0, 1, 2}
     assert np.abs(model.sparse_coef_).argmax() == 2 * 20 + 10
     again = dirty(loss, model.lambda_b_, model.lambda_s_).fit(X, Y if loss == "squared" else Y > 0)
-    assert again.objective_ == pytest.approx(model.objective_, rel=2e-6)
+    assert again.objective_ == pytest.approx(model.objective_, rel=2e-4)
 
 
 @pytest.mark.parametrize("given", [{"lambda_b": np.inf}, {"lambda_s": np.inf}, {"lambda_b": 0.1}])

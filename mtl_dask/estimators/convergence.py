@@ -15,7 +15,7 @@ from mtl_dask.features import Encoder
 
 
 class ConvergingEstimator(MultiTaskEstimator):
-    tol: float
+    tol: Any
     max_iter: int
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
@@ -41,18 +41,22 @@ class ConvergingEstimator(MultiTaskEstimator):
     def n_iter_(self) -> int:
         return int(self.model_.details["iterations"])
 
+    @property
+    def _tol(self) -> float:
+        return float(self.tol)
+
     def _convergence(self, solutions: Sequence[Any]) -> dict[str, Any]:
         """The details of separate problems' solutions, with a warning if one stopped early."""
         gap = max(float(solution.gap) for solution in solutions)
         iterations = max(solution.iterations for solution in solutions)
-        if gap > self.tol:
+        if gap > self._tol:
             message = (
                 f"{type(self).__name__} stopped after {iterations} iterations with a relative "
-                f"gap of {gap:.2g}, above tol={self.tol:g}: raise max_iter, tol or the penalty"
+                f"gap of {gap:.2g}, above tol={self._tol:g}: raise max_iter, tol or the penalty"
             )
             warnings.warn(message, ConvergenceWarning, stacklevel=4)
         return {
-            "converged": gap <= self.tol,
+            "converged": gap <= self._tol,
             "gap": gap,
             "iterations": iterations,
             "objective": sum(float(solution.objective) for solution in solutions),

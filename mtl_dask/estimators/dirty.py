@@ -42,7 +42,7 @@ class DirtyEstimator(IterativeEstimator):
         lambda_s: float | str = "auto",
         fit_intercept: bool = True,
         standardize: bool = True,
-        tol: float = 1e-6,
+        tol: float | None = 1e-6,
         max_iter: int = 300,
         warm_start: bool = False,
         unknown_task: str = "shared",
@@ -205,9 +205,15 @@ class DirtyClassifier(MultiTaskClassifier, DirtyEstimator):
     It takes the parameters of `DirtyRegressor`, and
 
     loss : "logistic" or "hinge".
+    tol : by default 1e-6, or 1e-4 for hinge loss, whose last digits cost most of its steps.
     class_weight : "balanced" gives each class the same total weight within each task; a dict
         gives each class's factor.
     """
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        **DirtyEstimator._parameter_constraints,
+        "tol": [None, *DirtyEstimator._parameter_constraints["tol"]],
+    }
 
     def __init__(
         self,
@@ -218,7 +224,7 @@ class DirtyClassifier(MultiTaskClassifier, DirtyEstimator):
         fit_intercept: bool = True,
         standardize: bool = True,
         class_weight: ClassWeight = None,
-        tol: float = 1e-6,
+        tol: float | None = None,
         max_iter: int = 300,
         warm_start: bool = False,
         unknown_task: str = "shared",
@@ -242,6 +248,10 @@ class DirtyClassifier(MultiTaskClassifier, DirtyEstimator):
     def predict_proba(self, X: Any) -> Any:
         """One column for each class; after a 2-D y, the positive class's for each task."""
         return self._apply(X, Model.probability)
+
+    @property
+    def _tol(self) -> float:
+        return float(self.tol or (1e-4 if self.loss == "hinge" else 1e-6))
 
     def _loss(self, training: Training, fold: int | None = None) -> Loss:
         if self.loss == "logistic":

@@ -88,7 +88,7 @@ class IterativeEstimator(ConvergingEstimator):
             else:
                 sizes, details = self._choose(training, encoder, solver)
             penalty = self._penalty(training, encoder, sizes, None)
-            together(training.oracle, [solver.minimise(penalty, self.tol, self.max_iter)])
+            together(training.oracle, [solver.minimise(penalty, self._tol, self.max_iter)])
             coefficients, calibration, own = self._finish(training, solver, penalty, sizes)
         tasks, task_rows = training.tasks, training.task_rows.astype(np.int64)
         if (columns := len(source.schema.target)) > 1:

@@ -77,7 +77,9 @@ class RoundedHinge(Loss):
         root = np.sqrt(shortfall**2 + self.width**2)
         # This form does not cancel where the shortfall is very negative.
         value = np.maximum(shortfall, 0) + 0.5 * self.width**2 / (root + np.abs(shortfall))
-        return Terms(value, -y * value / root, 0.5 * (self.width / root) ** 2 / root)
+        # The floor keeps rows far from the corner above the rounding error of those at it.
+        curvature = 0.5 * (self.width / root) ** 2 / root + 1e-11 / self.width
+        return Terms(value, -y * value / root, curvature)
 
 
 @dataclass(frozen=True)
