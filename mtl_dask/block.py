@@ -53,7 +53,7 @@ class Block:
         arrays = {name: getattr(self, name) for name in ("X", "y", "task", "weight", "offset")}
         return replace(
             self,
-            **{name: array[rows] for name, array in arrays.items() if array is not None},
+            **{name: _rows_of(array, rows) for name, array in arrays.items() if array is not None},
             columns={name: column[rows] for name, column in self.columns.items()},
             positions=positions,
         )
@@ -93,6 +93,12 @@ class Block:
             valid = np.isfinite(self.weight) & (self.weight >= 0)
             self.require(valid, "the sample weight is negative, NaN or infinite")
         return self.weight
+
+
+def _rows_of(array: Any, rows: slice | np.ndarray) -> Any:
+    # `take` is several times as fast as indexing, on narrow rows.
+    gathers = isinstance(array, np.ndarray) and isinstance(rows, np.ndarray)
+    return array.take(rows, axis=0) if gathers and array.flags.c_contiguous else array[rows]
 
 
 def as_numbers(values: Column, name: str) -> np.ndarray:

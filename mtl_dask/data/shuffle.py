@@ -24,7 +24,7 @@ WAVE_RUNS = 2
 def shard_moments(
     source: Source,
     client: Any,
-    accumulate: Callable[[Iterator[Block]], Moments],
+    accumulate: Callable[..., Moments],
     shard_of: Callable[[Block, int], np.ndarray],
 ) -> list[Any]:
     """Futures of moments with no task in common. `shard_of(block, count)` places each row."""
@@ -70,11 +70,12 @@ def _split(
 
 
 def _updated(
-    accumulate: Callable[[Iterator[Block]], Moments],
+    accumulate: Callable[..., Moments],
     earlier: Moments | None,
     parcels: Sequence[list[list[Block]]],
     number: int,
 ) -> Moments:
+    blocks = [block for parcel in parcels for block in parcel[number]]
     with serial_blas():
-        added = accumulate(block for parcel in parcels for block in parcel[number])
+        added = accumulate(blocks, expected=len(earlier.cells) if earlier else 0)
     return Moments.merge([added] if earlier is None else [earlier, added])

@@ -27,8 +27,10 @@ class Accumulator:
         targets: Sequence[str],
         folds: int = 1,
         budget: float = np.inf,
+        expected: int = 0,
     ) -> None:
-        self._budget = budget
+        #: The most bytes to take, and the number of cells to make room for at once.
+        self._budget, self._expected = budget, expected
         self._features, self._targets = features, targets
         self._width = len(features) + len(targets)
         self._tasks, self._classes = LabelCodes("task"), LabelCodes("class")
@@ -144,7 +146,7 @@ class Accumulator:
             "Use fewer features, or a cluster, whose workers share the tasks between them.",
         )
         # Pages that are never written cost nothing, so spare room is free.
-        room = count + count // 2 if self._directory.size > 1 else 1
+        room = max(count, self._expected) * 3 // 2 if self._directory.size > 1 else 1
 
         def grown(array: np.ndarray) -> np.ndarray:
             larger = np.zeros((room, *array.shape[1:]), array.dtype)

@@ -150,9 +150,8 @@ class MomentProblem:
         if step < 2 or self.structure.pooling == "full":
             return self
         cells = self.cells[np.arange(0, self.n_tasks, step)]
-        return replace(
-            self, cells=cells, observations=self.observations * len(cells) / self.n_tasks
-        )
+        share = cells.weight.sum() / self.cells.weight.sum()
+        return replace(self, cells=cells, observations=self.observations * share)
 
     def spectrum(self, rho: float) -> Spectrum:
         if self.structure.pooling == "full":
