@@ -206,3 +206,12 @@ def test_columns_that_come_and_go_do_not_stop_promotions(tmp_path):
         chain.drop(number, sales(number, each=200).assign(**extra))
         assert chain.run(number).outcome == "promoted"
     chain.assert_fitted_on(chain.rows(2).dropna(axis=1))
+
+
+@pytest.mark.parametrize("model", [{}, {"class_weight": "balanced"}, {"type": "logistic"}], ids=str)
+def test_a_classifier_is_promoted_until_labels_are_swapped(tmp_path, model):
+    chain = Chain(tmp_path, model=model)
+    for number, outcome in enumerate(["promoted", "promoted", "rejected"]):
+        rows = sales(number, each=150 + 150 * (number == 2))
+        chain.drop(number, rows.assign(units=(rows.units > 10) ^ (number == 2)))
+        assert chain.run().outcome == outcome

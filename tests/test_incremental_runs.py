@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from mtl_dask import storage
+from mtl_dask import MultiTaskPSVR, storage
 from mtl_dask.errors import DataError
 from mtl_dask.pipeline import intake
 from tests.nights import Chain, assert_same_model, command, day, sales
@@ -238,3 +238,33 @@ def test_on_a_cluster(tmp_path, client):
         assert chain.run(numbers[-1]).outcome == "promoted"
     rows = chain.rows(1)
     chain.assert_fitted_on(rows, weight=0.5 ** ((rows.day.max() - rows.day).dt.days / 2))
+
+
+def test_csv_ids_that_become_text(tmp_path):
+    chain = Chain(tmp_path, {"source": "drops"}, gate=NO_GATE)
+    frames = [sales(0), sales(1).assign(store=lambda rows: rows.store.map("{:02}".format))]
+    for number, frame in enumerate(frames):
+        frame.to_csv(tmp_path / f"drops/{number}.csv", index=False)
+        chain.run()
+    chain.assert_fitted_on(pd.concat(frames).astype({"store": str}))
+
+
+def test_a_store_as_the_source_is_not_copied(tmp_path):
+    chain = Chain(tmp_path, {"source": "store"}, window={"days": 2})
+    columns = ("--task", "store", "--target", "units", "--time", "day")
+    for number in range(3):
+        chain.land(number)
+        command("ingest", tmp_path / "drops", *columns, "--out", tmp_path / "store")
+        assert chain.run(number).outcome == "promoted"
+    chain.assert_fitted_on(chain.rows(1))
+    assert not (tmp_path / "work/store").exists()
+
+
+def test_several_targets_as_tasks(tmp_path):
+    chain = Chain(tmp_path, {"task": None, "target": ["units", "price"]})
+    for number in range(3):
+        chain.land(number)
+        assert chain.run().outcome == "promoted"
+    rows = chain.rows()
+    expected = MultiTaskPSVR().fit(rows[["store", "visits"]], rows[["units", "price"]])
+    assert_same_model(chain.model(), expected)

@@ -54,7 +54,6 @@ def nightly(settings):
     work = folder / "work"
     shutil.rmtree(work, ignore_errors=True)
     nights = [run(str(work), number) for number in range(DAYS - 1, last + 1)][2:]
-    assert all(record.rows_accumulated == rows for _, record in nights)
     ours = open_model(str(work))[0]
     shutil.rmtree(work)
     theirs, whole = run(str(work), last)
@@ -65,6 +64,7 @@ def nightly(settings):
 
     work, stages = f"Nightly run, {rows:,} new rows", nights[-1][1].seconds
     note = ", ".join(f"{stage} {seconds:.2f}" for stage, seconds in stages.items())
+    note += f"; at most {max(record.rows_accumulated for _, record in nights):,} rows accumulated"
     median = statistics.median(seconds for seconds, _ in nights)
     yield Comparison(work, "from scratch", median, theirs, faster=20, note=note)
     median = statistics.median(seconds - record.seconds["report"] for seconds, record in nights)

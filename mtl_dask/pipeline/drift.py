@@ -10,7 +10,7 @@ from mtl_dask.block import Block
 from mtl_dask.data.scan import scan
 from mtl_dask.data.source import Source
 
-SAMPLE_ROWS = 5000
+SAMPLE_ROWS = 2000
 BINS = 10
 #: The customary mark of a major shift.
 THRESHOLD = 0.25

@@ -51,7 +51,7 @@ class Totals:
     def __init__(self, window: WindowRows, cache: Cache) -> None:
         self._window, self._cache = window, cache
         self._newest = max(piece.last for piece in window.pieces)
-        self._needed: set[str] = set()
+        self._nodes, self._needed = list(_nodes(window.pieces)), set[str]()
         self._surveying = Surveying(window.schema, window.time)
         self.survey = self._total(self._surveying, "Surveying")[0]
         self.rows_accumulated = 0
@@ -69,7 +69,7 @@ class Totals:
     def _total(self, kind: Kind[Total], description: str) -> tuple[Total, int]:
         """The total of the window as of its date, and the rows that were read for it."""
         window, read = self._window, list[int]()
-        self._needed |= {self._name(kind, node) for node in _nodes(window.pieces)}
+        self._needed |= {self._name(kind, node) for node in self._nodes}
         with progress.track(description, len(window.pieces)) as advance:
 
             def done(pieces: Pieces, scanned: bool) -> None:

@@ -81,7 +81,7 @@ def build_estimator(pipeline: Pipeline, name: str) -> Any:
 
 def _has_labels(source: Source) -> bool:
     """Whether the target is text or booleans."""
-    for part in source.parts:
+    for part in sorted(source.parts, key=lambda part: part.nbytes):
         for block in read_part(part, (), source.steps):
             values = block.y.categories if isinstance(block.y, pd.Categorical) else block.y
             return values.dtype.kind not in "iuf"
