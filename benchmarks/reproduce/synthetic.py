@@ -60,7 +60,7 @@ def recoveries(X, y, truth, ratios):
 
 
 def measure(settings):
-    for case, rows, seed in product(CASES, sorted(settings.some(SIZES)), settings.draws(20)):
+    for case, rows, seed in product(CASES, sorted(settings.some(SIZES)), settings.draws(50)):
         X, y, truth = draw(rows, *CASES[case], seed)
         for name, ratios in METHODS.items():
             place = {"case": case, "method": name, "Rows": rows, "seed": seed}

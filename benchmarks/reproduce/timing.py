@@ -17,11 +17,11 @@ from mtl_dask.datasets import fetch_landmine, fetch_school
 TIME = "Milliseconds"
 #: Parameters that validation often chooses, and the paper's time at 20 rows.
 FIG_4 = {
-    "B_PSVM": ({"nu": 0.5}, 8),
-    "B_MTPSVM": ({"nu": 2, "lam": 512}, 9),
+    "B_PSVM": ({"nu": 0.25}, 8),
+    "B_MTPSVM": ({"nu": 8, "lam": 512}, 9),
     "MTL-FEAT": ({"gamma": 3}, 162),
-    "GMTL-FEAT": ({"gamma": 3}, 278),
-    "MED": ({"C": 1, "alpha": 1}, 789),
+    "GMTL-FEAT": ({"gamma": 10}, 278),
+    "MED": ({"C": 0.1, "alpha": 30}, 789),
 }
 TABLE_3 = {20: 39, 30: 48, 40: 57, 50: 61, 60: 72, 70: 82}
 
