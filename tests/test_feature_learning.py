@@ -113,6 +113,17 @@ def test_offsets_and_units_do_not_matter():
     np.testing.assert_allclose(10 * moved.coef_, model.coef_, atol=1e-5)
 
 
+@pytest.mark.parametrize("intercept", ["free", "penalized"])
+def test_a_raw_timestamp_does_not_drown_the_other_features(intercept):
+    X, y, _ = make_tasks(8)
+    X[:, 0] = 1.7e9 + 1e8 * X[:, 0]
+    model = MTLFeat(gamma=2, intercept=intercept, standardize=False, tol=1e-10).fit(X, y)
+    free = intercept == "free"
+    Z = X if free else np.column_stack([X, np.ones(len(X))])
+    ridge = Ridge(2, fit_intercept=free, solver="svd").fit(Z, y)
+    np.testing.assert_allclose(model.predict(X), ridge.predict(Z), atol=1e-3)
+
+
 def test_auto_gamma_is_near_the_best_on_new_rows():
     X, y, task = two_families(1, tasks=20, rows=115, features=12)
     X, train = np.column_stack([task, X]), slice(300)

@@ -27,6 +27,7 @@ def main(arguments=None):
         action="store_true",
         help="one draw, few sizes, small grids; never downloads, and skips what it has no data for",
     )
+    parser.add_argument("--draws", type=int, help="how many random draws to average over")
     parser.add_argument("--out", type=Path, default=Path("build/reproduction"))
     parser.add_argument(
         "--cache",
@@ -37,7 +38,9 @@ def main(arguments=None):
     options = parser.parse_args(arguments)
     if unknown := [name for name in options.studies if name not in STUDIES]:
         parser.error(f"there is no study {unknown[0]!r}")
-    settings, failed = Settings(options.short, options.cache), False
+    if options.draws is not None and options.draws < 1:
+        parser.error("--draws must be at least 1")
+    settings, failed = Settings(options.short, options.cache, options.draws), False
     for name in options.studies or STUDIES:
         page, wall, cpu = Page(options.out, name), time.perf_counter(), time.process_time()
         try:

@@ -28,25 +28,26 @@ class Page:
         return results
 
     def table(self, title, frame):
-        frame = frame.fillna("").reset_index()
+        frame = frame.astype(object).fillna("").reset_index()
         lines = [frame.columns, ["---"] * frame.shape[1], *frame.to_numpy()]
         rows = "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
         self.sections.append(f"## {title}\n\n{rows}")
 
     def plot(self, title, panels, x, y, **axis_settings):
         """Side by side, each panel's mean of y against x, with a line for each method."""
-        figure = Figure((4.4 * len(panels), 3.4), layout="constrained")
+        figure = Figure((3.8 * len(panels) + 1.6, 3.4), layout="constrained")
         methods = pd.concat(panels.values())["method"].unique().tolist()
+        lines = {}
         every = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
         for axes, (heading, results) in zip(every, panels.items(), strict=True):
             for method, own in results.groupby("method", sort=False):
                 number = methods.index(method)
                 style = {"color": f"C{number}", "marker": "os^vDPX*<>"[number], "markersize": 4}
-                axes.plot(own.groupby(x)[y].mean(), label=method, **style)
+                (lines[method],) = axes.plot(own.groupby(x)[y].mean(), **style)
             axes.set(title=heading, xlabel=x, **axis_settings)
             axes.grid(alpha=0.3)
-            axes.legend(fontsize=8)
         every[0].set_ylabel(y)
+        figure.legend(lines.values(), lines, loc="outside right center", fontsize=8)
         path = self._path(f"-{sum(each.startswith('![') for each in self.sections) + 1}.png")
         figure.savefig(path, dpi=85)
         self.sections.append(f"![{title}]({path.name})")

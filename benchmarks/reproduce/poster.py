@@ -19,7 +19,7 @@ METRICS = {"Accuracy": "accuracy", "Balanced accuracy": "balanced_accuracy", "AU
 def measure(settings, train, test, sizes, draw):
     """`draw(count, seed)` gives the positions of some training rows."""
     for count in sizes[: 1 if settings.short else None]:
-        for seed in settings.draws(10 if count < len(train.y) else 1):
+        for seed in settings.draws(10) if count < len(train.y) else [0]:
             rows, place = train.take(draw(count, seed)), {ROWS: count, "seed": seed}
             for name, estimator in METHODS.items():
                 tasks = evaluate(estimator.fit(rows.data), test.data).per_task

@@ -21,12 +21,14 @@ DEFAULTS = "Defaults, untuned"
 class Settings:
     short: bool = False
     cache: Path | None = None
+    #: In place of each study's own number of random draws.
+    repeats: int | None = None
 
     def load(self, fetch):
         return fetch(self.cache, download=not self.short)
 
     def draws(self, count):
-        return range(1 if self.short else count)
+        return range(self.repeats or (1 if self.short else count))
 
     def some(self, values):
         """All of the values, or in the short form the first two."""

@@ -96,9 +96,9 @@ def measure(settings, data):
 
     rows, splits = Rows.of(data), published_splits(data)
     for seed in settings.draws(10):
-        train, test = splits[seed]
-        for name, method in METHODS.items():
-            yield result(name, method(settings, train), test, 75, seed)
+        for train, test in splits[seed : seed + 1]:
+            for name, method in METHODS.items():
+                yield result(name, method(settings, train), test, 75, seed)
         for share in settings.some(TABLE_3):
             train, test = random_split(rows, share, seed)
             model = searched(MultiTaskPSVR(**AS_PUBLISHED), train, **WIDE_GRID)

@@ -69,23 +69,19 @@ class Errors:
         """Each output's. A penalised intercept is a last feature; a free one is profiled out."""
         cells, n = problem.cells, len(problem.variance)
         what = f"Feature learning on {len(cells):,} task(s) × {n:,} features"
-        require_memory(32 * len(cells) * cells.width**2, what, 'Reduce them with the "svd" map.')
+        require_memory(40 * len(cells) * cells.width**2, what, 'Reduce them with the "svd" map.')
         scale = np.append(problem.variance**-0.5, np.ones(cells.width - n))
-        grams = cells.matrices() * np.outer(scale, scale)
+        rows = _equivalent_rows(cells.matrices()) * scale
         if not problem.structure.free_intercept:
             mean = np.insert((cells.mean + problem.shift) * scale, n, 1, axis=1)
-            grams = np.insert(np.insert(grams, n, 0, axis=1), n, 0, axis=2)
-            grams += cells.weight[:, None, None] * mean[:, :, None] * mean[:, None, :]
-            n += 1
-        values, vectors = np.linalg.eigh(grams[:, :n, :n])
-        # Directions that the rows do not span hold rounding error alone.
-        spanned = values > n * np.finfo(float).eps * values[:, -1:]
-        rank = max(1, spanned.sum(axis=1).max())
-        values = (values * spanned)[:, -rank:]
-        vectors = (vectors * spanned[:, None])[..., -rank:]
-        loads = grams[:, n:, :n] @ vectors
-        totals = np.einsum("tkk->k", grams[:, n:, n:])
-        return [cls(values, vectors, loads[:, k], total) for k, total in enumerate(totals)]
+            mean *= np.sqrt(cells.weight)[:, None]
+            rows, n = np.hstack([mean[:, None], np.insert(rows, n, 0, axis=2)]), n + 1
+        # Of rows, not of their Gram matrix, where a timestamp would drown the other features.
+        left, sizes, right = np.linalg.svd(rows[..., :n], full_matrices=False)
+        sizes[sizes < n * np.finfo(float).eps * sizes[:, :1]] = 0
+        loads = (rows[..., n:].mT @ left) * sizes[:, None]
+        totals, vectors = (rows[..., n:] ** 2).sum(axis=(0, 1)), np.ascontiguousarray(right.mT)
+        return [cls(sizes**2, vectors, loads[:, k], total) for k, total in enumerate(totals)]
 
     def along(self, weights: np.ndarray) -> np.ndarray:
         return (weights[:, None] @ self.vectors)[:, 0]
@@ -95,6 +91,17 @@ class Errors:
         along = self.along(weights)
         with_y = self.total - np.vdot(self.loads, along)
         return float(with_y - np.vdot(self.loads - self.values * along, along)), float(with_y)
+
+
+def _equivalent_rows(scatter: np.ndarray) -> np.ndarray:
+    """For each matrix, as few rows as have it for their cross-products."""
+    norms = np.sqrt(np.maximum(np.einsum("tjj->tj", scatter), 0))
+    safe = np.where(norms > 0, norms, 1)
+    values, vectors = np.linalg.eigh(scatter / (safe[:, :, None] * safe[:, None, :]))
+    # Directions that the rows do not span hold rounding error alone.
+    values[values < values.shape[1] * np.finfo(float).eps * values[:, -1:]] = 0
+    rank = max(1, np.count_nonzero(values, axis=1).max())
+    return (vectors * np.sqrt(values)[:, None] * norms[:, :, None])[..., -rank:].mT
 
 
 class Solution(NamedTuple):
