@@ -1,14 +1,23 @@
 """Local files and folders that reach the disk before they get their names."""
 
+import mmap
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 from uuid import uuid4
 
 #: Ends the name of a local file that is still being written.
 PARTIAL = ".partial"
+#: On Linux the file is read within the call, which holds no GIL, rather than page by page later.
+_READ_AT_ONCE: dict[str, Any] = (
+    {"flags": mmap.MAP_SHARED | mmap.MAP_POPULATE, "prot": mmap.PROT_READ}
+    if sys.platform == "linux"
+    else {"access": mmap.ACCESS_READ}
+)
 
 
 @contextmanager
@@ -34,6 +43,14 @@ def publish(staged: Path, path: Path, *, replace: bool = True) -> None:
     else:
         staged.replace(path)
     flush_path(path.parent)
+
+
+def mapped(path: Path) -> memoryview:
+    """The bytes of a file that is never edited in place, with no copy."""
+    with path.open("rb") as file:
+        if not os.fstat(file.fileno()).st_size:
+            return memoryview(b"")
+        return memoryview(mmap.mmap(file.fileno(), 0, **_READ_AT_ONCE))
 
 
 def _make_folder(path: Path) -> None:

@@ -1,7 +1,6 @@
 """A folder on disk or in an object store, with writes that are atomic and durable."""
 
 import io
-import mmap
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -17,7 +16,7 @@ import obstore
 import obstore.store
 from obstore.exceptions import AlreadyExistsError, BaseError
 
-from mtl_dask.disk import PARTIAL, flush_path, publish, remove_path, staging
+from mtl_dask.disk import PARTIAL, flush_path, mapped, publish, remove_path, staging
 from mtl_dask.errors import SettingsError, StorageError
 
 Location: TypeAlias = "str | os.PathLike[str] | Folder"
@@ -107,11 +106,7 @@ class Folder:
         if not self.is_local:
             with self._errors(name):
                 return memoryview(obstore.get(self.store, name).bytes())
-        with Path(self.address, name).open("rb") as file:
-            empty = not os.fstat(file.fileno()).st_size
-            return memoryview(
-                b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            )
+        return mapped(Path(self.address, name))
 
     def open(self, name: str, size: int) -> io.RawIOBase:
         """A seekable reader of a remote object whose size is known."""
@@ -120,8 +115,13 @@ class Folder:
     def write(self, name: str, data: Bytes, *, replace: bool = True) -> None:
         """Write an object whole or not at all. Unless replacing, FileExistsError if it exists."""
         if not self.is_local:
-            with self._errors(name):
-                obstore.put(self.store, name, data, mode="overwrite" if replace else "create")
+            try:
+                with self._errors(name):
+                    obstore.put(self.store, name, data, mode="overwrite" if replace else "create")
+            except FileExistsError:
+                # A request whose answer was lost is made again, and then finds its own object.
+                if self.read(name) != bytes(data):
+                    raise
             return
         path = Path(self.address, name)
         with staging(path) as staged:

@@ -4,7 +4,6 @@ zarr passes every chunk through one event-loop thread and copies it twice, which
 than accumulating it. The common layouts are simple enough to read by the format's specification.
 """
 
-import mmap
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
@@ -15,6 +14,7 @@ import google_crc32c
 import numcodecs
 import numpy as np
 
+from mtl_dask.disk import mapped
 from mtl_dask.errors import StorageError
 
 _COMPRESSORS = {"zstd", "blosc", "gzip", "zlib", "lz4"}
@@ -78,7 +78,8 @@ class ChunkReader:
     def _chunk(self, index: tuple[int, ...]) -> np.ndarray:
         path = self.folder / self.key(index)
         try:
-            return self._decode(_mapped(path))
+            # zarr replaces a chunk's file and never edits it.
+            return self._decode(np.frombuffer(mapped(path), np.uint8))
         except FileNotFoundError:
             # zarr leaves out chunks that hold only the fill value, but never a whole array.
             if not self.folder.is_dir():
@@ -105,9 +106,3 @@ def _overlaps(wanted: range, size: int) -> list[tuple[int, slice, slice]]:
         within_chunk = slice(start - index * size, stop - index * size)
         overlaps.append((index, within_chunk, slice(start - wanted.start, stop - wanted.start)))
     return overlaps
-
-
-def _mapped(path: Path) -> np.ndarray:
-    """Mapping is safe from writers, because zarr replaces a chunk's file and never edits it."""
-    with path.open("rb") as file:
-        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
