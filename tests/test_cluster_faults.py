@@ -2,6 +2,7 @@
 
 import errno
 import shutil
+import signal
 import socket
 import time
 from collections import Counter
@@ -78,6 +79,22 @@ def test_every_command_times_out_without_a_scheduler(name, nobody, tmp_path, mon
     assert not list(tmp_path.glob("new*"))
 
 
+@pytest.mark.parametrize(
+    ("form", "message"),
+    [
+        ("tcp://127.0.0.1:{}", "no scheduler answered"),
+        ("http://127.0.0.1:{}", "unknown address scheme 'http'"),
+        ("127.0.0.1:{}/status", "cannot connect to"),
+    ],
+)
+def test_a_dashboards_address_is_not_waited_on_for_ever(form, message):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = form.format(silent.getsockname()[1])
+        settings = ClusterSettings(address=address, connect_timeout=0.1)
+        with pytest.raises(ClusterError, match=message), connected(settings, Places()):
+            pass
+
+
 def test_a_run_that_never_began_is_recorded_and_announced(tmp_path):
     cluster = {"address": "absent.json", "connect_timeout": 0.1}
     hooks = {"failed": "echo $MTL_DASK_RUN_REASON >> failures"}
@@ -109,6 +126,24 @@ def test_losing_every_worker_ends_the_wait(tls):
     with pytest.raises(ClusterError, match="lost all its workers, and none has come in 2 s"):
         work()
     assert current_client() is None
+
+
+def test_a_scheduler_that_hangs_ends_the_wait(tls):
+    tls.add_worker("only")
+    scheduler = tls.processes["scheduler"]
+    tls.wait_for_workers("only")
+    settings = ClusterSettings(address=tls.address, recovery_timeout=2)
+
+    def work():
+        with connected(settings, Places()) as client:
+            scheduler.send_signal(signal.SIGSTOP)
+            try:
+                client.submit(abs, -1).result(PATIENCE)
+            finally:
+                scheduler.send_signal(signal.SIGCONT)
+
+    with pytest.raises(ClusterError, match=f"{tls.address} has not answered for 2 s"):
+        work()
 
 
 def test_unfit_workers_are_named_even_if_they_join_late(tls, tmp_path):

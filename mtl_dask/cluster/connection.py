@@ -1,5 +1,6 @@
 """Make a cluster the current one, for as long as it is fit to work on."""
 
+import asyncio
 import json
 import ssl
 import time
@@ -11,6 +12,8 @@ from typing import Any
 
 import dask.config
 from distributed import Client, KilledWorker
+from distributed.comm import connect
+from distributed.security import Security
 from distributed.versions import VersionMismatchWarning
 
 from mtl_dask.cluster.checks import Places, check_nodes
@@ -32,8 +35,12 @@ def connected(settings: ClusterSettings, places: Places, *, drives: bool = False
     does if the scheduler is lost or an unfit worker joins.
     """
     with ExitStack() as stack:
-        target = _address(settings) if settings.address else stack.enter_context(started(settings))
-        client = stack.enter_context(_client(target, settings.timeout("connect")))
+        if settings.address:
+            target = _address(settings)
+            _require_answer(target, settings.timeout("connect"))
+        else:
+            target = stack.enter_context(started(settings))
+        client = stack.enter_context(_client(target))
         # Else the rest of the run would move to this machine's threads once the client closed.
         stack.enter_context(dask.config.set(scheduler=client))
         health = _Health(client, settings, places)
@@ -97,7 +104,7 @@ class _Health:
 
 
 def _address(settings: ClusterSettings) -> str:
-    """Dask would wait for ever for a scheduler file."""
+    """A client would wait for ever for a scheduler file."""
     address, seconds = str(settings.address), settings.timeout("connect")
     deadline = time.monotonic() + seconds
     while is_scheduler_file(address):
@@ -111,27 +118,32 @@ def _address(settings: ClusterSettings) -> str:
     return address
 
 
-def _client(target: Any, seconds: float) -> Any:
-    address = getattr(target, "scheduler_address", target)
-    if isinstance(target, str) and target.startswith("tls://"):
-        for key in ("ca-file", "client.cert"):
-            if not dask.config.get(f"distributed.comm.tls.{key}"):
-                raise ClusterError(
-                    f"{address} needs a certificate: set Dask's distributed.comm.tls.{key}"
-                )
+def _require_answer(address: str, seconds: float) -> None:
+    """A client would wait for ever on a port that is open and silent, such as a dashboard's."""
+    tls = "distributed.comm.tls"
+    for key in ("ca-file", "client.cert") if address.startswith("tls://") else ():
+        if not dask.config.get(f"{tls}.{key}"):
+            raise ClusterError(f"{address} needs a certificate: set Dask's {tls}.{key}")
+
+    async def greet() -> None:
+        arguments = Security().get_connection_args("client")
+        await (await asyncio.wait_for(connect(address, seconds, **arguments), seconds)).close()
+
     try:
-        with warnings.catch_warnings():
-            # The nodes' check is stricter, and says it in a line.
-            warnings.simplefilter("ignore", VersionMismatchWarning)
-            # A client keeps its timeout for every later call, and ours is too short for those.
-            Client(target, timeout=seconds, set_as_default=False).close()
-            return Client(target)
+        asyncio.run(greet())
     except OSError as error:
         cause = error.__cause__ or error
-        if isinstance(cause, ssl.SSLError | FileNotFoundError):
+        if isinstance(cause, ssl.SSLError | FileNotFoundError | PermissionError):
             raise ClusterError(f"no TLS connection to {address}: {first_line(cause)}") from error
         raise ClusterError(
             f"no scheduler answered at {address} within {seconds:g} s, or it refused this client"
         ) from error
-    except (ValueError, RuntimeError) as error:
+    except Exception as error:
         raise ClusterError(f"cannot connect to {address}: {first_line(error)}") from error
+
+
+def _client(target: Any) -> Any:
+    with warnings.catch_warnings():
+        # The nodes' check is stricter, and says it in a line.
+        warnings.simplefilter("ignore", VersionMismatchWarning)
+        return Client(target)

@@ -14,7 +14,7 @@ LOCAL = "local"
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 #: Each timeout's default: for a cluster that is there already, and for one that has to queue.
-_TIMEOUTS = {"connect": (10, 60), "worker": (30, 3600), "recovery": (600, 3600)}
+_TIMEOUTS = {"connect": (10, 10), "worker": (30, 3600), "recovery": (600, 3600)}
 _OF_A_NEW_CLUSTER = ("type", "options", "workers", "adapt", "unauthenticated")
 
 
