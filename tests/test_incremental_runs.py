@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from mtl_dask import MultiTaskPSVR, storage
+from mtl_dask import MultiTaskPSVR, disk, storage
 from mtl_dask.errors import DataError
 from mtl_dask.pipeline import intake
 from tests.nights import Chain, assert_same_model, command, day, sales
@@ -170,7 +170,7 @@ def test_a_disk_that_fills_at_any_write(tmp_path, monkeypatch):
     chain.run(0)
     chain.land(1)
     shutil.copytree(chain.folder, tmp_path / "before")
-    flush = storage._flush
+    flush = disk.flush_path
     for room in count():
         writes = count()
 
@@ -180,7 +180,8 @@ def test_a_disk_that_fills_at_any_write(tmp_path, monkeypatch):
             flush(path, deep=deep)
 
         with monkeypatch.context() as patched:
-            patched.setattr(storage, "_flush", filling)
+            for module in (disk, storage):
+                patched.setattr(module, "flush_path", filling)
             code, _, err = command("run", chain.file)
         if code == 0:
             break

@@ -101,6 +101,11 @@ def test_a_file_as_people_save_it(tmp_path, encoding):
     assert pipeline.model.parameters == {"nu": 0.001}
 
 
+def test_an_infinite_parameter_is_recorded(tmp_path):
+    (tmp_path / "p.yaml").write_text(SMALLEST.replace("psvr", "dirty-regressor, lambda_b: .inf"))
+    assert load_pipeline(tmp_path / "p.yaml").recipe["model"]["lambda_b"] == "Infinity"
+
+
 def test_the_file_has_every_reading_option_and_model():
     assert {*Reading.model_fields, "storage_options"} == {f.name for f in fields(ReadOptions)}
     assert set(MODEL_TYPES.values()) <= set(mtl_dask.__all__)
@@ -205,6 +210,7 @@ def test_wrong_flags(table, flags, message):
     assert message in err
 
 
+@pytest.mark.filterwarnings("ignore:The best point")
 def test_a_search_and_scores_without_a_work_directory(table, tmp_path):
     (tmp_path / "p.yaml").write_text(
         "data: {source: sales.csv, task: store, target: units}\n"

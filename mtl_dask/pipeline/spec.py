@@ -1,5 +1,6 @@
 """What a pipeline file may say. Importing this brings in no numerical library."""
 
+import json
 import os
 from datetime import UTC, date, datetime
 from pathlib import Path
@@ -22,6 +23,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic_core import to_json
 
 from mtl_dask.cluster.settings import ClusterSettings
 from mtl_dask.evaluation.settings import SearchSettings
@@ -226,7 +228,9 @@ class Pipeline(Section):
     def recipe(self) -> dict[str, Any]:
         """The settings that a model and its verdict follow from. They hold no secrets."""
         sections = {"data", "features", "model", "search", "holdout", "window", "gate"}
-        return self.model_dump(mode="json", include=sections, exclude_defaults=True)
+        fields = self.model_dump(include=sections, exclude_defaults=True)
+        # A penalty may be infinite, which JSON has no number for.
+        return dict(json.loads(to_json(fields, inf_nan_mode="strings")))
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
