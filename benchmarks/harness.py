@@ -48,18 +48,14 @@ class Comparison:
     note: str = ""
 
     def row(self):
-        if self.within is not None:
-            ratio = self.ours / self.theirs
-            shown, target, met = (
-                f"{ratio:.2f}× as much",
-                f"≤ {self.within:g}×",
-                ratio <= self.within,
-            )
-        else:
-            ratio = self.theirs / self.ours
-            shown = f"{ratio:,.{1 if ratio < 100 else 0}f}× faster"
-            target, met = f"≥ {self.faster or 0:g}×", ratio >= (self.faster or 0)
-        verdict = f"{target}: {'met' if met else 'MISSED'}" if self.within or self.faster else ""
+        ratio, verdict = self.ours / self.theirs, ""
+        shown = f"{ratio:.2f}× as much"
+        if self.faster or (ratio < 1 and not self.within):
+            shown = f"{1 / ratio:,.{1 if ratio > 0.01 else 0}f}× faster"
+        if self.faster:
+            verdict = f"≥ {self.faster:g}×: {'met' if ratio * self.faster <= 1 else 'MISSED'}"
+        if self.within:
+            verdict = f"≤ {self.within:g}×: {'met' if ratio <= self.within else 'MISSED'}"
         figures = [f"{value:.3g} {self.unit}" for value in (self.ours, self.theirs)]
         return f"| {' | '.join([self.work, self.against, *figures, shown, verdict, self.note])} |"
 

@@ -7,24 +7,34 @@ import sklearn
 import zarr
 from sklearn.linear_model import Ridge
 
-from mtl_dask.threads import thread_map
+from mtl_dask.threads import thread_count, thread_map
+
+
+def gram(rows):
+    """One pooled float64 Gram matrix, in blocks that stay in cache."""
+    total, step = 0, max(256, 2**17 // rows.shape[1])
+    for first in range(0, len(rows), step):
+        block = rows[first : first + step].astype(np.float64)
+        total = total + block.T @ block
+    return total
 
 
 def floor(path):
-    """Read the chunks with zarr and add up one pooled float64 Gram matrix, on all cores."""
+    """Read the chunks with zarr and add up one pooled Gram matrix, on all cores."""
     group = zarr.open_group(path, mode="r")
     X, y, task = group["X"], group["y"], group["task"]
+    step = X.chunks[0] * max(1, 2**21 // (X.chunks[0] * X.shape[1]))
 
-    def gram(start):
-        rows = slice(start, start + X.chunks[0])
-        chunk, total = X[rows], 0
+    def read(start):
+        rows = slice(start, start + step)
         y[rows], task[rows]
-        for first in range(0, len(chunk), 2048):
-            block = chunk[first : first + 2048].astype(np.float64)
-            total = total + block.T @ block
-        return total
+        return gram(X[rows])
 
-    return sum(thread_map(gram, range(0, X.shape[0], X.chunks[0])))
+    return sum(thread_map(read, range(0, X.shape[0], step)))
+
+
+def floor_in_memory(X):
+    return sum(thread_map(gram, np.array_split(X, thread_count())))
 
 
 def dask_gram(path):

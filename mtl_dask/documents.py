@@ -21,7 +21,10 @@ def dump(document: Any) -> tuple[Any, bytes]:
         arrays[name := f"a{len(arrays)}"] = value
         return {"$array": name}
 
-    values = json.loads(json.dumps(document, default=plain))
+    # JSON has no infinity or NaN.
+    values = json.loads(
+        json.dumps(document, default=plain), parse_constant=lambda c: {"$number": c}
+    )
     np.savez(buffer := io.BytesIO(), **arrays)
     return values, buffer.getvalue()
 
@@ -33,6 +36,8 @@ def restore(values: Any, arrays: bytes) -> Any:
         def rich(fields: dict[str, Any]) -> Any:
             if fields.keys() == {"$array"}:
                 return archive[fields["$array"]]
+            if fields.keys() == {"$number"}:
+                return float(fields["$number"])
             return np.array(fields["$text"], object) if fields.keys() == {"$text"} else fields
 
         return json.loads(json.dumps(values), object_hook=rich)

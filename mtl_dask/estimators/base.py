@@ -150,6 +150,8 @@ class MultiTaskEstimator(BaseEstimator):
                 raise
             return self._fit(source, encoder)
         # Rows that are scored later may have gaps all the same.
+        if model.encoder.means is not None:
+            return model
         if (moments := getattr(self, "_moments", None)) is None:
             means = summarise(source).means
         else:
