@@ -31,6 +31,15 @@ def client(cluster):
         yield client
 
 
+@pytest.fixture(scope="module")
+def tls_scheduler(tmp_path_factory):
+    """A `dask scheduler` process with mutual TLS, to which a test adds workers."""
+    from tests.clusters import TlsCluster
+
+    with TlsCluster(tmp_path_factory.mktemp("cluster")) as cluster:
+        yield cluster
+
+
 @pytest.fixture(scope="session")
 def s3_options():
     """The storage options of a real S3 server on loopback, for workers that have no environment."""

@@ -31,20 +31,14 @@ from tests.clusters import (
 )
 
 
-@pytest.fixture(scope="module")
-def running(tmp_path_factory):
-    with TlsCluster(tmp_path_factory.mktemp("cluster")) as cluster:
-        yield cluster
-
-
 @pytest.fixture
-def tls(running):
+def tls(tls_scheduler):
     """With one worker of one thread, which a driver that was a task would leave none of."""
-    if len(running.processes) == 1:
-        running.add_worker("first")
-        running.wait_for_workers("first")
-    with dask.config.set(running.settings):
-        yield running
+    if len(tls_scheduler.processes) == 1:
+        tls_scheduler.add_worker("first")
+        tls_scheduler.wait_for_workers("first")
+    with dask.config.set(tls_scheduler.settings):
+        yield tls_scheduler
 
 
 def worker_of(cluster):

@@ -29,7 +29,6 @@ from mtl_dask.data.source import Part, Source
 from mtl_dask.errors import DataError
 from tests.clusters import (
     PATIENCE,
-    TlsCluster,
     assert_same_model,
     command,
     proxy,
@@ -39,21 +38,15 @@ from tests.clusters import (
 from tests.files import sales
 
 
-@pytest.fixture(scope="module")
-def running(tmp_path_factory):
-    with TlsCluster(tmp_path_factory.mktemp("cluster")) as cluster:
-        yield cluster
-
-
 @pytest.fixture
-def tls(running, monkeypatch):
+def tls(tls_scheduler, monkeypatch):
     """A scheduler with no workers."""
     monkeypatch.setattr(connection, "WATCH_SECONDS", 0.1)
-    with dask.config.set(running.settings):
-        yield running
-    for name in running.processes.keys() - {"scheduler"}:
-        running.kill(name)
-    running.wait_for_workers()
+    with dask.config.set(tls_scheduler.settings):
+        yield tls_scheduler
+    for name in tls_scheduler.processes.keys() - {"scheduler"}:
+        tls_scheduler.kill(name)
+    tls_scheduler.wait_for_workers()
 
 
 @pytest.fixture
@@ -205,6 +198,22 @@ def test_a_run_rides_out_an_object_store_that_fails_now_and_then(s3_url, s3_opti
         command("run", steady := write_pipeline(tmp_path / "steady.yaml", tmp_path))
         assert_same_model(flaky, steady)
     assert {("PUT", "unavailable"), ("GET", "drop"), ("GET", "cut")} <= caused.keys()
+
+
+def test_a_commit_whose_answer_is_lost_is_not_taken_for_another_runs(s3_url, s3_options, tmp_path):
+    committed = set()
+
+    def meddle(request):
+        if request.headers.get("If-None-Match") and request.path not in committed:
+            committed.add(request.path)
+            return "done, but unavailable"
+        return None
+
+    with proxy(s3_options, meddle) as options:
+        pipeline = write_pipeline(tmp_path / "pipeline.yaml", s3_url, options, days=1)
+        assert command("run", pipeline).exit_code == 0
+        assert state(pipeline)["state"] == "promoted"
+    assert len(committed) >= 3
 
 
 def failing(source, errors):

@@ -2,6 +2,7 @@
 
 import os
 
+import dask.config
 import psutil
 import pytest
 
@@ -77,6 +78,16 @@ def test_a_local_cluster_is_closed_to_strangers_and_ends_with_the_run():
         assert worker != os.getpid()
         assert_closed_to_strangers(listening(os.getpid()) - before)
     assert not psutil.pid_exists(worker)
+
+
+def test_a_task_that_kills_its_workers_is_explained():
+    def work():
+        with connected(ClusterSettings(workers=1, worker_timeout=180), Places()) as client:
+            client.submit(os._exit, 1).result()
+
+    fragile = dask.config.set({"distributed.scheduler.allowed-failures": 0})
+    with fragile, pytest.raises(ClusterError, match="died on one task, the last being tls://127"):
+        work()
 
 
 def test_the_slurm_example_scales_up_from_nothing(tmp_path, monkeypatch):

@@ -80,7 +80,7 @@ class _Health:
         self.look()
         if isinstance(error, KilledWorker):
             raise ClusterError(
-                f"{error.allowed_failures + 1} workers died on the same task, the last being "
+                f"{error.allowed_failures + 1} worker(s) died on one task, the last being "
                 f"{error.last_worker.address}. Their logs say why, which is most often memory"
             ) from error
 

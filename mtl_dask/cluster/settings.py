@@ -21,7 +21,7 @@ _OF_A_NEW_CLUSTER = ("type", "options", "workers", "adapt", "unauthenticated")
 class Adapt(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    minimum: int = Field(0, ge=0)
+    minimum: int = Field(default=0, ge=0)
     maximum: int = Field(ge=1)
 
     @model_validator(mode="after")
@@ -35,12 +35,12 @@ class ClusterSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     #: Of a running scheduler, or the path of its scheduler file.
-    address: str | None = Field(None, min_length=1)
+    address: str | None = Field(default=None, min_length=1)
     #: The cluster to start for a run: local, or the dotted name of a Dask cluster class.
     type: str = LOCAL
     #: The arguments of that class. They may hold secrets, so they are never shown or recorded.
     options: dict[str, Any] = Field(default_factory=dict, repr=False, exclude=True)
-    workers: int | None = Field(None, ge=1)
+    workers: int | None = Field(default=None, ge=1)
     adapt: Adapt | None = None
     #: Allows a cluster that runs the code of anyone who can reach it.
     unauthenticated: bool = False

@@ -27,7 +27,9 @@ _NO_DASHBOARD = {"dashboard": False, "dashboard_address": _LOOPBACK}
 def started(settings: ClusterSettings) -> Iterator[Any]:
     kind = _resolve(settings.type)
     with ExitStack() as stack:
-        stack.enter_context(dask.config.set(_NO_ROUTES))
+        given = settings.options | (settings.options.get("scheduler_options") or {})
+        if "dashboard_address" not in given:
+            stack.enter_context(dask.config.set(_NO_ROUTES))
         options = _options(kind, settings)
         try:
             cluster = stack.enter_context(kind(**options))

@@ -15,7 +15,7 @@ from mtl_dask.progress import Advance
 from mtl_dask.threads import thread_count
 
 
-class Graph(dict[Key, Any]):
+class Graph(dict[Any, Any]):
     """Tasks that Dask need not hash, which would take it a millisecond for each part they read."""
 
 
