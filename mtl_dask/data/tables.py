@@ -13,6 +13,7 @@ from mtl_dask.block import Block, Column
 from mtl_dask.compiled import frozen, kernel
 from mtl_dask.errors import DataError
 from mtl_dask.schema import Roles, Schema
+from mtl_dask.threads import slices
 
 
 def is_number(kind: pa.DataType) -> bool:
@@ -147,16 +148,18 @@ def _matrix(table: pa.Table, names: Sequence[str], origin: str) -> np.ndarray:
             matrix[:, position] = column
         return matrix
     # Eight columns at a time fill whole cache lines. The last eight may overlap the others.
-    for first in (*range(0, len(columns) - 8, 8), len(columns) - 8):
-        group = tuple(frozen(column, matrix.dtype) for column in columns[first : first + 8])
-        _interleave(group, first, matrix)
+    firsts = (*range(0, len(columns) - 8, 8), len(columns) - 8)
+    columns = [frozen(column, matrix.dtype) for column in columns]
+    for rows in slices(len(matrix), max(8192, 2**19 // matrix.strides[0])):
+        for first in firsts:
+            _interleave(tuple(columns[first : first + 8]), rows.start, first, matrix[rows])
     return matrix
 
 
 @kernel
-def _interleave(columns: tuple, first: int, matrix: np.ndarray) -> None:
+def _interleave(columns: tuple, top: int, first: int, tile: np.ndarray) -> None:
     a, b, c, d, e, f, g, h = columns
-    for i in range(len(matrix)):
-        row = matrix[i, first : first + 8]
+    for line in range(len(tile)):
+        row, i = tile[line, first : first + 8], np.uint64(top + line)
         row[0], row[1], row[2], row[3] = a[i], b[i], c[i], d[i]
         row[4], row[5], row[6], row[7] = e[i], f[i], g[i], h[i]

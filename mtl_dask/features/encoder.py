@@ -90,13 +90,17 @@ class Encoder:
         """Which encoded features have no per-task part."""
         return np.array([origin in self.shared for origin in self.origins], bool)
 
+    @property
+    def expands(self) -> bool:
+        """Whether it does more than fill gaps."""
+        return bool(self.flagged or self.date_parts or self.vocabularies or self.map)
+
     def encoded_schema(self, schema: Schema) -> Schema:
         return replace(schema, numeric=self.names, categorical=(), dates=())
 
     def encode(self, block: Block) -> Iterator[Block]:
         """The same rows in order, with X holding the encoded features."""
-        expands = self.flagged or self.date_parts or self.vocabularies or self.map
-        if not expands and not self._has_gaps(block.X):
+        if not self.expands and not self._has_gaps(block.X):
             yield block
             return
         levels = sum(len(vocabulary.shares) for vocabulary in self.vocabularies)

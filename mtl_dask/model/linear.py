@@ -1,6 +1,7 @@
 """One linear function per task, and a shared one for tasks that are new."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -11,7 +12,7 @@ from scipy.special import expit, log_expit, softmax
 
 from mtl_dask.block import Block
 from mtl_dask.compiled import frozen, frozen_floats, prefetch_row, summing_kernel
-from mtl_dask.errors import DataError
+from mtl_dask.errors import DataError, MissingValueError
 from mtl_dask.features import Encoder
 from mtl_dask.labels import LabelCodes
 from mtl_dask.model.deferred import Deferred, resolved
@@ -77,6 +78,10 @@ class Model:
     def score(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
         """The scores of raw rows, one column per output, and which rows have a new task."""
         codes, scores, start = self.task_codes(block), [], 0
+        if not self.encoder.expands:
+            # A gap shows in the scores, so there is no need to look for one first.
+            with suppress(MissingValueError):
+                return self.score_encoded(block, codes), codes < 0
         for piece in self.encoder.encode(block):
             scores.append(self.score_encoded(piece, codes[start : start + len(piece)]))
             start += len(piece)

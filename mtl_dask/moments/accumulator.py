@@ -15,7 +15,7 @@ from mtl_dask.moments.cells import Cells
 from mtl_dask.moments.kernel import add_rows, sort_by_cell
 from mtl_dask.moments.labelled import Moments
 from mtl_dask.moments.sparse import SparseColumns, canonical_csr
-from mtl_dask.threads import thread_count
+from mtl_dask.threads import slices, thread_count
 
 
 class Accumulator:
@@ -46,8 +46,15 @@ class Accumulator:
 
     def add(self, block: Block, fold: np.ndarray | None = None) -> None:
         """Add a block's rows, each in the given fold."""
-        if len(block) == 0:
-            return
+        # Pieces that stay in cache, unless the cells are so many that each would get few rows.
+        size = max(2**19 // max(self._width, 1), 256 * self._count, len(block) // 16)
+        if len(block) > 2 * size:
+            for rows in slices(len(block), size):
+                self._add(block.take(rows), None if fold is None else fold[rows])
+        elif len(block):
+            self._add(block, fold)
+
+    def _add(self, block: Block, fold: np.ndarray | None) -> None:
         Y, weight = self._target_columns(block), block.checked_weight()
         X, sparse_X = self._feature_columns(block)
         cell = self._cell_of_each_row(block, fold)

@@ -52,7 +52,7 @@ def add_rows(
     """
     n, width = X.shape[1], X.shape[1] + Y.shape[1]
     # OpenBLAS multiplies narrow panels without copying them, at twice the speed of its syrk.
-    depth, panel = (64, 16) if width <= 128 else (256, 64)
+    depth, panel = (max(64, 2048 // (width + 8)), 16) if width <= 128 else (256, 64)
     tile, products = _aligned_zeros(depth, width + 1), _aligned_zeros(width + 1, width + 1)
     anchor, gap = np.empty(width), np.empty(width)
     weighted, check = len(row_weight) > 0, 0.0

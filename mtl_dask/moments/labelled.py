@@ -9,6 +9,7 @@ import numpy as np
 from mtl_dask import labels
 from mtl_dask.limits import require_memory
 from mtl_dask.moments.cells import Cells
+from mtl_dask.threads import slices
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,6 +107,19 @@ class Moments:
         targets = self.signs()
         origin = np.concatenate([self.origin, np.zeros(targets.shape[1])])
         return replace(self, cells=self.cells.with_constants(targets[self.label]), origin=origin)
+
+    def one_vs_rest_by_task(self) -> Self:
+        """`one_vs_rest().collapsed()`, without widening all the classes' cells at once."""
+        narrow = self.outline().one_vs_rest().collapsed()
+        cells, signs = (
+            Cells.zeros(len(narrow.cells), self.cells.width + narrow.n_targets),
+            self.signs(),
+        )
+        target = np.searchsorted(narrow.task, self.task)
+        for batch in slices(len(target), 2**17 // cells.scatter.shape[1]):
+            cells.add(self.cells[batch].with_constants(signs[self.label[batch]]), target[batch])
+        origin = np.concatenate([self.origin, narrow.origin])
+        return replace(narrow, cells=cells, origin=origin, n_features=self.n_features)
 
     def collapsed(self, *, folds: bool = True, classes: bool = True) -> Self:
         """Pool each task's cells over folds, classes or both."""

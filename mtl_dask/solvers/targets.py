@@ -24,19 +24,24 @@ def class_factors(classes: np.ndarray, class_weight: Mapping[Any, float]) -> np.
     return factors
 
 
+def class_weighted(moments: Moments, class_weight: ClassWeight) -> Moments:
+    if class_weight == "balanced":
+        return moments.balanced()
+    if class_weight:
+        return moments.reweighted(class_factors(moments.classes, class_weight)[moments.label])
+    return moments
+
+
 def with_targets(moments: Moments, class_weight: ClassWeight = None) -> Moments:
     """Moments that have target columns, weighted as the objective weights them."""
-    if moments.n_targets:
-        return moments
-    if class_weight == "balanced":
-        moments = moments.balanced()
-    elif class_weight:
-        moments = moments.reweighted(class_factors(moments.classes, class_weight)[moments.label])
-    return moments.one_vs_rest()
+    return moments if moments.n_targets else class_weighted(moments, class_weight).one_vs_rest()
 
 
 def moment_problem(
     moments: Moments, structure: Structure, class_weight: ClassWeight = None
 ) -> MomentProblem:
     moments = moments.collapsed(classes=False)
-    return MomentProblem.of(with_targets(moments, class_weight), Scaling.of(moments), structure)
+    scaling = Scaling.of(moments)
+    if not moments.n_targets:
+        moments = class_weighted(moments, class_weight).one_vs_rest_by_task()
+    return MomentProblem.of(moments, scaling, structure)
