@@ -9,7 +9,6 @@ from mtl_dask import MultiTaskPSVC, MultiTaskPSVR, load
 from mtl_dask.errors import DataError, SettingsError
 from mtl_dask.solvers import covariance
 from tests.oracles import assert_same, make_tasks
-from tests.test_public_data import school_explained_variance
 
 PLAIN = {"covariance": "full", "shrinkage": 0}
 
@@ -182,8 +181,3 @@ def test_running_out_of_steps_is_reported(monkeypatch):
     with pytest.warns(ConvergenceWarning, match="gradient is still"):
         model = MultiTaskPSVR(0, **PLAIN).fit(*correlated_tasks(0))
     assert not model.model_.details["converged"]
-
-
-def test_the_default_full_covariance_on_school(shared_data):
-    model = MultiTaskPSVR("school", covariance="full")
-    assert school_explained_variance(model, shared_data, range(1, 11)) >= 28.5

@@ -155,7 +155,7 @@ def test_a_target_of_labels_gets_a_classifier(table, labels, weights):
     assert_same_model(load("model"), expected.fit(table.drop(columns="units"), table.units))
 
 
-@pytest.mark.parametrize("name", MODEL_TYPES.keys() - {"psvr", "psvc"})
+@pytest.mark.parametrize("name", sorted(MODEL_TYPES.keys() - {"psvr", "psvc"}))
 def test_every_type_of_model(table, name):
     expected = getattr(mtl_dask, MODEL_TYPES[name])(task_column="store")
     if hasattr(expected, "decision_function"):

@@ -54,6 +54,12 @@ def test_school(settings, school_splits, method, least, most):
     assert least <= np.mean(scores) <= most
 
 
+def test_the_default_full_covariance_on_school(school_splits):
+    model = MultiTaskPSVR(covariance="full")
+    scores = [percent(model.fit(train.data), test, school.METRIC) for train, test in school_splits]
+    assert np.mean(scores) >= 28.5
+
+
 @pytest.mark.parametrize(("rows", "target"), [(20, 70), (160, 75)])
 def test_defaults_on_landmine(landmine_auc, rows, target):
     # A mean over ten seeds still varies by about half a point.

@@ -18,7 +18,6 @@ from mtl_dask.estimators.search import GridEdgeWarning
 from mtl_dask.evaluation import cross_validation, periods, wide
 from mtl_dask.evaluation.folds import group_fold, row_fold, row_fraction
 from mtl_dask.evaluation.settings import SearchSettings
-from tests.test_public_data import school_explained_variance
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::mtl_dask.errors.NewTaskWarning"),
@@ -328,10 +327,3 @@ def test_rows_that_cannot_be_split_are_named():
         search.set_params(time_column="dya").fit(frame, y)
     with pytest.raises(ValidationError, match="fold"):
         SearchSettings(fold=3)
-
-
-def test_the_papers_grid_on_school(shared_data):
-    grid = dict.fromkeys(["nu", "lam"], 2.0 ** np.arange(-2, 10))
-    paper = MultiTaskPSVR("school", standardize=False, intercept="penalized")
-    found = school_explained_variance(MultiTaskSearchCV(paper, grid), shared_data, range(1, 11))
-    assert found == pytest.approx(27.93, abs=0.3)

@@ -20,7 +20,7 @@ def map_rows(source: Source, function: Callable[[Block], np.ndarray], empty: np.
     graph, keys = run_graph(source, runs, partial(_concatenate, function, empty))
     name = f"rows-{keys[0][0]}"
     for number, key in enumerate(keys):
-        chunk = (name, number, *[0] * (empty.ndim - 1))
+        chunk: Any = (name, number, *[0] * (empty.ndim - 1))
         graph[chunk] = Alias(chunk, key)
     heights = tuple(np.nan if part.rows is None else part.rows for part in source.parts) or (0,)
     return da.Array(graph, name, (heights, *((size,) for size in empty.shape[1:])), meta=empty)

@@ -1,6 +1,7 @@
 """The pass that turns a source into moments."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -76,7 +77,10 @@ def _within(budget: float, accumulate: Accumulate, blocks: Iterator[Block]) -> M
 
 
 def _merged_within(budget: float, parts: Sequence[Moments | None]) -> Moments | None:
-    if None in parts:
-        return None
-    merged = Moments.merge([part for part in parts if part])
-    return merged if merged.cells.nbytes <= budget else None
+    with suppress(LimitError):
+        if (
+            all(parts)
+            and (merged := Moments.merge(list(filter(None, parts)))).cells.nbytes <= budget
+        ):
+            return merged
+    return None

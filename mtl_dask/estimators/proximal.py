@@ -128,7 +128,7 @@ class ProximalEstimator(InferentialEstimator):
     def _fit(self, source: Source, encoder: Encoder) -> Model:
         """Take the smallest form of the rows: themselves, their moments, or shards of those."""
         for earlier in ("_moments", "_few_rows"):
-            vars(self).pop(earlier, None)
+            self.__dict__.pop(earlier, None)
         one_pass = self._pass(source, encoder)
         if self.covariance == "isotropic" and (few := one_pass.if_wide()):
             one_pass, rows = few, few.rows()

@@ -46,6 +46,11 @@ class Moments:
             np.concatenate([part.fold for part in parts]),
             np.concatenate([c[part.label] for c, part in zip(class_codes, parts, strict=True)]),
         )
+        require_memory(
+            3 * Cells.projected_bytes(len(task), first.cells.width),
+            f"The moments of {first.n_features:,} features in {len(task):,} cells",
+            "Use fewer features, or a cluster, whose workers share the tasks between them.",
+        )
         cells, start = Cells.zeros(len(task), first.cells.width), 0
         for part in parts:
             moved = replace(part.cells, mean=part.cells.mean + (part.origin - first.origin))

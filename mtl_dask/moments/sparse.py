@@ -76,7 +76,7 @@ def _gather(
 
 
 @kernel
-def _position(i: int, j: int) -> int:
+def _position(i: Any, j: Any) -> int:
     return max(i, j) * (max(i, j) + 1) // 2 + min(i, j)
 
 

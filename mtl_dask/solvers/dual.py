@@ -194,7 +194,7 @@ class DualProblem:
         ((_, system),) = self._systems(rho, nu)
         alpha, intercept = system.solve(self._centred_targets)
         sums = [self.design.combine(alpha[rows], rows) for rows in self._tasks]
-        shared, own = nu * sum(sums), np.full(len(self.design.scale), 1 / rho)
+        shared, own = nu * np.sum(sums, axis=0), np.full(len(self.design.scale), 1 / rho)
         own[list(self.structure.shared_only)] = 0
         tasks = [
             (shared + own * total, intercept + alpha[rows].sum(axis=0) / rho)
