@@ -10,7 +10,6 @@ from mtl_dask.block import Block, as_numbers
 from mtl_dask.compiled import frozen, frozen_floats, kernel
 from mtl_dask.errors import DataError, LimitError
 from mtl_dask.labels import LabelCodes
-from mtl_dask.limits import require_memory
 from mtl_dask.moments.cells import Cells
 from mtl_dask.moments.kernel import add_rows, sort_by_cell
 from mtl_dask.moments.labelled import Moments
@@ -146,12 +145,8 @@ class Accumulator:
         return cell
 
     def _make_room(self, count: int) -> None:
-        require_memory(
-            # Each thread has moments of its own, which are copied as they grow and merge.
-            (2 + 2 * thread_count()) * Cells.projected_bytes(count, self._width),
-            f"The moments of {len(self._features):,} features in {count:,} cells",
-            "Use fewer features, or a cluster, whose workers share the tasks between them.",
-        )
+        # Each thread has moments of its own, which are copied as they grow and merge.
+        Cells.require_room(count, self._width, len(self._features), copies=2 + 2 * thread_count())
         # Pages that are never written cost nothing, so spare room is free.
         room = max(count, self._expected) * 3 // 2 if self._directory.size > 1 else 1
 

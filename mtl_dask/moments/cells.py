@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from mtl_dask.compiled import frozen
+from mtl_dask.limits import require_memory
 from mtl_dask.moments.kernel import add_cells
 
 
@@ -42,6 +43,14 @@ class Cells:
     @staticmethod
     def projected_bytes(count: int, width: int) -> int:
         return 8 * count * (1 + width + packed_size(width))
+
+    @classmethod
+    def require_room(cls, count: int, width: int, features: int, copies: int) -> None:
+        require_memory(
+            copies * cls.projected_bytes(count, width),
+            f"The moments of {features:,} features in {count:,} cell(s)",
+            "Use fewer features, or a cluster, whose workers share the tasks between them.",
+        )
 
     def __len__(self) -> int:
         return len(self.weight)

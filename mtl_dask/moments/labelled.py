@@ -7,7 +7,6 @@ from typing import Self
 import numpy as np
 
 from mtl_dask import labels
-from mtl_dask.limits import require_memory
 from mtl_dask.moments.cells import Cells
 from mtl_dask.threads import slices
 
@@ -46,11 +45,7 @@ class Moments:
             np.concatenate([part.fold for part in parts]),
             np.concatenate([c[part.label] for c, part in zip(class_codes, parts, strict=True)]),
         )
-        require_memory(
-            3 * Cells.projected_bytes(len(task), first.cells.width),
-            f"The moments of {first.n_features:,} features in {len(task):,} cells",
-            "Use fewer features, or a cluster, whose workers share the tasks between them.",
-        )
+        Cells.require_room(len(task), first.cells.width, first.n_features, copies=3)
         cells, start = Cells.zeros(len(task), first.cells.width), 0
         for part in parts:
             moved = replace(part.cells, mean=part.cells.mean + (part.origin - first.origin))
@@ -151,11 +146,7 @@ class Moments:
     def targets_as_tasks(self) -> Self:
         """Turn each target column into a task of its own on the same rows."""
         n, count = self.n_features, self.n_targets
-        require_memory(
-            2 * Cells.projected_bytes(count * len(self.cells), n + 1),
-            f"The moments of {n:,} features for {count:,} columns of y",
-            "Use fewer features, or reduce their dimension first.",
-        )
+        Cells.require_room(count * len(self.cells), n + 1, n, copies=2)
         views = [self.cells.select(np.r_[:n, n + column]) for column in range(count)]
         cells = Cells(*map(np.concatenate, zip(*(v.arrays for v in views), strict=True)))
         cells.mean[:, n] += np.repeat(self.origin[n:] - self.origin[n], len(self.cells))
