@@ -1,4 +1,4 @@
-"""What the compiled kernels share: the decorator, and BLAS calls that need no GIL."""
+"""What the compiled kernels share: the decorator, and BLAS and LAPACK calls that need no GIL."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -38,11 +38,16 @@ def frozen_floats(array: np.ndarray) -> np.ndarray:
     return frozen(array, np.float32 if array.dtype == np.float32 else np.float64)
 
 
-# Linked by name, because numba cannot cache a function that holds a ctypes pointer.
-llvmlite.binding.add_symbol(
-    "mtl_dask_dgemm", get_cython_function_address("scipy.linalg.cython_blas", "dgemm")
-)
-_dgemm: Any = types.ExternalFunction("mtl_dask_dgemm", types.void(*[types.uintp] * 13))
+def _routine(library: str, name: str, arguments: int) -> Any:
+    """Linked by name, because numba cannot cache a function that holds a ctypes pointer."""
+    address = get_cython_function_address(f"scipy.linalg.cython_{library}", name)
+    llvmlite.binding.add_symbol(f"mtl_dask_{name}", address)
+    return types.ExternalFunction(f"mtl_dask_{name}", types.void(*[types.uintp] * arguments))
+
+
+# SciPy's Python wrappers of these hold the GIL.
+_dgemm = _routine("blas", "dgemm", 13)
+_dposv, _dpotri = _routine("lapack", "dposv", 8), _routine("lapack", "dpotri", 5)
 
 
 @_intrinsic
@@ -77,6 +82,23 @@ def add_cross_products(
         out.ctypes.data + np.uintp(8 * first * out.shape[1]),
         out_step,
     )
+
+
+@kernel
+def cholesky_solve(matrix: np.ndarray, sides: np.ndarray, pivots: np.ndarray, invert: bool) -> None:
+    """Replace each row of `sides` by its solution, and `matrix` by its inverse if asked to."""
+    size, lower, failed = _reference(np.int32(len(matrix))), np.uint8(76), np.zeros(1, np.int32)
+    count, at = _reference(np.int32(len(sides))), matrix.ctypes.data
+    _dposv(_reference(lower), size, count, at, size, sides.ctypes.data, size, failed.ctypes.data)
+    if failed[0]:
+        raise np.linalg.LinAlgError("a ridge system is not positive definite")
+    for i in range(len(matrix)):
+        pivots[i] = matrix[i, i] ** 2
+    if invert:
+        _dpotri(_reference(lower), size, at, size, failed.ctypes.data)
+        for i in range(len(matrix) * (failed[0] == 0)):
+            for j in range(i):
+                matrix[i, j] = matrix[j, i]
 
 
 @_intrinsic

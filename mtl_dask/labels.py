@@ -38,6 +38,16 @@ def canonical(labels: np.ndarray, role: str) -> np.ndarray:
     raise DataError(f"Unknown label type: {role} labels must be all text or all integers ({types})")
 
 
+def _exact_limit(floats: np.ndarray) -> float:
+    return float(2.0 ** (np.finfo(floats.dtype).nmant + 1))
+
+
+def _are_exact_integers(floats: np.ndarray) -> bool:
+    return bool(
+        np.abs(floats).max(initial=0) < _exact_limit(floats) and (floats == np.rint(floats)).all()
+    )
+
+
 def _require_whole(labels: np.ndarray, role: str) -> None:
     fractional = labels[~np.isfinite(labels) | (labels != np.rint(labels))]
     if len(fractional):
@@ -45,10 +55,9 @@ def _require_whole(labels: np.ndarray, role: str) -> None:
         raise DataError(
             f"Unknown label type: {role} labels are continuous, such as {fractional[0]}. {hint}"
         )
-    exact_to = 2.0 ** (np.finfo(labels.dtype).nmant + 1)
-    if np.abs(labels).max(initial=0) >= exact_to:
+    if not _are_exact_integers(labels):
         raise DataError(
-            f"{role} labels of {exact_to:.0f} or more are not exact as {labels.dtype}: "
+            f"{role} labels of {_exact_limit(labels):.0f} or more are not exact as {labels.dtype}: "
             "pass them as integers or text"
         )
 
@@ -109,6 +118,8 @@ class LabelCodes:
         return self._look_up(column, block, grow=True)
 
     def _look_up(self, column: Column, block: Block, grow: bool) -> np.ndarray:
+        if column.dtype.kind == "f" and _are_exact_integers(column := np.ascontiguousarray(column)):
+            column = column.astype(np.int64)
         if column.dtype.kind == "i" == self.labels.dtype.kind and len(self.labels):
             codes = self._index.get_indexer(column.astype(np.int64, copy=False))
             if not grow or codes.min(initial=0) >= 0:

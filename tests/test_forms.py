@@ -48,7 +48,8 @@ def test_the_dual_form_agrees_with_the_moments(form, settings, monkeypatch):
     dual = MultiTaskPSVC(**settings).fit(data)
     assert dual.nu_ == pytest.approx(primal.nu_)
     assert_same(dual, primal, 1e-8)
-    np.testing.assert_allclose(dual.predict_proba(data).sum(axis=1), 1)
+    monkeypatch.undo()
+    np.testing.assert_allclose(dual.predict_proba(data), primal.predict_proba(data), atol=1e-6)
 
 
 def test_dual_probabilities_are_not_flattered_by_a_perfect_fit():

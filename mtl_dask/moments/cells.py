@@ -9,6 +9,7 @@ import numpy as np
 from mtl_dask.compiled import frozen
 from mtl_dask.limits import require_memory
 from mtl_dask.moments.kernel import add_cells
+from mtl_dask.threads import even_slices, thread_count, thread_map
 
 
 def packed_size(width: int) -> int:
@@ -80,13 +81,24 @@ class Cells:
     def squares(self) -> np.ndarray:
         """The diagonal of each scatter matrix."""
         index = np.arange(self.width)
-        return self.scatter[:, index * (index + 3) // 2]
+        return self.scatter.take(index * (index + 3) // 2, axis=1)
+
+    def overall_mean(self) -> np.ndarray:
+        return self.weight @ self.mean / self.weight.sum()
 
     def add(self, other: "Cells", target: np.ndarray, factor: np.ndarray | None = None) -> None:
         """Add other's cell i to our cell target[i], in place; a negative target leaves it out."""
         factor = np.ones(len(other)) if factor is None else factor
         weight, mean, scatter = map(frozen, other.arrays)
-        add_cells(weight, mean, scatter, frozen(factor), frozen(target, np.int64), *self.arrays)
+
+        def add_to(cells: slice) -> None:
+            inside = np.where(target < cells.stop, target - cells.start, -1)
+            add_cells(
+                weight, mean, scatter, frozen(factor), frozen(inside, np.int64), *self[cells].arrays
+            )
+
+        # Each thread writes cells of its own, so the order of the sums stays the same.
+        thread_map(add_to, even_slices(len(self), thread_count() if other.nbytes > 2**23 else 1))
 
     def grouped(self, target: np.ndarray, count: int, factor: np.ndarray | None = None) -> "Cells":
         """The `count` cells that result from adding cell i to target[i]."""

@@ -164,8 +164,10 @@ class Moments:
     def mean_and_deviation(self) -> tuple[np.ndarray, np.ndarray]:
         """Each column's mean, relative to `origin`, and its standard deviation over all rows."""
         weight, total = self.cells.weight, self.cells.weight.sum()
-        mean = weight @ self.cells.mean / total
-        squares = self.cells.squares().sum(axis=0) + weight @ (self.cells.mean - mean) ** 2
+        mean = self.cells.overall_mean()
+        gaps, ones = self.cells.mean - mean, np.ones((1, len(weight)))
+        within = Cells(total, mean[None], ones @ self.cells.scatter).squares()[0]
+        squares = within + weight @ np.square(gaps, out=gaps)
         return mean, np.sqrt(np.maximum(squares, 0) / total)
 
 

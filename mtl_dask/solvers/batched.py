@@ -3,9 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack
 
-from mtl_dask.compiled import frozen, kernel
+from mtl_dask.compiled import cholesky_solve, frozen, kernel
 
 #: Up to this size, LAPACK's overhead per call outweighs its speed.
 LARGEST_COMPILED = 72
@@ -41,7 +40,7 @@ def solve_packed(
     """The same, where system t has S = entries[t, positions]."""
     count, size = len(entries), len(ridge)
     # A ridge below the matrix's own rounding error would leave collinear columns singular.
-    rounding = entries[:, positions.diagonal()] * (8 * size * np.finfo(float).eps)
+    rounding = entries.take(positions.diagonal(), axis=1) * (8 * size * np.finfo(float).eps)
     solutions, pivots = np.empty(sides.shape), np.empty((count, size))
     kept = np.zeros((size * with_kept, size))
     compiled = size <= LARGEST_COMPILED and (count >= 8 or size <= 16)
@@ -55,18 +54,13 @@ def _by_lapack(*arrays: np.ndarray) -> None:
     diagonal = np.diag_indices(len(positions))
     for system, ridge in enumerate(ridges):
         matrix = entries[system].take(positions)
-        ridged = matrix.copy()
-        ridged[diagonal] += ridge
-        factor = np.linalg.cholesky(ridged).T
-        solutions[system], pivots[system] = (
-            lapack.dpotrs(factor, sides[system])[0],
-            factor[diagonal] ** 2,
-        )
+        inverse, solved = matrix.copy(), sides[system].T.copy()
+        inverse[diagonal] += ridge
+        cholesky_solve(inverse, solved, pivots[system], len(kept) > 0)
+        solutions[system] = solved.T
         if len(kept):
-            inverse = lapack.dpotri(factor, overwrite_c=True)[0]
-            inverse += np.triu(inverse, 1).T
             lost = inverse * ridge
-            direct = np.einsum("ji,ij->i", inverse, matrix)
+            direct = np.einsum("ij,ij->i", inverse, matrix)
             lost[diagonal] = np.where(lost[diagonal] < NEARLY_ONE, lost[diagonal] - 1, -direct)
             kept -= lost
 

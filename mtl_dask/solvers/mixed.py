@@ -104,7 +104,7 @@ class MixedProblem:
         own = np.delete(np.arange(n), list(structure.shared_only if partial_pooling else ()))
         shift = problem.shift.copy()
         if free:
-            shift[:n] = -np.average(problem.cells.mean[:, :n], 0, problem.cells.weight)
+            shift[:n] = -problem.cells.overall_mean()[:n]
         if not partial_pooling:
             slopes = np.empty((n, 0))
         elif np.isinf(nu):

@@ -133,7 +133,7 @@ class MomentProblem:
         if structure.standardize:
             shift[:n] = -scaling.mean
         if structure.free_intercept:
-            shift[n:] = -np.average(moments.cells.mean[:, n:], 0, moments.cells.weight)
+            shift[n:] = -moments.cells.overall_mean()[n:]
         variance = scaling.variance if structure.standardize else np.ones(n)
         row_weight = moments.cells.weight.sum() / moments.observations
         unit = row_weight * np.exp(np.mean(np.log(scaling.variance / variance)))
@@ -244,9 +244,15 @@ class MomentProblem:
         n = len(self.variance)
         solutions = partial(TaskBatch.solutions, residual=residual, shared_intercept=intercept)
         batches = self.map_batches(rho, solutions)
-        slopes = np.empty((self.n_tasks + 1, residual.shape[1], n))
-        slopes[:, :, self._order[:n]] = -residual[:n].T
-        slopes[:-1, :, self._own] = np.concatenate([batch.slopes for batch in batches])
+        slopes, own = np.empty((self.n_tasks + 1, residual.shape[1], n)), len(self._own)
+        slopes[-1], slopes[:, :, own:] = -residual[:n].T, -residual[own:n].T
+        np.concatenate([batch.slopes for batch in batches], out=slopes[:-1, :, :own])
+        if own < n:
+            slopes = slopes.take(np.argsort(self._order[:n]), axis=2)
         intercepts = np.vstack([*(batch.intercepts for batch in batches), 0 * intercept])
-        intercepts += intercept + self.centre[n:] @ residual[n:] - slopes @ self.centre[:n]
+        intercepts += (
+            intercept
+            + self.centre[n:] @ residual[n:]
+            - np.einsum("tkj,j->tk", slopes, self.centre[:n])
+        )
         return Coefficients(slopes, intercepts)
