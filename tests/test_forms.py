@@ -4,11 +4,15 @@ import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse as sp
+import zarr
 
 from mtl_dask import Dataset, MultiTaskPSVC, MultiTaskPSVR, load
 from mtl_dask.data import shuffle, statistics
 from mtl_dask.errors import DataError, LimitError, SettingsError
 from mtl_dask.estimators.objective import Objective
+from mtl_dask.pipeline import training
+from mtl_dask.pipeline.loading import build_pipeline
+from mtl_dask.pipeline.runner import run_pipeline
 from tests.oracles import assert_same, expanded_ridge, make_tasks, paper_dual
 
 SETTINGS = [
@@ -131,6 +135,21 @@ class TestShards:
         expected = MultiTaskPSVC(class_weight="balanced", nu=model.nu_, lam=model.lam_).fit(local)
         assert_same(model, expected)
         assert np.abs(model.predict_proba(local) - expected.predict_proba(local)).mean() < 0.08
+
+    def test_a_pipeline_shards_when_whole_moments_are_refused(self, monkeypatch, tmp_path):
+        def refuse(*_):
+            raise LimitError
+
+        X, y, task = make_tasks(0, rows=3000, tasks=100)
+        zarr.save_group(tmp_path / "rows.zarr", X=X, y=y, task=task)
+        monkeypatch.setattr(training, "scan_halves", refuse)
+        fields = {"name": "many", "model": {"type": "psvr", "nu": 2, "lam": 30}}
+        fields |= {"data": {"source": str(tmp_path / "rows.zarr")}, "out": str(tmp_path / "model")}
+        assert "multi-task" in run_pipeline(build_pipeline(fields)).scores
+        model = load(tmp_path / "model")
+        assert_same(model, expanded_ridge(X, y, task, 2, 30))
+        with pytest.raises(LimitError, match="spread over a cluster"):
+            model.standard_errors()
 
     def test_errors_name_their_cause(self):
         X, y, task = make_tasks(0, rows=3000, tasks=100)

@@ -128,6 +128,12 @@ def test_bad_weights_and_lengths(form):
         fit(form(X), y[1:], task)
 
 
+def test_values_whose_squares_overflow():
+    X, y, task = make_tasks(0)
+    with pytest.raises(DataError, match="too large"):
+        fit(X * 1e200, y, task)
+
+
 def test_rows_of_zero_weight_are_absent():
     X, y, task = make_tasks(0)
     model = fit(X, y, task, task != 2)

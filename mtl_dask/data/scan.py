@@ -62,6 +62,10 @@ def plan_runs(source: Source, client: Any, limit: int | None = None) -> list[Seq
     sizes = np.array([max(part.nbytes, 1) for part in parts])
     limit = limit or (HELD_BYTES if source.graph else RUN_BYTES if client else sizes.sum())
     count = threads * int(np.ceil(sizes.sum() / (limit * threads)))
+    if client and sizes.sum() > threads * HELD_BYTES:
+        # Dask hands out tasks as workers free up only if there are over two for each thread.
+        # Fewer it places at once, and mostly on the worker that has the job.
+        count = max(count, 3 * threads)
     run_of_part = (np.cumsum(sizes) - sizes / 2) * count // sizes.sum()
     bounds = [0, *(np.flatnonzero(np.diff(run_of_part)) + 1), len(parts)]
     return [parts[start:stop] for start, stop in pairwise(bounds)]

@@ -81,7 +81,7 @@ def fetch_srbct(cache: Cache = None, *, download: bool = True) -> PublicData:
     try:
         import rdata
     except ImportError as error:
-        raise SettingsError("SRBCT is an R file: pip install 'mtl-dask[datasets]'") from error
+        raise SettingsError("SRBCT is an R file, which needs: pip install rdata") from error
     path = original("khan2001.rda", cache, download)
     data = rdata.read_rda(path, default_encoding="ascii")["khan2001"]
     samples = pd.Index(data["x"].coords["dim_0"].values, name="sample")

@@ -70,7 +70,7 @@ class Accumulator:
         if not add_rows(X, Y, weight, order, bounds, self._origin, *self._cells.arrays):
             block.require_finite(block.X, self._features)
             block.require_finite(Y, self._targets)
-            raise DataError("the data holds values too large to add up as float64")
+            raise DataError("the data holds values too large to square as float64")
         if self._sparse:
             shifted = np.hstack([X, Y]) - self._origin
             self._sparse.add(sparse_X, shifted, weight, order, cell, self._raw)

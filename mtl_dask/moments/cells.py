@@ -50,7 +50,7 @@ class Cells:
         require_memory(
             copies * cls.projected_bytes(count, width),
             f"The moments of {features:,} features in {count:,} cell(s)",
-            "Use fewer features, or a cluster, whose workers share the tasks between them.",
+            "Use fewer features or a map that reduces them, or share many tasks over a cluster.",
         )
 
     def __len__(self) -> int:

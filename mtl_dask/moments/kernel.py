@@ -92,7 +92,7 @@ def add_rows(
 
         added = products[width, width]
         for j in range(width):
-            check += products[width, j]
+            check += products[width, j] + products[j, j]
         if added == 0:
             continue
         # Centre the new rows, and join them to the cell as `add_cells` does.
