@@ -70,6 +70,8 @@ def gains(rows: pd.Series, gain: Mapping[str, pd.Series], x_label: str, y_label:
         _cloud(axes, x, y)
         if len(x) >= 2 * BINS:
             _trend(axes, *_binned(x, np.ones(len(x)), y, bins=min(BINS, len(x) // 10)))
+        if len(x) > MOST_DOTS and (reach := np.quantile(np.abs(y), 0.98)) > 0:
+            axes.set_ylim(-reach, reach)
         axes.set(title=f"Against the {name} model" + "s" * (name == "separate"), xlabel=x_label)
         if len(x) and x.max() > 10 * x.min():
             axes.set_xscale("log")

@@ -62,19 +62,24 @@ def _gains(model: Model, scores: Mapping[str, Scores], metric: str) -> Section:
     ours, gains = own.per_task[metric], {}
     for name, other in others:
         theirs = other.per_task[metric].reindex(ours.index)
-        gains[name] = 100 * (1 - ours / theirs if metric in LOSSES else ours - theirs)
+        # Of the overall error: a task with one row can have an error near zero by chance.
+        gains[name] = 100 * (ours - theirs) / (-other.overall[metric] if metric in LOSSES else 1)
     rows, x_label = own.per_task["rows"], "Scored rows of the task"
     if "task_rows" in model.details:
         rows = pd.Series(model.details["task_rows"], model.tasks).reindex(ours.index, fill_value=0)
         x_label = "Training rows of the task"
     y_label = (
-        "RMSE lower by, %" if metric in LOSSES else f"{METRIC_NAMES[metric]} higher by, points"
+        "RMSE lower by, % of overall"
+        if metric in LOSSES
+        else f"{METRIC_NAMES[metric]} higher by, points"
     )
     shares = " and ".join(
         f"{name} in {(gain > 0).sum():,} of {gain.notna().sum():,} tasks"
         for name, gain in gains.items()
     )
-    dots = "Each dot is a task" + ", of a sample" * (len(ours) > figures.MOST_DOTS)
+    dots = "Each dot is a task" + ", of a sample without the extremes" * (
+        len(ours) > figures.MOST_DOTS
+    )
     text = f"The model beats {shares}. {dots}; the line is the mean of tasks of similar size."
     return Section("Gain by task size", text, figure=figures.gains(rows, gains, x_label, y_label))
 
