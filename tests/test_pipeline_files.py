@@ -36,6 +36,18 @@ def table(tmp_path, monkeypatch):
     return frame
 
 
+def test_fit_counts_incomplete_rows_and_refuses_them_on_request(table):
+    table.assign(units=table.units.mask(table.index < 3)).to_csv("sales.csv", index=False)
+    line = ("fit", "sales.csv", *COLUMNS, "--out", "model")
+    code, out, err = command(*line, "--incomplete", "refuse")
+    assert code == 1
+    assert "'units' has no value in row 0" in err
+    code, out, err = command(*line)
+    assert code == 0
+    assert "Set aside 3 rows" in out + err
+    assert load("model").model_.details["task_rows"].sum() == len(table) - 3
+
+
 def test_help_imports_no_heavy_library():
     heavy = "{'dask', 'sklearn', 'numba', 'pandas', 'numpy'}"
     report = f"import atexit, sys; atexit.register(lambda: print({heavy} & set(sys.modules)))"

@@ -55,7 +55,8 @@ def fit(
     parameters = {"type": model, "nu": nu, "lam": lam, "class_weight": class_weight}
     fields = {
         "name": "fit",
-        "data": {"source": data} | _given(columns) | reading,
+        # Raw files often have rows with no outcome yet, and whoever typed this sees their count.
+        "data": {"source": data, "incomplete": "skip"} | _given(columns) | reading,
         "features": _given(steps | {"weight": weight, "offset": offset}),
         "model": _given(parameters) | dict(map(_setting, settings or ())),
         "holdout": holdout,

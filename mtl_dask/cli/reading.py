@@ -24,7 +24,7 @@ _FLAGS = (
     _flag("encoding", "NAME", "Default: utf-8."),
     _flag("date_format", "FORMAT", "Such as %d/%m/%Y, where dates are ambiguous."),
     _flag("null_values", "TEXT", "Means missing; repeat for more. Default: NA, null…", list[str]),
-    _flag("incomplete", "ACTION", "For rows without a task or target: refuse (default) or skip."),
+    _flag("incomplete", "ACTION", "Rows without a task or target: refuse, or skip (as fit does)."),
 )
 
 

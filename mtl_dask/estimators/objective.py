@@ -1,7 +1,6 @@
 """The proximal objective, solved from whichever form one pass left the rows in."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -52,8 +51,8 @@ class Objective:
         return self.class_weight is not None and None in penalties
 
     def from_moments(self, moments: Moments) -> Solution:
-        # Only large matrices repay BLAS for its threads.
-        with serial_blas() if moments.n_features <= WIDEST_MOMENTS else nullcontext():
+        # BLAS's own threads would spin against any other work on the machine.
+        with serial_blas():
             problem = moment_problem(moments, self.structure, self.class_weight)
             nu, lam = self._penalties(problem, partial(validate_penalties, moments))
             if self.covariance == "isotropic":
