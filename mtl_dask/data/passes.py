@@ -11,7 +11,7 @@ import scipy.sparse as sp
 
 from mtl_dask.block import BLOCK_BYTES, Block, as_numbers
 from mtl_dask.data.scan import scan
-from mtl_dask.data.source import Source
+from mtl_dask.data.source import Source, chained
 from mtl_dask.data.survey import FOLD
 from mtl_dask.labels import LabelCodes
 from mtl_dask.solvers.newton.questions import Each, Frame, Question, in_turn
@@ -80,7 +80,7 @@ class Passes:
         self.costly, self.passes = not hold, 0
         self._source, self._reader = source, reader
         self._frame = Frame(frame.centre - reader.shift, frame.gain, 0 * frame.level)
-        self._held = scan(source, partial(_read, reader), _chain, "Loading") if hold else []
+        self._held = scan(source, partial(_read, reader), chained, "Loading") if hold else []
         work = sum(rows.X.size * len(rows.y) for rows in self._held)
         self.each: Each = in_turn if hold and work < SMALL_WORK else thread_map
 
@@ -110,11 +110,7 @@ class Passes:
 
 
 def _read(reader: Reader, blocks: Iterator[Block]) -> list[Rows]:
-    return _chain(map(reader.read, blocks))
-
-
-def _chain(lists: Iterable[Iterable[Rows]]) -> list[Rows]:
-    return list(chain.from_iterable(lists))
+    return chained(map(reader.read, blocks))
 
 
 def _scan(

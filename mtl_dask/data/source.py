@@ -82,7 +82,7 @@ def in_file_order(block: Block) -> Iterator[Block]:
     yield block.take(slots[slots >= 0])
 
 
-def chained(lists: Iterable[list[Any]]) -> list[Any]:
+def chained(lists: Iterable[Iterable[Any]]) -> list[Any]:
     """Merges summaries that are lists."""
     return list(chain(*lists))
 

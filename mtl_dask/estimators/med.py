@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain
 from numbers import Real
 from typing import Any, ClassVar
 
@@ -16,7 +15,7 @@ from mtl_dask.block import Block
 from mtl_dask.data.columns import columns_as_tasks, signed_columns
 from mtl_dask.data.encoding import encoded
 from mtl_dask.data.scan import scan
-from mtl_dask.data.source import Source
+from mtl_dask.data.source import Source, chained
 from mtl_dask.errors import SettingsError
 from mtl_dask.estimators.base import MultiTaskClassifier, class_axis_first
 from mtl_dask.estimators.convergence import ConvergingEstimator, require_rows
@@ -118,7 +117,7 @@ def _all_rows(source: Source) -> list[Block]:
     remedy = "MTLFeatClassifier and DirtyClassifier do not hold the rows."
     require_memory(4 * size * len(schema.target), "MED", remedy)
     source = columns_as_tasks(source) if len(schema.target) > 1 else source
-    return scan(source, partial(_checked, schema.numeric), lambda runs: list(chain(*runs)))
+    return scan(source, partial(_checked, schema.numeric), chained)
 
 
 def _checked(names: tuple[str, ...], blocks: Iterator[Block]) -> list[Block]:
