@@ -9,10 +9,11 @@ import pandas as pd
 import scipy.sparse as sp
 from dask.sizeof import sizeof
 
+from mtl_dask.by_column import ByColumn
 from mtl_dask.errors import DataError, MissingValueError
 from mtl_dask.threads import slices
 
-#: A NumPy array, or a SciPy CSR array.
+#: A NumPy array, a `ByColumn` that acts as one, or a SciPy CSR array.
 Matrix: TypeAlias = Any
 #: A NumPy array, or a pandas Categorical, which spares hashing one string per row.
 Column: TypeAlias = Any
@@ -97,7 +98,7 @@ class Block:
 
 def _rows_of(array: Any, rows: slice | np.ndarray) -> Any:
     # `take` is several times as fast as indexing, on narrow rows.
-    gathers = isinstance(array, np.ndarray) and isinstance(rows, np.ndarray)
+    gathers = isinstance(array, np.ndarray | ByColumn) and isinstance(rows, np.ndarray)
     return array.take(rows, axis=0) if gathers and array.flags.c_contiguous else array[rows]
 
 
@@ -114,3 +115,7 @@ def as_numbers(values: Column, name: str) -> np.ndarray:
         return values.astype(np.float64)
     except ValueError as error:
         raise DataError(f"{name} must hold numbers: {error}") from error
+
+
+def dense(X: Matrix) -> np.ndarray:
+    return X.toarray() if sp.issparse(X) else np.asarray(X)

@@ -1,6 +1,7 @@
 """Task and class labels, and the integer codes that stand for them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -80,21 +81,36 @@ def concatenate(groups: Sequence[np.ndarray], role: str) -> np.ndarray:
     return np.concatenate(filled)
 
 
+def positive_classes(classes: np.ndarray) -> slice:
+    """Those that have an output, each against the rest. Of two, that is the second alone."""
+    return slice(int(len(classes) == 2), None)
+
+
 def union(groups: Sequence[np.ndarray], role: str) -> tuple[np.ndarray, list[np.ndarray]]:
     """The sorted distinct labels, and the codes of each group's labels among them."""
     codes, labels = pd.factorize(concatenate(groups, role), sort=True)
     return labels, np.split(codes, np.cumsum([len(group) for group in groups[:-1]], dtype=int))
 
 
+def factorize(column: Column) -> tuple[np.ndarray, Any]:
+    """As `pd.factorize`. A Categorical has been through that, unless some levels are unused."""
+    if isinstance(column, pd.Categorical) and len(column.categories) <= len(column):
+        used = np.zeros(len(column.categories) + 1, bool)
+        used[column.codes] = True
+        if used[:-1].all():
+            return column.codes, column.categories
+    return pd.factorize(column)
+
+
 def distinct(column: Column, block: Block, role: str) -> tuple[np.ndarray, np.ndarray]:
     """The code of each row among the distinct labels of a column, and those labels."""
-    codes, labels = pd.factorize(column)
+    codes, labels = factorize(column)
     block.require(codes >= 0, f"the {role} label is missing (NaN)")
     return codes, canonical(np.asarray(labels), role)
 
 
 class LabelCodes:
-    """A hash table from labels to their positions, which may grow as rows bring new ones."""
+    """A map from labels to their positions, which may grow as rows bring new ones."""
 
     def __init__(self, role: str, labels: np.ndarray | None = None) -> None:
         self.role = role
@@ -102,33 +118,67 @@ class LabelCodes:
 
     def _set(self, labels: np.ndarray) -> None:
         self.labels = labels
-        self._index = pd.Index(labels, dtype=labels.dtype)
-        # pandas fills its table on first use, which threads must not do at once.
-        self._index.get_indexer(self._index[:1])
+        self._positions = _direct_positions(labels) or _hashed_positions(labels)
 
     def __reduce__(self) -> tuple[type, tuple[str, np.ndarray]]:
         return type(self), (self.role, self.labels)
 
     def find(self, column: Column, block: Block) -> np.ndarray:
         """The code of each row's label, or -1 for a new one."""
-        return self._look_up(column, block, grow=False)
+        if (integers := self._as_integers(column)) is not None:
+            return self._positions(integers)
+        rows, labels = distinct(column, block, self.role)
+        _require_same_kind(labels, self.labels, self.role)
+        return self._positions(labels).take(rows)
 
     def encode(self, column: Column, block: Block) -> np.ndarray:
         """The code of each row's label. New labels take the next codes."""
-        return self._look_up(column, block, grow=True)
+        if (labels := self._as_integers(column)) is None:
+            rows, labels = distinct(column, block, self.role)
+            _require_same_kind(labels, self.labels, self.role)
+            return self._grown(labels).take(rows)
+        return self._grown(labels)
 
-    def _look_up(self, column: Column, block: Block, grow: bool) -> np.ndarray:
+    def _grown(self, labels: np.ndarray) -> np.ndarray:
+        codes = self._positions(labels)
+        if codes.min(initial=0) < 0:
+            new = np.flatnonzero(codes < 0)
+            rows, found = pd.factorize(labels[new])
+            codes[new] = len(self.labels) + rows
+            self._set(concatenate([self.labels, found], self.role))
+        return codes
+
+    def _as_integers(self, column: Column) -> np.ndarray | None:
+        """Labels that can be looked up as they are, with no need to find the distinct ones."""
+        if self.labels.dtype.kind != "i":
+            return None
         if column.dtype.kind == "f" and _are_exact_integers(column := np.ascontiguousarray(column)):
-            column = column.astype(np.int64)
-        if column.dtype.kind == "i" == self.labels.dtype.kind and len(self.labels):
-            codes = self._index.get_indexer(column.astype(np.int64, copy=False))
-            if not grow or codes.min(initial=0) >= 0:
-                return codes
-        rows, labels = distinct(column, block, self.role)
-        _require_same_kind(labels, self.labels, self.role)
-        codes = self._index.get_indexer(pd.Index(labels, dtype=labels.dtype))
-        new = np.flatnonzero(codes < 0)
-        if grow and len(new):
-            codes[new] = len(self.labels) + np.arange(len(new))
-            self._set(concatenate([self.labels, labels[new]], self.role))
-        return codes[rows]
+            return column.astype(np.int64)
+        return column.astype(np.int64, copy=False) if column.dtype.kind == "i" else None
+
+
+Positions = Callable[[np.ndarray], np.ndarray]
+
+
+def _hashed_positions(known: np.ndarray) -> Positions:
+    index = pd.Index(known, dtype=known.dtype)
+    # pandas fills its table on first use, which threads must not do at once.
+    index.get_indexer(index[:1])
+    return lambda labels: index.get_indexer(pd.Index(labels, dtype=labels.dtype, copy=False))
+
+
+def _direct_positions(known: np.ndarray) -> Positions | None:
+    """Integers that lie close together index a table, which is several times as fast to read."""
+    if known.dtype.kind != "i" or not len(known):
+        return None
+    below, above = int(known.min()) - 1, int(known.max()) + 1
+    if above - below > 8 * len(known) + 2**12 or max(-below, above) > 2**62:
+        return None
+    table = np.full(above - below + 1, -1)
+    table[known - below] = np.arange(len(known))
+    # A label so far off that the difference wraps round still lands past one end.
+    return lambda labels: table.take(
+        (labels if labels.dtype.kind == "i" else labels.clip(max=2**63 - 1).astype(np.int64))
+        - below,
+        mode="clip",
+    )

@@ -10,9 +10,9 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-import google_crc32c
 import numcodecs
 import numpy as np
+from fastcrc.crc32 import iscsi as crc32c
 
 from mtl_dask.disk import mapped
 from mtl_dask.errors import StorageError
@@ -91,7 +91,7 @@ class ChunkReader:
     def _decode(self, stored: np.ndarray) -> np.ndarray:
         if self.checksummed:
             stored, checksum = stored[:-4], int.from_bytes(stored[-4:].tobytes(), "little")
-            if google_crc32c.value(stored) != checksum:
+            if crc32c(stored) != checksum:
                 raise ValueError("its checksum differs")
         if self.compressor:
             stored = np.frombuffer(self.compressor.decode(stored), np.uint8)

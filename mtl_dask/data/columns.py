@@ -139,7 +139,7 @@ def _task_from_matrix(position: int, block: Block) -> Block:
         task = block.X[:, [position]].toarray()[:, 0]
         X = block.X[:, np.delete(np.arange(block.X.shape[1]), position)]
     else:
-        task, X = block.X[:, position], np.delete(block.X, position, axis=1)
+        task, X = block.X[:, position], _other_columns(block.X, position)
     return replace(block, X=X, task=task)
 
 
@@ -170,3 +170,10 @@ def _signed(classes: np.ndarray, block: Block) -> Block:
 def _one_block_per_column(block: Block) -> Iterator[Block]:
     for column in range(block.y.shape[1]):
         yield replace(block, y=block.y[:, column], task=np.full(len(block), column))
+
+
+def _other_columns(X: np.ndarray, position: int) -> np.ndarray:
+    """Without the first column or the last, they are a view."""
+    if position in (0, X.shape[1] - 1):
+        return X[:, 1:] if position == 0 else X[:, :-1]
+    return np.delete(X, position, axis=1)

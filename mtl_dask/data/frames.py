@@ -12,7 +12,8 @@ import pandas as pd
 import pyarrow as pa
 from dask.base import is_dask_collection
 
-from mtl_dask.block import BLOCK_BYTES, Block, as_numbers
+from mtl_dask.block import BLOCK_BYTES, Block, Matrix, as_numbers
+from mtl_dask.by_column import ByColumn
 from mtl_dask.data import arrays
 from mtl_dask.data.source import Part, Source
 from mtl_dask.data.tables import require_columns, table_block, table_schema
@@ -48,7 +49,7 @@ def frame_source(frame: Any, columns: Roles | Schema, **beside: Any) -> Source:
         return _dask_source(frame, columns, sides)
     held = _hold(frame, columns, sides)
     parts = []
-    for rows in arrays.memory_slices(held.shape[0], held.nbytes):
+    for rows in arrays.memory_slices(held.rows, held.nbytes):
         count = rows.stop - rows.start
         parts.append(Part(partial(held.blocks, [rows]), count, count))
     return Source(_with_sides(held.schema, held.sides, beside.get("y")), parts, in_memory=True)
@@ -59,21 +60,16 @@ class _Held:
     """A frame in memory, from which blocks are cut as they are needed."""
 
     schema: Schema
-    shape: tuple[int, ...]
+    rows: int
     table: pa.Table
-    #: The numeric features, where pandas hands them over faster than the table would.
-    numbers: pd.DataFrame | None
+    #: The numeric features, where pandas has them as NumPy arrays already.
+    numbers: Matrix | None
     sides: Mapping[str, Any]
 
     @property
     def nbytes(self) -> int:
-        extra = 0 if self.numbers is None else self.numbers.size * self._dtype.itemsize
+        extra = 0 if self.numbers is None else self.numbers.nbytes
         return int(self.table.get_total_buffer_size() + extra)
-
-    @property
-    def _dtype(self) -> np.dtype:
-        assert self.numbers is not None
-        return np.dtype("f4" if set(self.numbers.dtypes) == {np.dtype("f4")} else "f8")
 
     def blocks(self, pieces: list[slice], origin: str = "") -> Iterator[Block]:
         schema = self.schema if self.numbers is None else replace(self.schema, numeric=())
@@ -82,7 +78,7 @@ class _Held:
             if "weight" in fields:
                 fields["weight"] = as_numbers(fields["weight"], "the sample weight")
             if self.numbers is not None:
-                fields["X"] = np.ascontiguousarray(self.numbers.iloc[rows].to_numpy(self._dtype))
+                fields["X"] = as_numbers(self.numbers[rows], "X")
             block = table_block(self.table[rows], schema, origin)
             yield replace(block, positions=range(rows.start, rows.stop), **fields)
 
@@ -103,7 +99,7 @@ def _hold(frame: Any, columns: Roles | Schema, sides: Mapping[str, Any]) -> _Hel
         for name, array in sides.items()
     }
     arrays.require_same_length({"X": frame, **sides})
-    return _Held(schema, frame.shape, table, numbers, sides)
+    return _Held(schema, frame.shape[0], table, numbers, sides)
 
 
 def _wanted(names: list[str], columns: Roles | Schema) -> list[str]:
@@ -118,7 +114,7 @@ def _wanted(names: list[str], columns: Roles | Schema) -> list[str]:
 
 def _from_pandas(
     frame: pd.DataFrame, names: list[str], wanted: list[str], columns: Roles | Schema
-) -> tuple[Schema, pa.Table, pd.DataFrame | None]:
+) -> tuple[Schema, pa.Table, Matrix | None]:
     position, dtypes = {name: number for number, name in enumerate(names)}, frame.dtypes.tolist()
     converted = {
         name: _as_arrow(frame.iloc[:, position[name]], name)
@@ -131,15 +127,22 @@ def _from_pandas(
         schema = table_schema(pa.schema(kinds), schema)
     places, numbers, rest = [position[name] for name in schema.numeric], None, schema
     if places and converted.keys().isdisjoint(schema.numeric):
-        # A frame that wraps a row-major array needs no copy, though each of its columns would.
-        short = len(frame) < SHORT_ROWS
-        if short or not frame.iloc[:, places[0]].to_numpy().flags.contiguous:
-            run = range(places[0], places[-1] + 1)
-            numbers = frame.iloc[:, slice(run.start, run.stop) if places == list(run) else places]
-            rest = replace(schema, numeric=())
+        numbers, rest = _numbers_at(frame, places), replace(schema, numeric=())
     for name in set(rest.columns) - converted.keys():
         converted[name] = pa.array(frame.iloc[:, position[name]].to_numpy())
     return schema, pa.table(converted), numbers
+
+
+def _numbers_at(frame: pd.DataFrame, places: list[int]) -> Matrix:
+    run = range(places[0], places[-1] + 1)
+    numbers = frame.iloc[:, slice(run.start, run.stop) if places == list(run) else places]
+    dtypes = set(numbers.dtypes)
+    if len(frame) < SHORT_ROWS:
+        return np.ascontiguousarray(numbers.to_numpy("f4" if dtypes == {np.dtype("f4")} else "f8"))
+    # A frame that wraps a row-major array needs no copy, though each of its columns would.
+    if len(dtypes) == 1 and not numbers.iloc[:, 0].to_numpy().flags.contiguous:
+        return numbers.to_numpy()
+    return ByColumn([column.to_numpy() for _, column in numbers.items()])
 
 
 def _as_arrow(series: pd.Series, name: str) -> pa.Array:

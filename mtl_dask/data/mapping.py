@@ -85,7 +85,7 @@ def _sketched_directions(
         require_memory(2 * rows.nbytes, f"Reducing {len(rows):,} rows of {n:,} columns", remedy)
     if settings.type == "pca":
         pca = PCA(count, svd_solver="randomized", iterated_power=4, random_state=seed).fit(rows)
-        return pca.mean_, pca.components_.T
+        return np.asarray(pca.mean_), pca.components_.T
     svd = TruncatedSVD(count, algorithm="randomized", n_iter=4, random_state=seed).fit(rows)
     return np.zeros(n), svd.components_.T
 

@@ -9,11 +9,12 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mtl_dask.block import Block, Column
-from mtl_dask.compiled import frozen, kernel
+from mtl_dask.block import Block, Column, Matrix
+from mtl_dask.by_column import ByColumn
 from mtl_dask.errors import DataError
 from mtl_dask.schema import Roles, Schema
-from mtl_dask.threads import slices
+
+_FLOATS = (pa.float32(), pa.float64())
 
 
 def is_number(kind: pa.DataType) -> bool:
@@ -96,7 +97,7 @@ def table_block(table: pa.Table, schema: Schema, origin: str = "", start: int = 
     if len(schema.target) == 1:
         y = as_column(table[schema.target[0]])
     elif schema.target:
-        y = _matrix(table, schema.target, origin)
+        y = np.asarray(_matrix(table, schema.target, origin))
     others = (*schema.categorical, *schema.dates, *schema.keep)
     return Block(
         X=_matrix(table, schema.numeric, origin),
@@ -131,35 +132,14 @@ def as_column(values: pa.ChunkedArray) -> Column:
 
 def _numbers(table: pa.Table, name: str, origin: str) -> np.ndarray:
     values = table[name]
-    if not is_number(values.type) and values.null_count < len(values):
-        where = f" of {origin}" if origin else ""
-        raise DataError(f"column {name!r}{where} holds {values.type}, where numbers are needed")
-    if values.type not in (pa.float32(), pa.float64()):
+    if values.type not in _FLOATS:
+        if not is_number(values.type) and values.null_count < len(values):
+            where = f" of {origin}" if origin else ""
+            raise DataError(f"column {name!r}{where} holds {values.type}, where numbers are needed")
         values = values.cast(pa.float64(), safe=False)
     return values.to_numpy()
 
 
-def _matrix(table: pa.Table, names: Sequence[str], origin: str) -> np.ndarray:
+def _matrix(table: pa.Table, names: Sequence[str], origin: str) -> Matrix:
     columns = [_numbers(table, name, origin) for name in names]
-    single = all(column.dtype == np.float32 for column in columns)
-    matrix = np.empty((table.num_rows, len(names)), np.float32 if single else np.float64)
-    if len(columns) < 8:
-        for position, column in enumerate(columns):
-            matrix[:, position] = column
-        return matrix
-    # Eight columns at a time fill whole cache lines. The last eight may overlap the others.
-    firsts = (*range(0, len(columns) - 8, 8), len(columns) - 8)
-    columns = [frozen(column, matrix.dtype) for column in columns]
-    for rows in slices(len(matrix), max(8192, 2**19 // matrix.strides[0])):
-        for first in firsts:
-            _interleave(tuple(columns[first : first + 8]), rows.start, first, matrix[rows])
-    return matrix
-
-
-@kernel
-def _interleave(columns: tuple, top: int, first: int, tile: np.ndarray) -> None:
-    a, b, c, d, e, f, g, h = columns
-    for line in range(len(tile)):
-        row, i = tile[line, first : first + 8], np.uint64(top + line)
-        row[0], row[1], row[2], row[3] = a[i], b[i], c[i], d[i]
-        row[4], row[5], row[6], row[7] = e[i], f[i], g[i], h[i]
+    return ByColumn(columns) if columns else np.empty((table.num_rows, 0), np.float32)

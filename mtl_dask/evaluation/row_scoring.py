@@ -21,7 +21,7 @@ from mtl_dask.evaluation.ranking import Ranking
 from mtl_dask.labels import LabelCodes
 from mtl_dask.limits import require_memory
 from mtl_dask.model import Coefficients
-from mtl_dask.model.linear import row_scores
+from mtl_dask.model.products import row_scores
 from mtl_dask.moments import Moments
 from mtl_dask.solvers.grid import BATCH_ENTRIES, Solutions
 from mtl_dask.threads import slices, thread_count

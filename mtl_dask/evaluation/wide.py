@@ -10,7 +10,7 @@ from mtl_dask.data.few_rows import few_rows
 from mtl_dask.data.source import Source, read_part
 from mtl_dask.evaluation.cross_validation import Split, problem_solutions
 from mtl_dask.evaluation.folds import fold_column
-from mtl_dask.model.linear import row_scores
+from mtl_dask.model.products import row_scores
 from mtl_dask.solvers.grid import Solutions
 from mtl_dask.solvers.problem import Structure
 from mtl_dask.solvers.rows import Rows

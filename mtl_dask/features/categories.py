@@ -8,19 +8,14 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from mtl_dask.block import Block, Column
+from mtl_dask.block import Block
 from mtl_dask.errors import DataError
+from mtl_dask.labels import factorize
 
 #: Counting stops here, which bounds the memory that it takes to find an identifier.
 LEVEL_LIMIT = 100_000
 #: What a row is coded as when no column stands for its value, or for its having none.
 NEW, GAP = -1, -2
-
-
-def _factorize(column: Column) -> tuple[np.ndarray, Any]:
-    if isinstance(column, pd.Categorical) and len(column.categories) <= len(column):
-        return column.codes, column.categories
-    return pd.factorize(column)
 
 
 def _as_text(values: Any) -> list[str]:
@@ -41,11 +36,10 @@ class Counts:
 
     @classmethod
     def of(cls, name: str, block: Block) -> Self:
-        codes, values = _factorize(block.columns[name])
-        rows = np.bincount(codes.astype(np.intp) + 1, minlength=len(values) + 1)
-        used = np.flatnonzero(rows[1:])
-        _require_few(name, len(used))
-        return cls(name, np.array(_as_text(values[used]), object), rows[1:][used], int(rows[0]))
+        codes, values = factorize(block.columns[name])
+        _require_few(name, len(values))
+        rows = np.bincount(codes.astype(np.intp) + 1)
+        return cls(name, np.array(_as_text(values), object), rows[1:], int(rows[0]))
 
     @classmethod
     def merge(cls, parts: Sequence[Self]) -> Self:
@@ -110,5 +104,5 @@ class Vocabulary:
 
     def codes(self, block: Block) -> np.ndarray:
         """The column of each row, or NEW, or GAP."""
-        codes, values = _factorize(block.columns[self.name])
+        codes, values = factorize(block.columns[self.name])
         return self.columns_of(_as_text(values))[codes]

@@ -2,7 +2,8 @@
 
 from mtl_dask.model.archive import is_model, read_model, require_room_for_model, write_model
 from mtl_dask.model.deferred import Deferred
-from mtl_dask.model.linear import Coefficients, Model
+from mtl_dask.model.linear import Model
+from mtl_dask.model.products import Coefficients
 from mtl_dask.model.table import coefficient_table, feature_table
 from mtl_dask.model.uncertainty import Uncertainty
 

@@ -11,7 +11,8 @@ from mtl_dask import documents
 from mtl_dask.errors import StorageError
 from mtl_dask.features import Encoder
 from mtl_dask.model.deferred import resolved
-from mtl_dask.model.linear import Coefficients, Model
+from mtl_dask.model.linear import Model
+from mtl_dask.model.products import Coefficients
 from mtl_dask.model.uncertainty import Uncertainty
 from mtl_dask.storage import Folder
 

@@ -4,29 +4,19 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
-import scipy.sparse as sp
 from scipy.special import expit, log_expit, softmax
 
 from mtl_dask.block import Block
-from mtl_dask.compiled import frozen, frozen_floats, prefetch_row, summing_kernel
 from mtl_dask.errors import DataError, MissingValueError
 from mtl_dask.features import Encoder
 from mtl_dask.labels import LabelCodes
 from mtl_dask.model.deferred import Deferred, resolved
+from mtl_dask.model.products import Coefficients, row_scores
 from mtl_dask.model.uncertainty import Uncertainty
 from mtl_dask.schema import Schema
-
-
-class Coefficients(NamedTuple):
-    """In the features' own units. The last task is the shared model, so code -1 finds it."""
-
-    #: (tasks + 1, outputs, features). There is one output, or one per class beyond two.
-    slopes: np.ndarray
-    #: (tasks + 1, outputs)
-    intercepts: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,43 +132,3 @@ class Model:
         if len(self.classes) == 2:
             return expit(np.hstack([-odds, odds]))
         return softmax(log_expit(odds), axis=1)
-
-
-def row_scores(X: Any, codes: np.ndarray, coefficients: Coefficients) -> np.ndarray:
-    """Each row of X against the coefficients of its own task."""
-    codes, slopes = frozen(codes, np.intp), frozen(coefficients.slopes)
-    scores = coefficients.intercepts[codes]
-    if sp.issparse(X):
-        indices = frozen(X.indptr, np.int64), frozen(X.indices, np.int32)
-        _add_sparse_products(frozen_floats(X.data), *indices, codes, slopes, scores)
-    else:
-        _add_products(frozen_floats(X), codes, slopes, scores)
-    return scores
-
-
-@summing_kernel
-def _add_products(X: np.ndarray, codes: np.ndarray, slopes: np.ndarray, out: np.ndarray) -> None:
-    for row in range(len(X)):
-        prefetch_row(slopes, codes[min(row + 8, len(X) - 1)])
-        for output in range(slopes.shape[1]):
-            total, slope = 0.0, slopes[codes[row], output]
-            for j in range(X.shape[1]):
-                total += X[row, j] * slope[j]
-            out[row, output] += total
-
-
-@summing_kernel
-def _add_sparse_products(
-    values: np.ndarray,
-    bounds: np.ndarray,
-    columns: np.ndarray,
-    codes: np.ndarray,
-    slopes: np.ndarray,
-    out: np.ndarray,
-) -> None:
-    for row in range(len(codes)):
-        for output in range(slopes.shape[1]):
-            total, slope = 0.0, slopes[codes[row], output]
-            for entry in range(bounds[row], bounds[row + 1]):
-                total += values[entry] * slope[columns[entry]]
-            out[row, output] += total

@@ -1,13 +1,13 @@
 """Moments that grow as blocks of rows arrive, in any order of tasks."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
-from mtl_dask.block import Block, as_numbers
-from mtl_dask.compiled import frozen, frozen_floats, kernel
+from mtl_dask.block import Block, Matrix, as_numbers, dense
+from mtl_dask.by_column import ByColumn
+from mtl_dask.compiled import frozen, frozen_rows, kernel
 from mtl_dask.errors import DataError, LimitError
 from mtl_dask.labels import LabelCodes
 from mtl_dask.moments.cells import Cells
@@ -45,35 +45,51 @@ class Accumulator:
 
     def add(self, block: Block, fold: np.ndarray | None = None) -> None:
         """Add a block's rows, each in the given fold."""
-        # Pieces that stay in cache, unless the cells are so many that each would get few rows.
-        size = max(2**19 // max(self._width, 1), 256 * self._count, len(block) // 16)
-        if len(block) > 2 * size:
-            for rows in slices(len(block), size):
-                self._add(block.take(rows), None if fold is None else fold[rows])
-        elif len(block):
-            self._add(block, fold)
+        for rows in self._pieces(len(block), 2**18):
+            self._add(block.take(rows), None if fold is None else fold[rows])
+
+    def _pieces(self, rows: int, size: int) -> list[slice]:
+        """Of a size that stays in cache, unless the cells are so many that each gets few rows."""
+        return slices(rows, max(size, 20 * self._count))
 
     def _add(self, block: Block, fold: np.ndarray | None) -> None:
+        if self._count == 0 and sp.issparse(block.X):
+            # The first block sets the form.
+            self._sparse = SparseColumns(canonical_csr(block.X), self._width)
+            self._cells = Cells.zeros(0, len(self._sparse.dense))
+            self._raw = Cells.zeros(0, self._width)
         Y, weight = self._target_columns(block), block.checked_weight()
-        X, sparse_X = self._feature_columns(block)
         cell = self._cell_of_each_row(block, fold)
-        order, bounds = sort_by_cell(cell, self._count)
-        if weight is None:
-            self._rows[: self._count] += np.diff(bounds)
-        else:
-            self._rows[: self._count] += np.bincount(cell[weight > 0], minlength=self._count)
+        if weight is not None:
             self._whole_weights &= bool((weight == np.rint(weight)).all())
-        if self._origin is None:
-            row = 0 if weight is None else weight.argmax()
-            self._origin = np.concatenate([X[row], Y[row]])
         weight = frozen(np.empty(0) if weight is None else weight, np.float64)
+        by_column = isinstance(block.X, ByColumn)
+        size = max(2**19 // self._width, 2**12) if by_column else len(block)
+        for rows in self._pieces(len(block), size):
+            X = block.X if rows == slice(0, len(block)) else block.X[rows]
+            if not self._add_rows(X, Y[rows], weight[rows], cell[rows]):
+                block.require_finite(block.X, self._features)
+                block.require_finite(Y, self._targets)
+                raise DataError("the data holds values too large to square as float64")
+
+    def _add_rows(self, X: Matrix, Y: np.ndarray, weight: np.ndarray, cell: np.ndarray) -> bool:
+        """Says whether they were all finite."""
+        sparse_X = canonical_csr(X) if self._sparse else None
+        X = self._sparse.dense_part(sparse_X) if self._sparse else frozen_rows(dense(X))
+        order, bounds = sort_by_cell(cell, self._count)
+        counts = (
+            np.bincount(cell[weight > 0], None, self._count) if len(weight) else np.diff(bounds)
+        )
+        self._rows[: self._count] += counts
+        if self._origin is None:
+            row = weight.argmax() if len(weight) else 0
+            self._origin = np.concatenate([X[row], Y[row]])
         if not add_rows(X, Y, weight, order, bounds, self._origin, *self._cells.arrays):
-            block.require_finite(block.X, self._features)
-            block.require_finite(Y, self._targets)
-            raise DataError("the data holds values too large to square as float64")
+            return False
         if self._sparse:
             shifted = np.hstack([X, Y]) - self._origin
-            self._sparse.add(sparse_X, shifted, weight, order, cell, self._raw)
+            return self._sparse.add(sparse_X, shifted, weight, order, cell, self._raw)
+        return True
 
     def result(self) -> Moments:
         """The moments, in the order first seen; `Moments.merge` sorts them. Call it once."""
@@ -100,19 +116,6 @@ class Accumulator:
         if moments.rows.all():
             return moments
         return moments.select(moments.rows > 0).without_unused_labels()
-
-    def _feature_columns(self, block: Block) -> tuple[np.ndarray, Any]:
-        """What the dense kernel takes, and the sparse rows. The first block sets the form."""
-        if self._count == 0 and sp.issparse(block.X):
-            self._sparse = SparseColumns(canonical_csr(block.X), self._width)
-            self._cells = Cells.zeros(0, len(self._sparse.dense))
-            self._raw = Cells.zeros(0, self._width)
-        if not self._sparse:
-            return frozen_floats(block.X.toarray() if sp.issparse(block.X) else block.X), None
-        X = canonical_csr(block.X)
-        if not np.isfinite(X.data.sum()):
-            block.require_finite(X, self._features)
-        return self._sparse.dense_part(X), X
 
     def _target_columns(self, block: Block) -> np.ndarray:
         if not self._targets:

@@ -6,10 +6,10 @@ from typing import Self
 
 import numpy as np
 
-from mtl_dask.compiled import frozen
+from mtl_dask.compiled import frozen, kernel
 from mtl_dask.limits import require_memory
-from mtl_dask.moments.kernel import add_cells
 from mtl_dask.threads import even_slices, thread_count, thread_map
+from mtl_dask.vectors import ALL, LANES, first_lanes, load, prefetch, store
 
 
 def packed_size(width: int) -> int:
@@ -93,7 +93,7 @@ class Cells:
 
         def add_to(cells: slice) -> None:
             inside = np.where(target < cells.stop, target - cells.start, -1)
-            add_cells(
+            _add_cells(
                 weight, mean, scatter, frozen(factor), frozen(inside, np.int64), *self[cells].arrays
             )
 
@@ -125,3 +125,41 @@ class Cells:
         mean = np.hstack([self.mean, values])
         extra = packed_size(mean.shape[1]) - self.scatter.shape[1]
         return type(self)(self.weight, mean, np.pad(self.scatter, ((0, 0), (0, extra))))
+
+
+@kernel
+def _add_cells(
+    new_weight: np.ndarray,
+    new_mean: np.ndarray,
+    new_scatter: np.ndarray,
+    factor: np.ndarray,
+    target: np.ndarray,
+    weight: np.ndarray,
+    mean: np.ndarray,
+    scatter: np.ndarray,
+) -> None:
+    """Add each new cell, its weights times `factor`, to its target (Chan's pairwise update)."""
+    width, size, chosen = mean.shape[1], scatter.shape[1], np.flatnonzero(target >= 0)
+    gap, outer = np.zeros((1, width + LANES)), np.zeros((1, size + LANES))
+    for position, new in enumerate(chosen):
+        cell, added = target[new], new_weight[new] * factor[new]
+        if added == 0:
+            continue
+        share = added / (weight[cell] + added)
+        spread, following = weight[cell] * share, chosen[min(position + 2, len(chosen) - 1)]
+        weight[cell] += added
+        for j in range(width):
+            gap[0, j] = new_mean[new, j] - mean[cell, j]
+            mean[cell, j] += share * gap[0, j]
+        for i in range(width * (spread > 0)):
+            # What spills past the diagonal is overwritten by the next row.
+            for j in range(0, i + 1, LANES):
+                store(outer, 0, i * (i + 1) // 2 + j, ALL, load(gap, 0, j, ALL) * gap[0, i])
+        for at in range(0, size, LANES):
+            prefetch(new_scatter, following, 8 * at)
+            prefetch(scatter, target[following], 8 * at)
+            lanes = first_lanes(size - at)
+            gain = (
+                load(new_scatter, new, at, lanes) * factor[new] + load(outer, 0, at, ALL) * spread
+            )
+            store(scatter, cell, at, lanes, load(scatter, cell, at, lanes) + gain)

@@ -1,11 +1,30 @@
-"""The compiled loops that turn rows into moments, and add moments to each other.
+"""The compiled loops that add rows to moments.
 
-Scatter matrices are packed: the lower triangle, row by row.
+A cell's rows are copied, a few dozen at a time, into a tile that stays in cache. There they are
+centred so that their plain products are all that the cell's scatter gains. Multiplying here, not in
+BLAS, puts those straight into the packed triangle, and lets the next rows arrive meanwhile.
 """
+
+from typing import Any
 
 import numpy as np
 
-from mtl_dask.compiled import add_cross_products, kernel, prefetch_row
+from mtl_dask.compiled import inlined, kernel
+from mtl_dask.vectors import (
+    ALL,
+    LANES,
+    Vector,
+    first_lanes,
+    load,
+    prefetch,
+    prefetch_row,
+    repeated,
+    store,
+    total,
+)
+
+#: The rows of a scatter matrix that are added up at once, in registers.
+BAND = 4
 
 
 @kernel
@@ -24,15 +43,6 @@ def sort_by_cell(cell: np.ndarray, n_cells: int) -> tuple[np.ndarray, np.ndarray
 
 
 @kernel
-def _aligned_zeros(rows: int, columns: int) -> np.ndarray:
-    """Each row starts on a cache line, which BLAS reads faster."""
-    step = (columns + 7) // 8 * 8
-    memory = np.zeros(rows * step + 8)
-    skip = (64 - np.int64(memory.ctypes.data % np.uintp(64))) // 8
-    return memory[skip : skip + rows * step].reshape((rows, step))
-
-
-@kernel
 def add_rows(
     X: np.ndarray,
     Y: np.ndarray,
@@ -44,106 +54,151 @@ def add_rows(
     mean: np.ndarray,
     scatter: np.ndarray,
 ) -> bool:
-    """Add the rows [X, Y] to their cells, and say whether all values were finite.
+    """Add the rows [X, Y] to their cells, and say whether all their products were finite.
 
-    A cell's rows are gathered into a tile that stays in cache, less the heaviest of them, so
-    that a large offset cancels before anything is squared. The tile's last column, the root of
-    the weight, makes the same BLAS call return the sums. Empty `row_weight` means ones.
+    Empty `row_weight` means ones.
     """
-    n, width = X.shape[1], X.shape[1] + Y.shape[1]
-    # OpenBLAS multiplies narrow panels without copying them, at twice the speed of its syrk.
-    depth, panel = (max(64, 2048 // (width + 8)), 16) if width <= 128 else (256, 64)
-    tile, products = _aligned_zeros(depth, width + 1), _aligned_zeros(width + 1, width + 1)
-    anchor, gap = np.empty(width), np.empty(width)
-    weighted, check = len(row_weight) > 0, 0.0
-
+    width, finite, fetched = mean.shape[1], True, 0
+    # Odd, so that panels do not compete for the same places in the cache.
+    depth = 47 if width <= 128 else 127
+    # Each panel holds LANES columns of all the tile's rows.
+    tile, weights = _aligned_zeros(-(-width // LANES), depth * LANES), np.ones((2, depth))
+    data, cells = (X, Y, origin.reshape(1, width)), (weight, mean)
     for cell in range(len(bounds) - 1):
-        start, stop = bounds[cell], bounds[cell + 1]
-        if start == stop:
-            continue
-        heaviest = order[start]
-        if weighted:
-            for position in range(start + 1, stop):
-                if row_weight[order[position]] > row_weight[heaviest]:
-                    heaviest = order[position]
-        for j in range(n):
-            anchor[j] = X[heaviest, j]
-        for j in range(width - n):
-            anchor[n + j] = Y[heaviest, j]
-
-        for first in range(start, stop, depth):
-            rows = min(depth, stop - first)
-            for i in range(rows):
-                ahead = order[min(first + i + 12, len(order) - 1)]
-                prefetch_row(X, ahead)
-                prefetch_row(Y, ahead)
-                row = order[first + i]
-                root = np.sqrt(row_weight[row]) if weighted else 1.0
-                for j in range(n):
-                    tile[i, j] = root * (X[row, j] - anchor[j])
-                for j in range(width - n):
-                    tile[i, n + j] = root * (Y[row, j] - anchor[n + j])
-                tile[i, width] = root
-            top = 0
-            while top <= width:
-                bottom = top + panel if top + panel + 8 <= width else width + 1
-                add_cross_products(tile, rows, top, bottom, 1.0 * (first > start), products)
-                top = bottom
-
-        added = products[width, width]
-        for j in range(width):
-            check += products[width, j] + products[j, j]
-        if added == 0:
-            continue
-        # Centre the new rows, and join them to the cell as `add_cells` does.
-        share, inverse = added / (weight[cell] + added), 1 / added
-        spread = weight[cell] * share
-        weight[cell] += added
-        for j in range(width):
-            anchor[j] -= origin[j]
-        for j in range(width):
-            gap[j] = anchor[j] + products[width, j] * inverse - mean[cell, j]
-            mean[cell, j] += share * gap[j]
-        packed = np.uint64(0)
-        for i in range(width):
-            pull, push = products[width, i] * inverse, gap[i] * spread
-            for j in range(np.uint64(i + 1)):
-                scatter[cell, packed + j] += (
-                    products[i, j] - pull * products[width, j] + push * gap[j]
-                )
-            packed += np.uint64(i + 1)
-    return bool(np.isfinite(check))
+        for start in range(bounds[cell], bounds[cell + 1], depth):
+            stop = min(start + depth, bounds[cell + 1])
+            _fill(tile, data, order[start:stop], row_weight, weights, cells, cell)
+            # A few of the next rows are fetched for each band, as all at once would stall.
+            fetched, wanted = max(fetched, stop), min(stop + max(stop - start, 12), len(order))
+            quota = (wanted - fetched) * BAND // max(width, 1) + 1
+            for top in range(0, width, BAND):
+                for _ in range(min(quota, wanted - fetched)):
+                    row, fetched = order[np.uintp(fetched)], fetched + 1
+                    prefetch_row(X, row)
+                    prefetch(Y, row, 0)
+                finite &= _add_band(tile, stop - start, scatter, cell, top, min(BAND, width - top))
+    return finite
 
 
 @kernel
-def add_cells(
-    new_weight: np.ndarray,
-    new_mean: np.ndarray,
-    new_scatter: np.ndarray,
-    factor: np.ndarray,
-    target: np.ndarray,
-    weight: np.ndarray,
-    mean: np.ndarray,
-    scatter: np.ndarray,
+def _aligned_zeros(rows: int, columns: int) -> np.ndarray:
+    """It starts on a cache line, so that no vector straddles two."""
+    memory = np.zeros(rows * columns + 8)
+    skip = (64 - np.int64(memory.ctypes.data % np.uintp(64))) // 8
+    return memory[skip : skip + rows * columns].reshape((rows, columns))
+
+
+@inlined
+def _fill(
+    tile: np.ndarray,
+    data: tuple[np.ndarray, np.ndarray, np.ndarray],
+    rows: np.ndarray,
+    row_weight: np.ndarray,
+    weights: np.ndarray,
+    cells: tuple[np.ndarray, np.ndarray],
+    cell: int,
 ) -> None:
-    """Add each new cell, its weights times `factor`, to its target (Chan's pairwise update)."""
-    width = mean.shape[1]
-    gap = np.empty(width)
-    for new in range(len(target)):
-        cell, added = target[new], new_weight[new] * factor[new]
-        if cell < 0 or added == 0:
-            continue
-        share = added / (weight[cell] + added)
-        spread = weight[cell] * share
-        weight[cell] += added
-        for j in range(width):
-            gap[j] = new_mean[new, j] - mean[cell, j]
-            mean[cell, j] += share * gap[j]
-        for j in range(scatter.shape[1]):
-            scatter[cell, j] += factor[new] * new_scatter[new, j]
-        if spread > 0:
-            packed = np.uint64(0)
-            for i in range(width):
-                for j in range(np.uint64(i + 1)):
-                    scatter[cell, packed + j] += spread * gap[i] * gap[j]
-                packed += np.uint64(i + 1)
+    """Join some rows to the cell's weight and mean, and put them in the tile, centred.
+
+    Chan's update adds their own scatter and a term for the gap between the two means. Both are in
+    their products about a point that lies part of the way across that gap.
+    """
+    (X, Y, origin), (weight, mean) = data, cells
+    heaviest, added = _weigh(rows, row_weight, weights)
+    inverse, share = (1 / added, added / (weight[cell] + added)) if added else (0.0, 0.0)
+    way = np.sqrt(weight[cell] * share * inverse)
+    weight[cell] += added
+    for panel in range(len(tile)):
+        j, sums = panel * LANES, repeated(0)
+        lanes, of_X = first_lanes(mean.shape[1] - j), first_lanes(X.shape[1] - j)
+        # Taking off a row first lets a large offset cancel before anything is added up.
+        anchor = _joined(X, Y, heaviest, j, of_X, lanes)
+        for k in range(len(rows)):
+            values = _joined(X, Y, rows[k], j, of_X, lanes) - anchor
+            store(tile, panel, k * LANES, ALL, values)
+            sums += values * weights[0, k]
+        before = load(mean, cell, j, lanes)
+        gap = anchor - load(origin, 0, j, lanes) - before + sums * inverse
+        store(mean, cell, j, lanes, before + gap * share)
+        centre = sums * inverse - gap * way
+        for k in range(len(rows)):
+            values = load(tile, panel, k * LANES, ALL) - centre
+            store(tile, panel, k * LANES, ALL, values * weights[1, k])
+
+
+@inlined
+def _weigh(rows: np.ndarray, row_weight: np.ndarray, weights: np.ndarray) -> tuple[int, float]:
+    """Note the rows' weights and their roots. Returns the heaviest row, and the total."""
+    if not len(row_weight):
+        return rows[0], float(len(rows))
+    heaviest, added = rows[0], 0.0
+    for k in range(len(rows)):
+        weights[0, k], weights[1, k] = row_weight[rows[k]], np.sqrt(row_weight[rows[k]])
+        added += weights[0, k]
+        if weights[0, k] > row_weight[heaviest]:
+            heaviest = rows[k]
+    return heaviest, added
+
+
+@inlined
+def _joined(X: np.ndarray, Y: np.ndarray, row: int, j: int, of_X: int, lanes: int) -> Vector:
+    """The values of [X, Y] from column j on."""
+    if of_X == ALL:
+        return load(X, row, j, ALL)
+    return load(X, row, j, of_X) + load(Y, row, j - X.shape[1], lanes - of_X)
+
+
+@inlined
+def _add_band(
+    tile: np.ndarray, rows: int, scatter: np.ndarray, cell: int, top: int, height: int
+) -> bool:
+    """Add the tile's products to a band of the scatter's rows. Says if its diagonal is finite."""
+    panel, (last, lane) = 0, divmod(top, LANES)
+    factors, check = tile[last, lane:], repeated(0)
+    # Two panels at a time, since it takes eight separate sums to keep the multipliers busy.
+    while panel < last:
+        left = right = (repeated(0), repeated(0), repeated(0), repeated(0))
+        for at in range(0, rows * LANES, LANES):
+            left = _plus_products(left, load(tile, panel, at, ALL), factors, at)
+            right = _plus_products(right, load(tile, panel + 1, at, ALL), factors, at)
+        _add_sums(left, scatter, cell, top, height, panel)
+        check = _add_sums(right, scatter, cell, top, height, panel + 1)
+        panel += 2
+    if panel == last:
+        left = (repeated(0), repeated(0), repeated(0), repeated(0))
+        for at in range(0, rows * LANES, LANES):
+            left = _plus_products(left, load(tile, panel, at, ALL), factors, at)
+        check = _add_sums(left, scatter, cell, top, height, panel)
+    return bool(np.isfinite(total(check)))
+
+
+@inlined
+def _plus_products(sums: Any, values: Vector, factors: np.ndarray, at: int) -> Any:
+    # Unsigned, or numba would test each index for being negative.
+    a, b, c, d = np.uintp(at), np.uintp(at + 1), np.uintp(at + 2), np.uintp(at + 3)
+    return (
+        sums[0] + values * factors[a],
+        sums[1] + values * factors[b],
+        sums[2] + values * factors[c],
+        sums[3] + values * factors[d],
+    )
+
+
+@inlined
+def _add_sums(
+    sums: Any, scatter: np.ndarray, cell: int, top: int, height: int, panel: int
+) -> Vector:
+    """Add a band's sums for one panel. Returns the total of those that reach the diagonal."""
+    j, check = panel * LANES, repeated(0)
+    for i in range(BAND):
+        if i < height:
+            at = (top + i) * (top + i + 1) // 2 + j
+            prefetch(scatter, cell + 1, 8 * at)
+            # Some processors are slow to store chosen lanes, even if all are chosen.
+            if j + LANES <= top:
+                store(scatter, cell, at, ALL, load(scatter, cell, at, ALL) + sums[i])
+            else:
+                lanes = first_lanes(top + i + 1 - j)
+                store(scatter, cell, at, lanes, load(scatter, cell, at, lanes) + sums[i])
+                check += sums[i]
+    return check

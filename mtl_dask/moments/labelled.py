@@ -7,8 +7,8 @@ from typing import Self
 import numpy as np
 
 from mtl_dask import labels
+from mtl_dask.labels import positive_classes
 from mtl_dask.moments.cells import Cells
-from mtl_dask.threads import slices
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +100,7 @@ class Moments:
 
     def signs(self) -> np.ndarray:
         """Each class's ±1 targets: one per class, or with two classes, the second's alone."""
-        return 2.0 * np.eye(len(self.classes))[:, 1 if len(self.classes) == 2 else 0 :] - 1
+        return 2.0 * np.eye(len(self.classes))[:, positive_classes(self.classes)] - 1
 
     def one_vs_rest(self) -> Self:
         """Append the classes' signs as target columns."""
@@ -109,17 +109,24 @@ class Moments:
         return replace(self, cells=self.cells.with_constants(targets[self.label]), origin=origin)
 
     def one_vs_rest_by_task(self) -> Self:
-        """`one_vs_rest().collapsed()`, without widening all the classes' cells at once."""
-        narrow = self.outline().one_vs_rest().collapsed()
-        cells, signs = (
-            Cells.zeros(len(narrow.cells), self.cells.width + narrow.n_targets),
-            self.signs(),
+        """`one_vs_rest().collapsed()` in closed form, without widening each class's cell."""
+        by_class, tasks = self.collapsed(classes=False), self.collapsed()
+        n, total = self.n_features, tasks.cells.weight[:, None]
+        task, chosen = np.searchsorted(tasks.task, by_class.task), positive_classes(self.classes)
+        weight = np.zeros((len(total), len(self.classes)))
+        gap = np.zeros((*weight.shape, n))
+        weight[task, by_class.label] = by_class.cells.weight
+        gap[task, by_class.label] = by_class.cells.mean - tasks.cells.mean[task]
+        weight, gap = weight[:, chosen], gap[:, chosen]
+        share, count = weight / total, weight.shape[1]
+        # A sign is twice an indicator, less one.
+        rows = 2 * weight[:, :, None] * np.dstack([gap, 2 * (np.eye(count) - share[:, None])])
+        cells = Cells(
+            tasks.cells.weight,
+            np.hstack([tasks.cells.mean, 2 * share - 1]),
+            np.hstack([tasks.cells.scatter, rows[:, np.tri(count, n + count, n, bool)]]),
         )
-        target = np.searchsorted(narrow.task, self.task)
-        for batch in slices(len(target), 2**17 // cells.scatter.shape[1]):
-            cells.add(self.cells[batch].with_constants(signs[self.label[batch]]), target[batch])
-        origin = np.concatenate([self.origin, narrow.origin])
-        return replace(narrow, cells=cells, origin=origin, n_features=self.n_features)
+        return replace(tasks, cells=cells, origin=np.pad(self.origin, (0, count)))
 
     def collapsed(self, *, folds: bool = True, classes: bool = True) -> Self:
         """Pool each task's cells over folds, classes or both."""

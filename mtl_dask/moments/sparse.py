@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from mtl_dask.compiled import frozen, kernel
+from mtl_dask.compiled import frozen, frozen_csr, kernel
 from mtl_dask.moments.cells import Cells
 
 
@@ -39,7 +39,7 @@ class SparseColumns:
 
     def dense_part(self, X: Any) -> np.ndarray:
         part = np.zeros((X.shape[0], len(self._filled)))
-        _gather(*_entries(X), self._slot, part)
+        _gather(*frozen_csr(X), self._slot, part)
         return frozen(part)
 
     def add(
@@ -50,19 +50,16 @@ class SparseColumns:
         order: np.ndarray,
         cell: np.ndarray,
         raw: Cells,
-    ) -> None:
-        """Add the sparse columns' sums to `raw.mean`, and their products to `raw.scatter`."""
+    ) -> bool:
+        """Add the sparse columns' sums and products to `raw`. Says whether they were finite."""
         arrays = (shifted, weight, order, cell, self._slot, self.dense, raw.mean, raw.scatter)
-        _add_products(*_entries(X), *arrays)
+        _add_products(*frozen_csr(X), *arrays)
+        return bool(np.isfinite(X.data.sum(dtype=np.float64)))
 
     def finish(self, dense: Cells, raw: Cells) -> Cells:
         """The moments of all columns. `raw` is used up."""
         _centre(*dense.arrays, self._slot, raw.mean, raw.scatter)
         return Cells(dense.weight, raw.mean, raw.scatter)
-
-
-def _entries(X: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    return frozen(X.data, np.float64), frozen(X.indptr, np.int64), frozen(X.indices, np.int32)
 
 
 @kernel
@@ -89,7 +86,7 @@ def _add_products(values: Any, bounds: Any, columns: Any, *arrays: Any) -> None:
             i = np.int64(columns[entry])
             if slot[i] >= 0:
                 continue
-            weighted = values[entry] * (weight[row] if len(weight) else 1.0)
+            weighted = np.float64(values[entry]) * (weight[row] if len(weight) else 1.0)
             total[i] += weighted
             for k in range(len(dense)):
                 packed[_position(i, dense[k])] += weighted * shifted[row, k]

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Collection
 from typing import Any
 
-import google_crc32c
+from fastcrc.crc32 import iscsi as crc32c
 
 from mtl_dask import documents
 from mtl_dask.storage import Folder
@@ -48,4 +48,4 @@ class Cache:
 
 
 def _checksum(data: bytes) -> bytes:
-    return b"%08x" % google_crc32c.value(data)
+    return b"%08x" % crc32c(data)

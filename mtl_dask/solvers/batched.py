@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mtl_dask.compiled import cholesky_solve, frozen, kernel
+from mtl_dask.compiled import frozen, inlined, kernel
+from mtl_dask.solvers.lapack import cholesky_solve
+from mtl_dask.vectors import ALL, LANES, Vector, load, repeated, store, total
 
 #: Up to this size, LAPACK's overhead per call outweighs its speed.
-LARGEST_COMPILED = 72
-#: The compiled code solves this many systems side by side, one in each vector lane.
-LANES = 32
+LARGEST_COMPILED = 128
 #: A⁻¹S = I − A⁻¹·ridge, whose diagonal loses its digits once the second term passes this.
 NEARLY_ONE = 0.99
 
@@ -43,7 +43,7 @@ def solve_packed(
     rounding = entries.take(positions.diagonal(), axis=1) * (8 * size * np.finfo(float).eps)
     solutions, pivots = np.empty(sides.shape), np.empty((count, size))
     kept = np.zeros((size * with_kept, size))
-    compiled = size <= LARGEST_COMPILED and (count >= 8 or size <= 16)
+    compiled = size <= LARGEST_COMPILED and count * 24 >= size
     inputs = frozen(entries), frozen(positions), frozen(np.maximum(ridge, rounding)), frozen(sides)
     (_by_lanes if compiled else _by_lapack)(*inputs, solutions, pivots, kept)
     return Solved(solutions, np.log(pivots).sum(axis=1), kept)
@@ -67,76 +67,98 @@ def _by_lapack(*arrays: np.ndarray) -> None:
 
 @kernel
 def _by_lanes(*arrays: np.ndarray) -> None:
+    """Solve LANES systems side by side. Each entry of `work` and `inverse` is a vector."""
     entries, positions, ridges, sides, solutions, pivots, kept = arrays
     count, size, columns = sides.shape
     # Row i holds its entries from the diagonal on, and then its right-hand sides.
-    work, inverse = np.zeros((size, size + columns, LANES)), np.zeros((len(kept), size, LANES))
+    work, inverse = np.zeros((size, (size + columns) * LANES)), np.zeros((len(kept), size * LANES))
     for first in range(0, count, LANES):
-        used = min(LANES, count - first)
-        for i in range(size):
-            for j in range(i, size):
-                for lane in range(used):
-                    work[i, j, lane] = entries[first + lane, positions[i, j]]
-            for lane in range(used):
-                work[i, i, lane] += ridges[first + lane, i]
+        for lane in range(LANES):
+            # Spare lanes repeat the last system.
+            system = min(first + lane, count - 1)
+            for i in range(size):
+                for j in range(i, size):
+                    work[i, j * LANES + lane] = entries[system, np.uintp(positions[i, j])]
+                work[i, i * LANES + lane] += ridges[system, i]
                 for j in range(columns):
-                    work[i, size + j, lane] = sides[first + lane, i, j]
-        _eliminate(work, used, pivots[first:])
-        for i in range(size):
-            for j in range(columns):
-                for lane in range(used):
-                    solutions[first + lane, i, j] = work[i, size + j, lane]
-        if len(kept):
-            _invert(work, used, inverse)
-            _add_kept(inverse, used, entries[first:], positions, ridges[first:], kept)
-
-
-@kernel
-def _eliminate(work: np.ndarray, used: int, pivots: np.ndarray) -> None:
-    """Factorise as UᵀDU, leaving U above the diagonal and 1/D on it, and solve in place."""
-    size, width, _ = work.shape
-    for k in range(size):
+                    work[i, (size + j) * LANES + lane] = sides[system, i, j]
+        _eliminate(work, size + columns)
+        used = min(LANES, count - first)
         for lane in range(used):
-            pivots[lane, k] = work[k, k, lane]
-            work[k, k, lane] = 1 / work[k, k, lane]
-        for j in range(width - 1, k, -1):
-            # Entries to the left of j are not yet divided by the pivot.
-            for i in range(k + 1, min(j + 1, size)):
-                for lane in range(used):
-                    work[i, j, lane] -= work[k, i, lane] * work[k, j, lane] * work[k, k, lane]
-            for lane in range(used):
-                work[k, j, lane] *= work[k, k, lane]
+            for i in range(size):
+                pivots[first + lane, i] = work[i, i * LANES + lane]
+                for j in range(columns):
+                    solutions[first + lane, i, j] = work[i, (size + j) * LANES + lane]
+        if len(kept):
+            _invert(work, inverse)
+            _add_kept(inverse, entries[first:], positions, ridges[first : first + used], kept)
+
+
+@inlined
+def _get(matrix: np.ndarray, i: int, j: int) -> Vector:
+    return load(matrix, i, j * LANES, ALL)
+
+
+@inlined
+def _set(matrix: np.ndarray, i: int, j: int, value: Vector) -> None:
+    store(matrix, i, j * LANES, ALL, value)
+
+
+@inlined
+def _eliminate(work: np.ndarray, width: int) -> None:
+    """Factorise as LDLᵀ and solve, leaving L below the diagonal, and DLᵀ from it on."""
+    size = len(work)
+    for i in range(size):
+        for j in range(i, width):
+            value = _get(work, i, j)
+            for k in range(i):
+                value -= _get(work, i, k) * _get(work, k, j)
+            _set(work, i, j, value)
+        reciprocal = 1 / _get(work, i, i)
+        for j in range(i + 1, size):
+            _set(work, j, i, _get(work, i, j) * reciprocal)
     for i in range(size - 1, -1, -1):
         for j in range(size, width):
+            value = _get(work, i, j)
             for k in range(i + 1, size):
-                for lane in range(used):
-                    work[i, j, lane] -= work[i, k, lane] * work[k, j, lane]
+                value -= _get(work, i, k) * _get(work, k, j)
+            _set(work, i, j, value / _get(work, i, i))
 
 
-@kernel
-def _invert(work: np.ndarray, used: int, inverse: np.ndarray) -> None:
-    """From the last row up, by U·A⁻¹ = D⁻¹U⁻ᵀ, whose upper triangle is just D⁻¹."""
+@inlined
+def _invert(work: np.ndarray, inverse: np.ndarray) -> None:
+    """From the last row up, by DLᵀ·A⁻¹ = L⁻¹, whose upper triangle is that of the identity."""
     size = len(work)
     for i in range(size - 1, -1, -1):
+        reciprocal = 1 / _get(work, i, i)
         for j in range(size - 1, i - 1, -1):
-            for lane in range(used):
-                inverse[i, j, lane] = work[i, i, lane] * (i == j)
+            value = repeated(i == j)
             for k in range(i + 1, size):
-                for lane in range(used):
-                    inverse[i, j, lane] -= work[i, k, lane] * inverse[min(k, j), max(k, j), lane]
+                value -= _get(work, i, k) * _get(inverse, j, k)
+            _set(inverse, i, j, value * reciprocal)
+            _set(inverse, j, i, value * reciprocal)
 
 
-@kernel
-def _add_kept(inverse: np.ndarray, used: int, *arrays: np.ndarray) -> None:
-    entries, positions, ridges, kept = arrays
-    for i in range(len(kept)):
-        for lane in range(used):
-            ridge = ridges[lane, i]
-            for j in range(len(kept)):
-                if j != i:
-                    kept[j, i] -= inverse[min(i, j), max(i, j), lane] * ridge
-            if inverse[i, i, lane] * ridge < NEARLY_ONE:
-                kept[i, i] += 1 - inverse[i, i, lane] * ridge
+@inlined
+def _add_kept(
+    inverse: np.ndarray,
+    entries: np.ndarray,
+    positions: np.ndarray,
+    ridges: np.ndarray,
+    kept: np.ndarray,
+) -> None:
+    for lane in range(len(ridges)):
+        for i in range(len(kept)):
+            lost = inverse[i, i * LANES + lane] * ridges[lane, i]
+            if lost < NEARLY_ONE:
+                kept[i, i] += 1 - lost
                 continue
             for j in range(len(kept)):
-                kept[i, i] += inverse[min(i, j), max(i, j), lane] * entries[lane, positions[i, j]]
+                kept[i, i] += inverse[i, j * LANES + lane] * entries[lane, positions[i, j]]
+    for i in range(len(kept)):
+        # The diagonal has served, and makes room for the ridges.
+        for lane in range(LANES):
+            inverse[i, i * LANES + lane] = ridges[lane, i] if lane < len(ridges) else 0.0
+        for j in range(len(kept)):
+            if j != i:
+                kept[j, i] -= total(_get(inverse, i, j) * _get(inverse, i, i))

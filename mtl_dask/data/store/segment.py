@@ -8,16 +8,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import google_crc32c
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
+from fastcrc.crc32 import iscsi as crc32c
 
 from mtl_dask.block import Block, Column, Matrix
-from mtl_dask.compiled import frozen_floats, kernel, prefetch_row
+from mtl_dask.compiled import frozen_floats, kernel
 from mtl_dask.errors import DataError, StorageError
 from mtl_dask.schema import Schema
 from mtl_dask.storage import Bytes, Fill, Folder
+from mtl_dask.vectors import prefetch_row
 
 GROUP = json.dumps({"zarr_format": 3, "node_type": "group"}).encode()
 _SPARSE = ("X_data", "X_indices", "X_indptr")
@@ -78,7 +79,7 @@ def write_segment(fill: Fill, name: str, block: Block, schema: Schema, time: str
         values, own = chunk.values, attributes.get(array, {})
         objects[f"{array}/zarr.json"] = metadata = _metadata(values, own)
         written[_chunk_name(array, values.ndim)] = chunk.buffer.data
-        levels_crc = google_crc32c.value(metadata) if "levels" in own else None
+        levels_crc = crc32c(metadata) if "levels" in own else None
         arrays[array] = Array(values.dtype.str, list(values.shape), chunk.seal(), levels_crc)
     fill(f"segments/{name}", {**written, **objects})
     nbytes = sum(chunk.values.nbytes for chunk in chunks.values())
@@ -136,7 +137,7 @@ class _Chunk(NamedTuple):
     values: np.ndarray
 
     def seal(self) -> int:
-        checksum = google_crc32c.value(self.buffer[:-4])
+        checksum = crc32c(self.buffer[:-4])
         self.buffer[-4:].view("<u4")[0] = checksum
         return int(checksum)
 
@@ -194,13 +195,13 @@ def read_array(store: Folder, segment: Segment, array: str) -> Column:
     data = np.frombuffer(_read(store, name), np.uint8)
     if len(data) != size + 4:
         raise StorageError(f"{store}/{name} is damaged: it has {len(data)} bytes, not {size + 4}")
-    if not checksum == google_crc32c.value(data[:-4]) == data[-4:].view("<u4")[0]:
+    if not checksum == crc32c(data[:-4]) == data[-4:].view("<u4")[0]:
         raise StorageError(f"{store}/{name} is damaged: its checksum differs")
     values = data[:-4].view(dtype).reshape(shape)
     if levels_checksum is None:
         return values
     name = f"segments/{segment.id}/{array}/zarr.json"
-    if google_crc32c.value(metadata := bytes(_read(store, name))) != levels_checksum:
+    if crc32c(metadata := bytes(_read(store, name))) != levels_checksum:
         raise StorageError(f"{store}/{name} is damaged: its checksum differs")
     levels = json.loads(metadata)["attributes"]["levels"]
     index = pd.Index(levels, object if not levels or isinstance(levels[0], str) else None)

@@ -8,10 +8,10 @@ import numpy as np
 import scipy.sparse as sp
 
 from mtl_dask.block import Block, Matrix
-from mtl_dask.compiled import frozen, frozen_floats, kernel
+from mtl_dask.compiled import frozen, frozen_csr, frozen_floats, kernel
 from mtl_dask.limits import require_memory
 from mtl_dask.model import Coefficients
-from mtl_dask.model.linear import row_scores
+from mtl_dask.model.products import row_scores
 from mtl_dask.moments import Accumulator, Cells
 from mtl_dask.moments.kernel import add_rows, sort_by_cell
 from mtl_dask.schema import positional_names
@@ -44,8 +44,7 @@ class Rows:
             gradient[0, :, :-1] += slope @ self.X
             gradient[0, :, -1] += slope.sum(axis=1)
         elif sp.issparse(self.X):
-            indices = frozen(self.X.indptr, np.int64), frozen(self.X.indices, np.int32)
-            _add_sparse_rows(frozen_floats(self.X.data), *indices, self.codes, slope, gradient)
+            _add_sparse_rows(*frozen_csr(self.X), self.codes, slope, gradient)
         else:
             _add_dense_rows(frozen_floats(self.X), self.codes, slope, gradient)
 
