@@ -15,11 +15,19 @@ from mtl_dask.errors import DataError
 from mtl_dask.schema import Roles, Schema
 
 _FLOATS = (pa.float32(), pa.float64())
+_NUMBER_TESTS = (
+    pa.types.is_integer,
+    pa.types.is_floating,
+    pa.types.is_decimal,
+    pa.types.is_boolean,
+    pa.types.is_null,
+)
+_LEVELS = pa.dictionary(pa.int32(), pa.string())
+_CATEGORIES = {kind.id for kind in (_LEVELS, pa.string(), pa.large_string(), pa.string_view())}
 
 
 def is_number(kind: pa.DataType) -> bool:
-    tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
-    return pa.types.is_null(kind) or any(test(kind) for test in tests)
+    return kind in _FLOATS or any(test(kind) for test in _NUMBER_TESTS)
 
 
 def is_date(kind: pa.DataType) -> bool:
@@ -27,11 +35,7 @@ def is_date(kind: pa.DataType) -> bool:
 
 
 def is_category(kind: pa.DataType) -> bool:
-    return pa.types.is_dictionary(kind) or kind in (
-        pa.string(),
-        pa.large_string(),
-        pa.string_view(),
-    )
+    return kind.id in _CATEGORIES
 
 
 def require_columns(wanted: Iterable[str], present: Sequence[str], origin: str = "") -> None:

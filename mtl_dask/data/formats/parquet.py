@@ -24,7 +24,7 @@ def survey_parquet(file: InputFile) -> Survey:
         for field in fields
         if not field.name.startswith(("__index_level_", "__null_dask_index__"))
     }
-    row_bytes = max(1, sum(4 if kind == pa.float32() else 8 for kind in types.values()))
+    row_bytes = max(1, 8 * len(types) - 4 * list(types.values()).count(pa.float32()))
     batch = max(1, BLOCK_BYTES // row_bytes)
     text = [name for name, kind in types.items() if is_category(kind)]
     pieces, first, rows = [], 0, 0
@@ -32,7 +32,9 @@ def survey_parquet(file: InputFile) -> Survey:
         rows += group.num_rows
         if rows and (stop == len(groups) or rows + groups[stop].num_rows > batch):
             even = -(-rows // -(-rows // batch))
-            read = partial(_read, file, range(first, stop), even, text)
+            # Without a buffer a whole row group is held, however large, but is copied less.
+            buffer = (0 if rows <= batch else 2**18) if file.folder.is_local else 2**21
+            read = partial(_read, file, range(first, stop), even, buffer, text)
             pieces.append(Piece(read, rows, rows * row_bytes))
             first, rows = stop, 0
     return Survey(file, tuple(name for name in fields.names if name in types), pieces, types)
@@ -53,14 +55,18 @@ def _empty_columns(groups: Sequence[pq.RowGroupMetaData]) -> set[str]:
 
 
 def _read(
-    file: InputFile, groups: range, batch: int, text: Sequence[str], columns: Sequence[str]
+    file: InputFile,
+    groups: range,
+    batch: int,
+    buffer: int,
+    text: Sequence[str],
+    columns: Sequence[str],
 ) -> Iterator[pa.Table]:
     with file.open() as raw:
-        # Without a buffer size, a whole row group would be held, however large.
         reader = pq.ParquetFile(
             raw,
             read_dictionary=text,
-            buffer_size=2**18 if file.folder.is_local else 2**21,
+            buffer_size=buffer,
             pre_buffer=False,
             page_checksum_verification=True,
         )

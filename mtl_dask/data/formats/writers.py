@@ -23,7 +23,7 @@ GROUP_ROWS = 2**18
 
 def as_arrow(values: Any) -> pa.ChunkedArray:
     """A column whose type does not depend on which levels its block happens to hold."""
-    array = values if isinstance(values, pa.ChunkedArray) else pa.array(values, from_pandas=True)
+    array = values if isinstance(values, pa.ChunkedArray) else pa.array(values)
     array = pa.chunked_array([array]) if isinstance(array, pa.Array) else array
     if pa.types.is_dictionary(array.type):
         array = array.cast(array.type.value_type)
