@@ -1,5 +1,7 @@
 """The list of commands, and errors as one line."""
 
+import atexit
+import gc
 import os
 import sys
 
@@ -41,6 +43,9 @@ app.add_typer(models)
 
 
 def main() -> None:
+    # Looking for cycles among the libraries' objects, as they load and at exit, takes 0.7 s.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     show_logs()
     try:
         app(prog_name="mtl-dask")

@@ -7,7 +7,6 @@ import pandas as pd
 
 from mtl_dask.model import Model
 from mtl_dask.moments import Moments
-from mtl_dask.solvers.evidence import deviance
 from mtl_dask.solvers.problem import Structure
 from mtl_dask.solvers.targets import moment_problem
 from mtl_dask.threads import serial_blas
@@ -37,10 +36,10 @@ def likelihood_surface(model: Model, moments: Moments) -> Surface | None:
     with serial_blas():
         problem = moment_problem(moments, structure).sample()
         rho = structure.rho(nu, lam, len(model.tasks))
-        spectra = {k: problem.spectrum(rho * 4.0**k) for k in range(-8, 9)}
+        marginals = {k: problem.marginal(rho * 4.0**k) for k in range(-8, 9)}
     points = pd.DataFrame(
         [
-            (nu * 4.0**i, lam * 4.0**j, float(deviance(spectra[j - i], nu * 4.0**i)))
+            (nu * 4.0**i, lam * 4.0**j, float(marginals[j - i].deviance(nu * 4.0**i)))
             for i in POWERS
             for j in POWERS
         ],

@@ -16,7 +16,8 @@ from scipy.linalg import cho_solve, cholesky, solve_triangular
 
 from mtl_dask.model import Coefficients
 from mtl_dask.moments.sparse import filled_columns
-from mtl_dask.solvers.problem import Scaling, Spectrum, Structure
+from mtl_dask.solvers.marginal import Marginal
+from mtl_dask.solvers.problem import Scaling, Structure
 
 
 class Design(NamedTuple):
@@ -109,17 +110,16 @@ class DualProblem:
     def sample(self) -> Self:
         return self
 
-    def spectrum(self, rho: float) -> Spectrum:
+    def marginal(self, rho: float) -> Marginal:
         systems = self._systems(rho, 0.0)
         errors = np.vstack([system.whiten(self._centred_targets[rows]) for rows, system in systems])
-        values, loads = np.empty(0), errors[:0]
-        if self.structure.pooling == "partial":
-            whiten = systems[0][1].whiten
-            values, vectors = np.linalg.eigh(whiten(whiten(self._gram).T))
-            loads = np.sqrt(np.maximum(values, 0))[:, None] * (vectors.T @ errors)
         log_determinant = sum(system.log_determinant for _, system in systems)
         freedom = self.observations - self.structure.free_intercept * len(systems)
-        return Spectrum(values, loads, (errors**2).sum(axis=0), log_determinant, freedom)
+        unshared = Marginal((errors**2).sum(axis=0), log_determinant, freedom)
+        if self.structure.pooling != "partial":
+            return unshared
+        whiten = systems[0][1].whiten
+        return unshared.with_shared(whiten(whiten(self._gram).T), errors, dual=True)
 
     def solve(self, rho: float, nus: Sequence[float]) -> list[Coefficients]:
         if self.structure.pooling == "partial":

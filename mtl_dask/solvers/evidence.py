@@ -9,7 +9,8 @@ from functools import cache
 
 import numpy as np
 
-from mtl_dask.solvers.problem import Problem, Spectrum
+from mtl_dask.solvers.marginal import Marginal
+from mtl_dask.solvers.problem import Problem
 
 #: Where to look, as the logarithms of ρ and of 1/ν in the problem's unit.
 START, STRIDE, STEP = 5.0, 2.0, 0.25
@@ -22,39 +23,28 @@ def choose_penalties(problem: Problem, nu: float | None, lam: float | None) -> t
     """ν and λ, each as given or else the most likely."""
     n_tasks, unit = problem.n_tasks, problem.unit
     if problem.structure.pooling != "partial":
-        return nu or 1 / _best_rho(problem, lambda spectrum, _: deviance(spectrum, 1.0)), lam or 0
+        return nu or 1 / _best_rho(problem, lambda marginal, _: marginal.deviance(1.0)), lam or 0
     if nu and lam:
         return nu, lam
 
-    def nu_at(spectrum: Spectrum, rho: float) -> float:
+    def nu_at(marginal: Marginal, rho: float) -> float:
         if nu or lam:
             return nu or lam / (n_tasks * rho)  # type: ignore[operator]
-        deviances = deviance(spectrum, np.exp(-GRID) / unit)
+        deviances = marginal.deviance(np.exp(-GRID) / unit)
         return float(np.exp(-_lowest(GRID, deviances)) / unit)
 
-    rho = _best_rho(problem, lambda spectrum, rho: deviance(spectrum, nu_at(spectrum, rho)))
-    chosen = nu_at(problem.spectrum(rho), rho)
+    rho = _best_rho(problem, lambda marginal, rho: marginal.deviance(nu_at(marginal, rho)))
+    chosen = nu_at(problem.marginal(rho), rho)
     return chosen, lam or rho * n_tasks * chosen
 
 
-def deviance(spectrum: Spectrum, nu: float | np.ndarray) -> np.ndarray:
-    """−2 log marginal likelihood, up to a constant, for each ν."""
-    nu = np.asarray(nu)[..., None]
-    inflation = 1 + nu * np.maximum(spectrum.eigenvalues, 0)
-    squares = spectrum.totals - (nu / inflation) @ spectrum.loads**2
-    # A perfect fit leaves only rounding error, which may be negative.
-    squares = np.maximum(squares, 1e-14 * np.abs(spectrum.totals) + np.finfo(float).tiny)
-    log_determinant = spectrum.log_determinant + np.log(inflation).sum(axis=-1)
-    return spectrum.freedom * np.log(squares).sum(axis=-1) + len(spectrum.totals) * log_determinant
-
-
-def _best_rho(problem: Problem, objective: Callable[[Spectrum, float], np.ndarray]) -> float:
+def _best_rho(problem: Problem, objective: Callable[[Marginal, float], np.ndarray]) -> float:
     """Walk downhill in strides on a sample of the tasks, then in steps on all of them."""
 
     def heights(tasks: Problem) -> Callable[[float], float]:
         def height(position: float) -> float:
             rho = problem.unit * np.exp(position)
-            return float(objective(tasks.spectrum(rho), rho))
+            return float(objective(tasks.marginal(rho), rho))
 
         return cache(height)
 

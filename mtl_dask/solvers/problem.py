@@ -8,6 +8,7 @@ import numpy as np
 
 from mtl_dask.model import Coefficients
 from mtl_dask.moments import Moments
+from mtl_dask.solvers.marginal import Marginal
 
 
 @dataclass(frozen=True)
@@ -45,20 +46,6 @@ class Scaling(NamedTuple):
         return cls(mean, np.where(deviation > rounding, deviation**2, 1.0))
 
 
-class Spectrum(NamedTuple):
-    """The shared slopes' normal equations at one ρ, diagonalised, so that any ν is cheap."""
-
-    eigenvalues: np.ndarray
-    #: (eigenvalues, outputs): the right-hand sides in the eigenvectors' basis.
-    loads: np.ndarray
-    #: Each output's penalised squared error when the shared slopes are zero.
-    totals: np.ndarray
-    #: Of the rows' covariance when the shared slopes are zero, up to a constant.
-    log_determinant: float
-    #: Observations, less unpenalised coefficients.
-    freedom: float
-
-
 class Problem(Protocol):
     @property
     def structure(self) -> Structure: ...
@@ -73,6 +60,6 @@ class Problem(Protocol):
     def sample(self) -> Self:
         """A smaller problem with about the same best ρ."""
 
-    def spectrum(self, rho: float) -> Spectrum: ...
+    def marginal(self, rho: float) -> Marginal: ...
 
     def solve(self, rho: float, nus: Sequence[float]) -> list[Coefficients]: ...

@@ -18,7 +18,8 @@ from mtl_dask.model import Coefficients
 from mtl_dask.moments import Cells, Moments
 from mtl_dask.moments.cells import pack, packed_positions
 from mtl_dask.solvers.batched import Solved, solve_packed, solve_ridge
-from mtl_dask.solvers.problem import Scaling, Spectrum, Structure
+from mtl_dask.solvers.marginal import Marginal
+from mtl_dask.solvers.problem import Scaling, Structure
 from mtl_dask.threads import slices, thread_map
 
 Result = TypeVar("Result")
@@ -153,23 +154,23 @@ class MomentProblem:
         share = cells.weight.sum() / self.cells.weight.sum()
         return replace(self, cells=cells, observations=self.observations * share)
 
-    def spectrum(self, rho: float) -> Spectrum:
+    def marginal(self, rho: float) -> Marginal:
         if self.structure.pooling == "full":
-            return self.pooled().spectrum(rho)
+            return self.pooled().marginal(rho)
         absorbed, n = self.absorb(rho), len(self.variance)
         scatter, log_determinant = self._shared_scatter(absorbed.cell), absorbed.log_determinant
         totals = np.diag(scatter)[n:]
         if self.structure.pooling == "none":
             free = self.n_tasks * self.structure.free_intercept
-            nothing = np.empty((0, len(totals)))
-            return Spectrum(np.empty(0), nothing, totals, log_determinant, self.observations - free)
+            return Marginal(totals, log_determinant, self.observations - free)
         if self.structure.free_intercept:
             log_determinant += np.log(absorbed.cell.weight[0])
         scale = 1 / np.sqrt(self.variance[self._order[:n]])
-        values, vectors = np.linalg.eigh(scatter[:n, :n] * np.outer(scale, scale))
-        loads = vectors.T @ (scale[:, None] * scatter[:n, n:])
-        freedom = self.observations - self.structure.free_intercept
-        return Spectrum(values, loads, totals, log_determinant, freedom)
+        scaled = scale[:, None] * scatter[:n]
+        unshared = Marginal(
+            totals, log_determinant, self.observations - self.structure.free_intercept
+        )
+        return unshared.with_shared(scaled[:, :n] * scale, scaled[:, n:])
 
     def solve(self, rho: float, nus: Sequence[float]) -> list[Coefficients]:
         """The solution for each ν. They share the per-task factorisations."""
