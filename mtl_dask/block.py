@@ -29,6 +29,8 @@ class Block:
     task: Column = None
     weight: np.ndarray | None = None
     offset: np.ndarray | None = None
+    #: Where rows have been dealt into folds.
+    fold: Column = None
     #: Categorical, date and kept columns, by name.
     columns: Mapping[str, Column] = field(default_factory=dict)
     #: For messages: where the rows came from, and their positions there, counted from 0.
@@ -51,7 +53,9 @@ class Block:
             positions = positions.start + positions.step * rows
         else:
             positions = positions[rows]
-        arrays = {name: getattr(self, name) for name in ("X", "y", "task", "weight", "offset")}
+        arrays = {
+            name: getattr(self, name) for name in ("X", "y", "task", "weight", "offset", "fold")
+        }
         return replace(
             self,
             **{name: _rows_of(array, rows) for name, array in arrays.items() if array is not None},
@@ -89,6 +93,16 @@ class Block:
             )
             raise error(f"column {names[columns[0]]!r} holds {value} in {self.place(rows[0])}")
 
+    @property
+    def weights(self) -> np.ndarray:
+        """Those of the rows as float64, ones if they have none."""
+        return np.ones(len(self)) if self.weight is None else self.weight.astype(np.float64)
+
+    def counted(self) -> Self:
+        """Without the rows of weight zero, whose tasks and classes nothing else knows of."""
+        weight = self.checked_weight()
+        return self if weight is None or weight.all() else self.take(weight > 0)
+
     def checked_weight(self) -> np.ndarray | None:
         if self.weight is not None:
             valid = np.isfinite(self.weight) & (self.weight >= 0)
@@ -119,3 +133,10 @@ def as_numbers(values: Column, name: str) -> np.ndarray:
 
 def dense(X: Matrix) -> np.ndarray:
     return X.toarray() if sp.issparse(X) else np.asarray(X)
+
+
+def less_row(X: Matrix, row: np.ndarray) -> Matrix:
+    """X − row. A sparse X fills in only where the row is not zero."""
+    if sp.issparse(X):
+        return X - sp.csr_array(np.ones((X.shape[0], 1))) @ sp.csr_array(row[None])
+    return X - row

@@ -43,6 +43,10 @@ class ByColumn(NDArrayOperatorsMixin):
             self._rows = matrix
         return np.array(self._rows, dtype, copy=copy)
 
+    def __array_ufunc__(self, ufunc: Any, method: str, /, *inputs: Any, **options: Any) -> Any:
+        arrays = [np.asarray(each) if isinstance(each, ByColumn) else each for each in inputs]
+        return getattr(ufunc, method)(*arrays, **options)
+
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice) and self._rows is None:
             return ByColumn([column[index] for column in self.columns])

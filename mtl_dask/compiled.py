@@ -19,14 +19,13 @@ def kernel(function: Function) -> Function:
 
 def summing_kernel(function: Function) -> Function:
     """A `kernel` that may reorder arithmetic, which lets dot products use vector registers."""
-    options = _OPTIONS | {"fastmath": {"contract", "reassoc"}}
+    options: dict[str, Any] = _OPTIONS | {"fastmath": {"contract", "reassoc"}}
     return cast(Function, numba.njit(cache=True, **options)(function))
 
 
 def inlined(function: Function) -> Function:
     """A piece of a kernel that costs no call, counts no references, and so may not allocate."""
-    compiled = numba.extending.register_jitable(forceinline=True, _nrt=False, **_OPTIONS)
-    return cast(Function, compiled(function))
+    return numba.extending.register_jitable(forceinline=True, _nrt=False, **_OPTIONS)(function)
 
 
 def frozen(array: np.ndarray, dtype: Any = None) -> np.ndarray:

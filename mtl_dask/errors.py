@@ -33,5 +33,38 @@ class LockedError(MtlDaskError):
     """Another run is using the work directory."""
 
 
+class ClusterError(MtlDaskError):
+    """A scheduler or worker is missing, lost or unfit for the work."""
+
+
 class NewTaskWarning(UserWarning):
     """Rows of tasks that were not in the training data got the shared model."""
+
+
+def first_line(error: BaseException) -> str:
+    """Libraries go on to quote their arguments, which may be secrets."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def require_rows(count: int) -> None:
+    if not count:
+        raise NoRowsError("found 0 sample(s): the data is empty, or every weight is zero")
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split()) or type(error).__name__
+
+
+def require_known_format(place: object, kind: str, found: int, known: int, writer: str) -> None:
+    """Refuse what a later release stored. `writer` is that release."""
+    if found > known:
+        raise StorageError(
+            f"{place} is in {kind} {found}, and this release reads up to {known}: "
+            f"upgrade mtl-dask to {writer} or later"
+        )
+
+
+def require_intact(place: object, found: object, expected: object) -> None:
+    """Compare checksums."""
+    if found != expected:
+        raise StorageError(f"{place} is damaged: its checksum differs")

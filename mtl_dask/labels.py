@@ -81,6 +81,12 @@ def concatenate(groups: Sequence[np.ndarray], role: str) -> np.ndarray:
     return np.concatenate(filled)
 
 
+def require_two_classes(classes: np.ndarray | None) -> None:
+    """None stands for a regression."""
+    if classes is not None and len(classes) < 2:
+        raise DataError(f"y holds only one class, {classes.tolist()[0]!r}")
+
+
 def positive_classes(classes: np.ndarray) -> slice:
     """Those that have an output, each against the rest. Of two, that is the second alone."""
     return slice(int(len(classes) == 2), None)

@@ -17,7 +17,7 @@ import obstore.store
 from obstore.exceptions import AlreadyExistsError, BaseError
 
 from mtl_dask.disk import PARTIAL, flush_path, mapped, publish, remove_path, staging
-from mtl_dask.errors import SettingsError, StorageError
+from mtl_dask.errors import SettingsError, StorageError, first_line
 
 Location: TypeAlias = "str | os.PathLike[str] | Folder"
 Bytes: TypeAlias = bytes | memoryview
@@ -91,7 +91,7 @@ class Folder:
         except AlreadyExistsError as error:
             raise FileExistsError(17, "File exists", place) from error
         except BaseError as error:
-            problem = _redacted(str(error).splitlines()[0], self.options)
+            problem = _redacted(first_line(error), self.options)
             raise StorageError(f"cannot use {place}: {problem}") from None
 
     def read(self, name: str) -> bytes:

@@ -13,9 +13,8 @@ import pytest
 
 from mtl_dask.cluster.checks import Places
 from mtl_dask.cluster.connection import connected
-from mtl_dask.cluster.errors import ClusterError
 from mtl_dask.cluster.settings import ClusterSettings
-from mtl_dask.errors import SettingsError
+from mtl_dask.errors import ClusterError, SettingsError
 from mtl_dask.pipeline import jobs
 from mtl_dask.storage import Folder
 from tests.clusters import (

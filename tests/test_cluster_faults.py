@@ -20,13 +20,12 @@ from mtl_dask import Dataset, MultiTaskPSVR
 from mtl_dask.cluster import connection, node
 from mtl_dask.cluster.checks import Places, check_nodes
 from mtl_dask.cluster.connection import connected
-from mtl_dask.cluster.errors import ClusterError
 from mtl_dask.cluster.settings import ClusterSettings
 from mtl_dask.data import retry
 from mtl_dask.data.executor import current_client
 from mtl_dask.data.scan import scan
 from mtl_dask.data.source import Part, Source
-from mtl_dask.errors import DataError
+from mtl_dask.errors import ClusterError, DataError
 from tests.clusters import (
     PATIENCE,
     assert_same_model,

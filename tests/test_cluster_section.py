@@ -8,9 +8,8 @@ import pytest
 
 from mtl_dask.cluster.checks import Places
 from mtl_dask.cluster.connection import connected
-from mtl_dask.cluster.errors import ClusterError
 from mtl_dask.cluster.settings import ClusterSettings
-from mtl_dask.errors import SettingsError
+from mtl_dask.errors import ClusterError, SettingsError
 from mtl_dask.pipeline.loading import build_pipeline, load_pipeline
 from tests.clusters import ROOT, assert_closed_to_strangers, listening, wait_for
 

@@ -139,15 +139,15 @@ def test_fit_saves_the_model_of_all_rows(table, holdout):
 def test_three_models_are_scored_on_unseen_rows_after_one_pass(table, monkeypatch):
     accumulated, accumulate = [], statistics._accumulate
 
-    def counted(start, fold_of, blocks):
+    def counted(start, blocks):
         accumulated.extend(blocks := list(blocks))
-        return accumulate(start, fold_of, blocks)
+        return accumulate(start, blocks)
 
     monkeypatch.setattr(statistics, "_accumulate", counted)
     data = {"source": "sales.csv", "task": "store", "target": "units"}
     record = run_pipeline(build_pipeline({"name": "a", "data": data, "out": "model"}))
     (block,) = accumulated
-    held, X = block.columns["(held out)"] == 1, table.drop(columns="units")
+    held, X = block.fold == 1, table.drop(columns="units")
     assert len(block) == len(table)
     assert record.held_out_rows == held.sum() == pytest.approx(0.2 * len(table), rel=0.3)
     for name, pooling in {"multi-task": "partial", "pooled": "full", "separate": "none"}.items():

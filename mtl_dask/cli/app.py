@@ -18,7 +18,7 @@ from mtl_dask.cli.models import models
 from mtl_dask.cli.predict import predict
 from mtl_dask.cli.run import run
 from mtl_dask.cli.schedule import schedule
-from mtl_dask.errors import LockedError, MtlDaskError
+from mtl_dask.errors import LockedError, MtlDaskError, one_line
 from mtl_dask.pipeline.record import Outcome
 
 app = typer.Typer(
@@ -52,7 +52,7 @@ def main() -> None:
     except Exception as error:
         if os.environ.get("MTL_DASK_TRACEBACK"):
             raise
-        message = " ".join(str(error).split())
+        message = one_line(error)
         if not isinstance(error, MtlDaskError | OSError):
             message = f"{type(error).__name__}: {message} (set MTL_DASK_TRACEBACK=1 to see where)"
         log.error("%s", message)

@@ -17,6 +17,16 @@ Scheduler = Annotated[
 ]
 
 
+Where = Annotated[
+    str, typer.Argument(metavar="WORKDIR", help="A work directory, or its pipeline file.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print everything, as JSON.")]
+SavedModel = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A saved model, or a work directory.")
+]
+_SHOWN = 12
+
+
 def names(text: str | None) -> tuple[str, ...] | None:
     """The names in a comma-separated flag."""
     return None if text is None else tuple(name.strip() for name in text.split(",") if name.strip())
@@ -77,3 +87,8 @@ def print_scores(scores: Mapping[str, Mapping[str, float | None]], rows: int) ->
         print(f"\nScores on {rows:,} held-out rows")
         cells = ([name, *(values.get(m) for m in metrics)] for name, values in scores.items())
         print_table(["model", *metrics], cells)
+
+
+def in_brief(items: Sequence[object]) -> str:
+    more = f", … ({len(items):,} in all)" if len(items) > _SHOWN else ""
+    return ", ".join(map(str, items[:_SHOWN])) + more

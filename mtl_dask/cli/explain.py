@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from mtl_dask.cli.common import print_table
+from mtl_dask.cli.common import SavedModel, print_table
 
 if TYPE_CHECKING:
     from mtl_dask.model import Model
@@ -14,9 +14,7 @@ SHOWN = 500
 
 
 def explain(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A saved model, or a work directory.")
-    ],
+    model: SavedModel,
     task: Annotated[
         list[str] | None, typer.Option(metavar="ID", help="Show this task. May be repeated.")
     ] = None,

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from mtl_dask.cli.common import Json, in_brief, working
 from mtl_dask.errors import StorageError
 
 if TYPE_CHECKING:
     from mtl_dask.model import Model
     from mtl_dask.schema import Schema
     from mtl_dask.storage import Folder
-
-_SHOWN = 12
 
 
 def info(
@@ -25,7 +24,7 @@ def info(
     verify: Annotated[
         bool, typer.Option("--verify", help="Read all the data, and check its checksums.")
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print everything, as JSON.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Describe a store or a model."""
     from mtl_dask.data.formats.listing import is_zarr_group
@@ -47,7 +46,7 @@ def info(
         print(json.dumps(facts, indent=1, default=str))
         return
     for name, value in facts.items():
-        print(f"{name.replace('_', ' '):<{max(map(len, facts))}}  {_in_brief(value)}")
+        print(f"{name.replace('_', ' '):<{max(map(len, facts))}}  {_written(value)}")
 
 
 def _model_facts(model: "Model") -> dict[str, Any]:
@@ -65,9 +64,9 @@ def _model_facts(model: "Model") -> dict[str, Any]:
 
 
 def _data_facts(folder: "Folder", verify: bool) -> dict[str, Any]:
-    from mtl_dask.cli.common import working
     from mtl_dask.data.files import open_files
     from mtl_dask.data.scan import scan
+    from mtl_dask.data.source import chained
     from mtl_dask.data.store import is_store, read_manifest
     from mtl_dask.schema import Roles
 
@@ -95,28 +94,23 @@ def _data_facts(folder: "Folder", verify: bool) -> dict[str, Any]:
     facts |= {"rows": source.n_rows, **_column_facts(source.schema)}
     if verify:
         with working():
-            facts["rows_verified"] = scan(source, _count, _total)
+            facts["rows_verified"] = sum(scan(source, _lengths, chained))
     return facts
 
 
-def _count(blocks: Iterable[Sized]) -> int:
-    return sum(map(len, blocks))
-
-
-def _total(counts: Iterable[int]) -> int:
-    return sum(counts)
+def _lengths(blocks: Iterable[Sized]) -> list[int]:
+    return list(map(len, blocks))
 
 
 def _column_facts(schema: "Schema") -> dict[str, Any]:
     return {name: value for name, value in vars(schema).items() if name != "tabular"}
 
 
-def _in_brief(value: Any) -> str:
+def _written(value: Any) -> str:
     if isinstance(value, dict):
-        return _in_brief([f"{name}={_in_brief(item)}" for name, item in value.items()])
+        return _written([f"{name}={_written(item)}" for name, item in value.items()])
     if isinstance(value, list | tuple):
-        more = f", … ({len(value):,} in all)" if len(value) > _SHOWN else ""
-        return ", ".join(map(str, value[:_SHOWN])) + more
+        return in_brief(value)
     if isinstance(value, float):
         return f"{value:.6g}"
     return f"{value:,}" if type(value) is int else str(value)

@@ -6,16 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mtl_dask.cli.common import Scheduler, print_scores
+from mtl_dask.cli.common import Scheduler, Where, print_scores
 from mtl_dask.cli.run import AsOf, PipelineFile
 from mtl_dask.errors import SettingsError
 
 if TYPE_CHECKING:
     from mtl_dask.pipeline.jobs import Job, Status
 
-Where = Annotated[
-    str, typer.Argument(metavar="WORKDIR", help="A work directory, or its pipeline's file.")
-]
 Run = Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run's id.")]
 
 #: How many of the latest runs `cancel` looks through, and how long it waits for one to stop.

@@ -1,24 +1,19 @@
 """mtl-dask models"""
 
-from collections.abc import Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from mtl_dask.cli.common import print_scores, print_table
+from mtl_dask.cli.common import Json, Where, in_brief, print_scores, print_table
 
 if TYPE_CHECKING:
     from mtl_dask.pipeline.registry import Entry, Registry
 
 models = typer.Typer(name="models", help="The versions in a work directory.", no_args_is_help=True)
 
-Where = Annotated[
-    str, typer.Argument(metavar="WORKDIR", help="A work directory, or its pipeline file.")
-]
 Number = Annotated[int, typer.Argument(metavar="VERSION")]
 Reason = Annotated[str, typer.Option(metavar="TEXT", help="For the audit log.")]
-Json = Annotated[bool, typer.Option("--json", help="Print everything, as JSON.")]
 
 _SHOWN = 10
 
@@ -72,7 +67,7 @@ def show(
     facts["files"] = [file["address"] for file in facts["files"]]
     for name, value in flattened({name: v for name, v in facts.items() if name not in hidden}):
         if value is not None:
-            print(f"{name}: {_in_brief(value) if isinstance(value, list) else value}")
+            print(f"{name}: {in_brief(value) if isinstance(value, list) else value}")
     print_scores(lineage["scores"], lineage["held_out_rows"])
 
 
@@ -98,7 +93,7 @@ def diff(
     for kind in ("files", "tasks", "features"):
         for change, items in found[kind].items():
             if items:
-                print(f"{kind} {change}: {_in_brief(items)}")
+                print(f"{kind} {change}: {in_brief(items)}")
 
 
 @models.command()
@@ -132,7 +127,7 @@ def log(where: Where, as_json: Json = False) -> None:
         return
     for entry in entries:
         added = entry.state.latest if entry.action == "add" else None
-        action = f"{entry.action} {_in_brief(entry.versions)}" + (
+        action = f"{entry.action} {in_brief(entry.versions)}" + (
             f": {added.outcome}" if added else ""
         )
         print(f"{entry.at}  {entry.by}  {action}" + (f" ({entry.reason})" if entry.reason else ""))
@@ -177,8 +172,3 @@ def _print_json(value: Any) -> None:
     from mtl_dask.pipeline.workdir import as_json
 
     print(as_json(value, indent=1).decode())
-
-
-def _in_brief(items: Sequence[Any]) -> str:
-    more = f", … ({len(items):,} in all)" if len(items) > _SHOWN else ""
-    return ", ".join(map(str, items[:_SHOWN])) + more

@@ -5,16 +5,14 @@ from typing import Annotated, Any
 
 import typer
 
-from mtl_dask.cli.common import Scheduler, names, working
+from mtl_dask.cli.common import SavedModel, Scheduler, names, working
 from mtl_dask.cli.reading import with_reading_flags
 from mtl_dask.errors import NewTaskWarning
 
 
 @with_reading_flags
 def predict(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A saved model, or a work directory.")
-    ],
+    model: SavedModel,
     data: Annotated[
         list[str], typer.Argument(metavar="DATA...", help="Files, folders, globs or a store.")
     ],

@@ -17,11 +17,10 @@ from distributed.security import Security
 from distributed.versions import VersionMismatchWarning
 
 from mtl_dask.cluster.checks import Places, check_nodes
-from mtl_dask.cluster.errors import ClusterError, first_line
 from mtl_dask.cluster.settings import ClusterSettings, is_scheduler_file
 from mtl_dask.cluster.starting import started
 from mtl_dask.cluster.watching import watching
-from mtl_dask.errors import MtlDaskError
+from mtl_dask.errors import ClusterError, MtlDaskError, first_line
 
 WATCH_SECONDS = 1.0
 _POLL_SECONDS = 0.05

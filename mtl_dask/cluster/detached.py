@@ -17,7 +17,7 @@ from typing import Any
 
 import dask.config
 
-from mtl_dask.cluster.errors import ClusterError, first_line
+from mtl_dask.errors import ClusterError, first_line
 
 _STARTED = b"started\n"
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import obstore
 
-from mtl_dask.cluster.errors import first_line
+from mtl_dask.errors import first_line
 from mtl_dask.storage import Folder
 
 #: How many parts of each version must agree, since objects of these libraries travel as pickles.

@@ -3,24 +3,28 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    Field,
+    PositiveFloat,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from mtl_dask.errors import SettingsError
+from mtl_dask.settings import Section
 
 LOCAL = "local"
 
-Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 #: Each timeout's default: for a cluster that is there already, and for one that has to queue.
 _TIMEOUTS = {"connect": (10, 10), "worker": (30, 3600), "recovery": (600, 3600)}
 _OF_A_NEW_CLUSTER = ("type", "options", "workers", "adapt", "unauthenticated")
 
 
-class Adapt(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
+class Adapt(Section):
     minimum: int = Field(default=0, ge=0)
     maximum: int = Field(ge=1)
 
@@ -31,9 +35,7 @@ class Adapt(BaseModel):
         return self
 
 
-class ClusterSettings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
+class ClusterSettings(Section):
     #: Of a running scheduler, or the path of its scheduler file.
     address: str | None = Field(default=None, min_length=1)
     #: The cluster to start for a run: local, or the dotted name of a Dask cluster class.
@@ -44,11 +46,11 @@ class ClusterSettings(BaseModel):
     adapt: Adapt | None = None
     #: Allows a cluster that runs the code of anyone who can reach it.
     unauthenticated: bool = False
-    connect_timeout: Seconds | None = None
+    connect_timeout: PositiveFloat | None = None
     #: For the first worker.
-    worker_timeout: Seconds | None = None
+    worker_timeout: PositiveFloat | None = None
     #: For a worker when all were lost, or for a scheduler that has stopped answering.
-    recovery_timeout: Seconds | None = None
+    recovery_timeout: PositiveFloat | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -10,9 +10,8 @@ import dask.config
 from distributed import LocalCluster
 from distributed.security import Security
 
-from mtl_dask.cluster.errors import ClusterError, first_line
 from mtl_dask.cluster.settings import LOCAL, ClusterSettings
-from mtl_dask.errors import SettingsError
+from mtl_dask.errors import ClusterError, SettingsError, first_line
 
 #: Dask always opens an HTTP port, which asks for no certificate. With no routes it serves nothing.
 _NO_ROUTES: dict[str, Any] = {

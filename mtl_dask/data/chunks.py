@@ -91,7 +91,7 @@ class ChunkReader:
     def _decode(self, stored: np.ndarray) -> np.ndarray:
         if self.checksummed:
             stored, checksum = stored[:-4], int.from_bytes(stored[-4:].tobytes(), "little")
-            if crc32c(stored) != checksum:
+            if crc32c(stored.data) != checksum:
                 raise ValueError("its checksum differs")
         if self.compressor:
             stored = np.frombuffer(self.compressor.decode(stored), np.uint8)

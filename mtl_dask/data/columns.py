@@ -1,6 +1,6 @@
 """Give a source's columns other roles, or match them to a model's."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +9,7 @@ import scipy.sparse as sp
 
 from mtl_dask.block import Block, as_numbers
 from mtl_dask.data.scan import scan
-from mtl_dask.data.source import Source
+from mtl_dask.data.source import Source, Step
 from mtl_dask.data.tables import require_columns
 from mtl_dask.errors import DataError, SettingsError
 from mtl_dask.features.settings import FeatureSettings
@@ -92,6 +92,17 @@ def conformed(source: Source, schema: Schema) -> Source:
     kinds = {kind: getattr(schema, kind) for kind in ("numeric", "categorical", "dates")}
     wanted = replace(given, **kinds, **roles)
     return source if wanted == given else _rearranged(source, wanted)
+
+
+def conformer(source: Source, schema: Schema) -> Callable[[Block], Block]:
+    """What `conformed` does to each of the source's blocks."""
+    return partial(_through, conformed(replace(source, steps=()), schema).steps)
+
+
+def _through(steps: Sequence[Step], block: Block) -> Block:
+    for step in steps:
+        (block,) = step(block)
+    return block
 
 
 def _rearranged(source: Source, schema: Schema) -> Source:

@@ -12,12 +12,18 @@ from mtl_dask.data.source import Part, Source, chained
 from mtl_dask.limits import require_memory
 
 
-def few_rows(source: Source, limit: int) -> Source | None:
-    """The source read into memory, if it has fewer than `limit` rows."""
+def row_limit(features: int, targets: int) -> int:
+    """Data with fewer rows than this is wide. Each target column repeats the rows, as a task."""
+    return -(-features // targets)
+
+
+def if_wide(source: Source) -> Source | None:
+    """The encoded source read into memory, if it is wide and not empty."""
+    limit = row_limit(len(source.schema.numeric), len(source.schema.target))
     if (source.n_rows or 0) >= limit:
         return None
     if source.n_rows is not None:
-        require_dual_memory(source.n_rows)
+        _require_dual_memory(source.n_rows)
     # Without a row count, read more and more parts: most data shows its length in the first.
     blocks: list[Block] = []
     start, size = 0, 1 if source.n_rows is None else len(source.parts)
@@ -28,11 +34,12 @@ def few_rows(source: Source, limit: int) -> Source | None:
             return None
         start, size = start + size, 4 * size
     rows = sum(map(len, blocks))
-    require_dual_memory(rows)
-    return Source(source.schema, [Part(partial(iter, blocks), rows, rows)], in_memory=True)
+    _require_dual_memory(rows)
+    held = Source(source.schema, [Part(partial(iter, blocks), rows, rows)], in_memory=True)
+    return held if rows else None
 
 
-def require_dual_memory(rows: int) -> None:
+def _require_dual_memory(rows: int) -> None:
     require_memory(
         5 * 8 * rows**2,
         f"The dual form of {rows:,} rows",

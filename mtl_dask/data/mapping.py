@@ -4,15 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 import scipy.linalg
-import scipy.sparse as sp
 
-from mtl_dask.block import Block
+from mtl_dask.block import Block, dense
 from mtl_dask.data.arrays import with_known_chunks
 from mtl_dask.data.executor import current_client
 from mtl_dask.data.lazy import map_rows
 from mtl_dask.data.source import Source
 from mtl_dask.data.statistics import scan_moments
-from mtl_dask.errors import DataError, SettingsError
+from mtl_dask.errors import SettingsError, require_rows
 from mtl_dask.features.maps import FeatureMap
 from mtl_dask.features.settings import FeatureSettings, GaussianSettings, ReductionSettings
 from mtl_dask.limits import require_memory
@@ -92,8 +91,7 @@ def _sketched_directions(
 
 def _pooled_moments(source: Source) -> Moments:
     moments = scan_moments(source.map(_as_one_cell), classes=True)
-    if not len(moments.cells):
-        raise DataError("found 0 sample(s): the data is empty, or every weight is zero")
+    require_rows(len(moments.cells))
     return moments
 
 
@@ -102,6 +100,6 @@ def _as_one_cell(block: Block) -> Block:
 
 
 def _dense_features(block: Block) -> np.ndarray:
-    X = block.X.toarray() if sp.issparse(block.X) else block.X
+    X = dense(block.X)
     block.require(np.isfinite(X).all(axis=1), "a feature is NaN or infinite")
     return X

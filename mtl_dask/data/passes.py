@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from mtl_dask.block import BLOCK_BYTES, Block, as_numbers
+from mtl_dask.block import BLOCK_BYTES, Block, as_numbers, less_row
 from mtl_dask.data.scan import scan
 from mtl_dask.data.source import Source, chained
-from mtl_dask.data.survey import FOLD
 from mtl_dask.labels import LabelCodes
 from mtl_dask.solvers.newton.questions import Each, Frame, Question, in_turn
 from mtl_dask.solvers.newton.rows import Rows, Sums
@@ -44,10 +43,8 @@ class Reader:
         return map(self._rows, block.split(size) if len(block) > size else [block])
 
     def _rows(self, block: Block) -> Rows:
-        if block.weight is not None and not block.weight.all():
-            # Their tasks and classes may be unknown, as they count for nothing.
-            block = block.take(block.weight > 0)
-        weight = np.ones(len(block)) if block.weight is None else block.weight.astype(np.float64)
+        block = block.counted()
+        weight = block.weights
         task = None if self.tasks is None else self.tasks.find(block.task, block)
         if self.classes is None:
             y = as_numbers(block.y, "the target").reshape(-1, len(self.level)) - self.level
@@ -62,15 +59,14 @@ class Reader:
                 weight = weight * self.class_factors[0 if task is None else task, label]
         if task is not None:
             block.require(task >= 0, "the data changed during the fit: there is a new task")
-        fold = block.columns.get(FOLD)
-        return Rows(self._shifted(block.X), task, y, np.atleast_2d(weight), block.offset, fold)
+        return Rows(
+            self._shifted(block.X), task, y, np.atleast_2d(weight), block.offset, block.fold
+        )
 
     def _shifted(self, X: Any) -> Any:
         if not self.shift.any():
             return X if sp.issparse(X) else np.ascontiguousarray(X)
-        if sp.issparse(X):
-            return X - sp.csr_array(np.ones((X.shape[0], 1))) @ sp.csr_array(self.shift[None])
-        return X - self.shift
+        return less_row(X, self.shift)
 
 
 class Passes:

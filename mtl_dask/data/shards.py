@@ -6,12 +6,12 @@ Only the shared system and the coefficients travel.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
 from operator import methodcaller
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from mtl_dask.data.source import chained
 from mtl_dask.model import Coefficients
 from mtl_dask.moments import Moments
 from mtl_dask.solvers.problem import Scaling, Structure
@@ -75,13 +75,13 @@ class ShardedProblem(MomentProblem):
 
     def solve(self, rho: float, nus: Sequence[float]) -> list[Coefficients]:
         order = np.append(self.shards.order, -1)
-        return [Coefficients(*(a[order] for a in each)) for each in super().solve(rho, nus)]
+        return [each.of_tasks(order) for each in super().solve(rho, nus)]
 
     def absorb(self, rho: float) -> Absorbed:
         return Absorbed.merge(self._on_shards(methodcaller("absorb", rho)))
 
     def map_batches(self, rho: float, work: Callable[[TaskBatch], Result]) -> list[Result]:
-        return list(chain(*self._on_shards(methodcaller("map_batches", rho, work))))
+        return chained(self._on_shards(methodcaller("map_batches", rho, work)))
 
     def pooled(self) -> Any:
         return self._whole.pooled()

@@ -60,6 +60,10 @@ class Source:
         """For work that does not care for the order of rows, and so need not pay to restore it."""
         return replace(self, steps=tuple(step for step in self.steps if step is not in_file_order))
 
+    def blocks(self) -> Iterator[Block]:
+        """Read them here, one after the other. Not for a source with a Dask graph."""
+        return chain.from_iterable(read_part(part, (), self.steps) for part in self.parts)
+
     def __repr__(self) -> str:
         rows = "" if self.n_rows is None else f"{self.n_rows:,} rows, "
         features = len(self.schema.features)

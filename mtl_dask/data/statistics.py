@@ -15,18 +15,15 @@ from mtl_dask.data.source import Source
 from mtl_dask.errors import LimitError
 from mtl_dask.moments import Accumulator, Moments
 
-FoldOf = Callable[[Block], np.ndarray] | None
 Accumulate = Callable[..., Moments]
 
 #: Moments on a cluster are sharded past this size, or past this share of a thread's memory.
 WHOLE_BYTES, WHOLE_SHARE = 2**29, 1 / 8
 
 
-def scan_moments(
-    source: Source, *, classes: bool = False, folds: int = 1, fold_of: FoldOf = None
-) -> Moments:
+def scan_moments(source: Source, *, classes: bool = False, folds: int = 1) -> Moments:
     """The moments of a source whose features are all numeric; with `classes`, y holds labels."""
-    accumulate = accumulation(source, classes, folds, fold_of)
+    accumulate = accumulation(source, classes, folds)
     return scan(source.in_any_order(), accumulate, Moments.merge, "Accumulating")
 
 
@@ -50,22 +47,18 @@ def scan_or_shard(
     return Shards.of(client, shard_moments(source, client, accumulate, shard_of))
 
 
-def accumulation(
-    source: Source, classes: bool, folds: int = 1, fold_of: FoldOf = None
-) -> Accumulate:
+def accumulation(source: Source, classes: bool, folds: int = 1) -> Accumulate:
     """The function from blocks of this source to their moments."""
     targets = () if classes else source.schema.target
-    return partial(
-        _accumulate, partial(Accumulator, source.schema.numeric, targets, folds), fold_of
-    )
+    return partial(_accumulate, partial(Accumulator, source.schema.numeric, targets, folds))
 
 
 def _accumulate(
-    start: Callable[..., Accumulator], fold_of: FoldOf, blocks: Iterator[Block], **limits: float
+    start: Callable[..., Accumulator], blocks: Iterator[Block], **limits: float
 ) -> Moments:
     accumulator = start(**limits)
     for block in blocks:
-        accumulator.add(block, fold_of(block) if fold_of else None)
+        accumulator.add(block)
     return accumulator.result()
 
 

@@ -12,12 +12,9 @@ from mtl_dask.block import Block
 from mtl_dask.compiled import frozen, frozen_floats, kernel
 from mtl_dask.data.scan import scan
 from mtl_dask.data.source import Source
-from mtl_dask.errors import DataError
+from mtl_dask.errors import DataError, require_rows
 from mtl_dask.moments import Accumulator, Cells, Moments
 from mtl_dask.schema import Schema
-
-#: The key in `Block.columns` of each row's fold, where there are folds.
-FOLD = "\0fold"
 
 
 @dataclass(frozen=True)
@@ -31,9 +28,7 @@ class Survey:
 
     @classmethod
     def merge(cls, parts: Sequence["Survey"]) -> "Survey":
-        spread = Cells.zeros(len(parts[0].spread), 1)
-        for part in parts:
-            spread.add(part.spread, np.arange(len(spread)))
+        spread = Cells.merge([part.spread for part in parts])
         moments = Moments.merge([part.moments for part in parts])
         return cls(moments, spread, sum(part.nbytes for part in parts))
 
@@ -52,8 +47,7 @@ def survey(source: Source, classes: bool, folds: int, complete: bool) -> Survey:
     """With `classes`, y holds labels. A `complete` survey has the moments of the features too."""
     work = partial(_survey, source.schema, classes, folds, complete)
     found = scan(source, work, Survey.merge, "Surveying")
-    if not len(found.moments.cells):
-        raise DataError("found 0 sample(s): the data is empty, or every weight is zero")
+    require_rows(len(found.moments.cells))
     return found
 
 
@@ -64,15 +58,14 @@ def _survey(
     accumulator = Accumulator(features, () if classes else schema.target, folds)
     spread, nbytes = Cells.zeros(len(schema.numeric), 1), 0
     for block in blocks:
-        seen = block if complete else replace(block, X=np.zeros((len(block), 1)))
-        accumulator.add(seen, block.columns.get(FOLD))
+        accumulator.add(block if complete else replace(block, X=np.zeros((len(block), 1))))
         spread.add(_spread(block, schema.numeric), np.arange(len(spread)))
         nbytes += 2 * block.X.data.nbytes if sp.issparse(block.X) else block.X.nbytes
     return Survey(accumulator.result(), spread, nbytes)
 
 
 def _spread(block: Block, names: Sequence[str]) -> Cells:
-    weight = np.ones(len(block)) if block.weight is None else block.weight.astype(np.float64)
+    weight = block.weights
     if not (total := weight.sum()):
         block.require_finite(block.X, names)
         return Cells.zeros(len(names), 1)

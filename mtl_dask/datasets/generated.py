@@ -7,18 +7,22 @@ from typing import Annotated, Any, Literal
 import dask
 import numpy as np
 import zarr
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+)
 from zarr.codecs import Crc32cCodec
 
 from mtl_dask.data.dataset import Dataset
 from mtl_dask.errors import SettingsError, StorageError
 from mtl_dask.limits import require_memory
+from mtl_dask.settings import Section
 from mtl_dask.storage import Folder, Location
 
 #: The entries in a chunk of X: 16 MB.
 CHUNK_ENTRIES = 4_000_000
-
-_Size = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,15 +40,15 @@ class Generated:
         return self.shared + self.own
 
 
-class _Recipe(BaseModel):
+class _Recipe(Section):
     rows: PositiveInt
     features: PositiveInt
     tasks: PositiveInt
     structure: Literal["mean", "dirty"]
-    spread: _Size
+    spread: NonNegativeFloat
     support: PositiveInt | None
     overlap: Annotated[float, Field(ge=0, le=1)]
-    noise: _Size
+    noise: NonNegativeFloat
     classes: bool
     seed: NonNegativeInt
 
@@ -108,11 +112,7 @@ def make_tasks(
     classes : make y 1 where that sum is positive, else 0.
     """
     given = locals()
-    try:
-        recipe = _Recipe(**{name: given[name] for name in _Recipe.model_fields})
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise SettingsError(f"{first['loc'][0]}: {first['msg']}") from None
+    recipe = _Recipe.checked({name: given[name] for name in _Recipe.model_fields})
     folder = Folder.at(location, storage_options)
     if folder.children() or folder.fingerprint(""):
         raise StorageError(f"{folder} is not empty: give a new folder")

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any, ClassVar
 
-import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils._param_validation import Interval
 
-from mtl_dask.errors import DataError, SettingsError
+from mtl_dask.errors import SettingsError
 from mtl_dask.estimators.base import MultiTaskEstimator
 from mtl_dask.features import Encoder
 
@@ -63,15 +62,8 @@ class ConvergingEstimator(MultiTaskEstimator):
         }
 
     def _require_own_weights(self, encoder: Encoder) -> None:
-        if encoder.shared_only.any():
-            name = encoder.names[encoder.shared_only.argmax()]
+        if encoder.shared_only:
+            name = encoder.names[encoder.shared_only[0]]
             raise SettingsError(
                 f"{type(self).__name__} cannot give all tasks one weight for {name!r}"
             )
-
-
-def require_rows(count: int, classes: np.ndarray | None) -> None:
-    if not count:
-        raise DataError("found 0 sample(s): the data is empty, or every weight is zero")
-    if classes is not None and len(classes) < 2:
-        raise DataError(f"y holds only one class, {classes.tolist()[0]!r}")

@@ -1,7 +1,6 @@
 """MTL-FEAT and GMTL-FEAT: tasks that share a few learned directions, or a few features."""
 
 from collections.abc import Iterable, Iterator
-from functools import partial
 from numbers import Integral, Real
 from typing import Any, ClassVar
 
@@ -11,12 +10,14 @@ from sklearn.utils._param_validation import Interval, StrOptions
 
 from mtl_dask.data.encoding import encoded
 from mtl_dask.data.source import Source
+from mtl_dask.errors import require_rows
 from mtl_dask.estimators.base import MultiTaskClassifier, MultiTaskRegressor, class_axis_first
-from mtl_dask.estimators.convergence import ConvergingEstimator, require_rows
+from mtl_dask.estimators.convergence import ConvergingEstimator
 from mtl_dask.evaluation.cross_validation import FOLDS, fold_moments
-from mtl_dask.evaluation.folds import row_fold
+from mtl_dask.evaluation.folds import in_row_folds
 from mtl_dask.evaluation.gamma import validate_gamma
 from mtl_dask.features import Encoder
+from mtl_dask.labels import require_two_classes
 from mtl_dask.model import Model
 from mtl_dask.moments import Moments
 from mtl_dask.solvers.grouping import minimise_in_groups
@@ -61,14 +62,15 @@ class FeatureLearner(ConvergingEstimator):
     def scan(self, source: Source, encoder: Encoder) -> Moments:
         """The one pass over the rows."""
         self._require_own_weights(encoder)
-        folds = (FOLDS, partial(row_fold, folds=FOLDS)) if self._validates else ()
-        source = encoded(source, encoder)
-        return fold_moments(source, is_classifier(self), None, *folds)
+        folds = FOLDS if self._validates else 1
+        source = in_row_folds(encoded(source, encoder), folds)
+        return fold_moments(source, is_classifier(self), None, folds)
 
     def solve(self, moments: Moments, encoder: Encoder) -> Model:
         """The model of the rows that the moments stand for."""
         classes = moments.classes if is_classifier(self) else None
-        require_rows(len(moments.cells), classes)
+        require_rows(len(moments.cells))
+        require_two_classes(classes)
         structure = Structure("none", self.intercept == "free", self.standardize)
         with serial_blas():
             if self._validates:
@@ -81,7 +83,7 @@ class FeatureLearner(ConvergingEstimator):
         details = self._convergence(solutions) | {
             "gamma": gamma,
             "groups": np.stack([solution.groups for solution in solutions], axis=1),
-            "task_rows": np.bincount(moments.task, moments.rows).astype(np.int64),
+            "task_rows": moments.task_rows,
         }
         coefficients = in_original_units(problem, solutions)
         return self._model(encoder, moments.tasks, coefficients, classes=classes, details=details)

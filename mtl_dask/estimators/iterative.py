@@ -16,6 +16,7 @@ from mtl_dask.evaluation.cross_validation import FOLDS
 from mtl_dask.evaluation.path import Candidate, validate_paths
 from mtl_dask.evaluation.training import Training
 from mtl_dask.features import Encoder
+from mtl_dask.labels import positive_classes
 from mtl_dask.model import Coefficients, Model
 from mtl_dask.solvers.newton.minimise import Newton, Penalty
 from mtl_dask.solvers.newton.questions import together
@@ -90,7 +91,7 @@ class IterativeEstimator(ConvergingEstimator):
             penalty = self._penalty(training, encoder, sizes, None)
             together(training.oracle, [solver.minimise(penalty, self._tol, self.max_iter)])
             coefficients, calibration, own = self._finish(training, solver, penalty, sizes)
-        tasks, task_rows = training.tasks, training.task_rows.astype(np.int64)
+        tasks, task_rows = training.tasks, training.task_rows
         if (columns := len(source.schema.target)) > 1:
             tasks, task_rows = np.arange(columns), task_rows.repeat(columns)
         details |= self._convergence([solver]) | own | dict(zip(self._sizes, sizes, strict=True))
@@ -141,7 +142,7 @@ def _labels(encoder: Encoder, tasks: np.ndarray, classes: np.ndarray | None) -> 
     """The names along a point's first two axes."""
     if len(encoder.schema.target) > 1:
         return [0], encoder.schema.target
-    return tasks, [0] if classes is None else classes[1 if len(classes) == 2 else 0 :]
+    return tasks, [0] if classes is None else classes[positive_classes(classes)]
 
 
 def _positions(known: Any, names: Any) -> np.ndarray:

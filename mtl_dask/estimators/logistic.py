@@ -96,7 +96,7 @@ class MultiTaskLogistic(MultiTaskClassifier, IterativeEstimator):
         return Newton(Logistic(), point, training.oracle.costly, fold)
 
     def _adopt(self, solver: Newton, point: np.ndarray, encoder: Encoder) -> np.ndarray:
-        point, shared_only = point.copy(), np.flatnonzero(encoder.shared_only)
+        point, shared_only = point.copy(), list(encoder.shared_only)
         if len(encoder.schema.target) > 1:
             point[-1] = point[-1].mean(axis=0)
         point[..., shared_only] = point[-1][:, shared_only]
@@ -106,9 +106,8 @@ class MultiTaskLogistic(MultiTaskClassifier, IterativeEstimator):
         self, training: Training, encoder: Encoder, sizes: Candidate, fold: int | None
     ) -> SharedMeanPenalty:
         nu, lam = sizes
-        shared_only = tuple(np.flatnonzero(encoder.shared_only).tolist())
         rho = lam / (_task_count(training) * nu)
-        return SharedMeanPenalty(nu, rho, shared_only, training.columns_are_tasks)
+        return SharedMeanPenalty(nu, rho, encoder.shared_only, training.columns_are_tasks)
 
     def _paths(self, training: Training) -> list[list[Candidate]]:
         tasks = _task_count(training)

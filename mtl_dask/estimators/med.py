@@ -6,19 +6,18 @@ from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
-import scipy.sparse as sp
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils._param_validation import Interval
 
 from mtl_dask import labels
-from mtl_dask.block import Block
+from mtl_dask.block import Block, dense
 from mtl_dask.data.columns import columns_as_tasks, signed_columns
 from mtl_dask.data.encoding import encoded
 from mtl_dask.data.scan import scan
 from mtl_dask.data.source import Source, chained
-from mtl_dask.errors import SettingsError
+from mtl_dask.errors import SettingsError, require_rows
 from mtl_dask.estimators.base import MultiTaskClassifier, class_axis_first
-from mtl_dask.estimators.convergence import ConvergingEstimator, require_rows
+from mtl_dask.estimators.convergence import ConvergingEstimator
 from mtl_dask.features import Encoder
 from mtl_dask.limits import require_memory
 from mtl_dask.model import Model
@@ -81,13 +80,13 @@ class MED(MultiTaskClassifier, ConvergingEstimator):
         if len(source.schema.target) > 1:
             source, classes = signed_columns(source)
         blocks = _all_rows(source)
-        require_rows(len(blocks), None)
-        X = np.vstack([b.X.toarray() if sp.issparse(b.X) else b.X for b in blocks], dtype=float)
-        weight = np.concatenate([np.ones(len(b)) if b.weight is None else b.weight for b in blocks])
+        require_rows(len(blocks))
+        X = np.vstack([dense(block.X) for block in blocks], dtype=float)
+        weight = np.concatenate([block.weights for block in blocks])
         tasks, task = _coded(blocks, "task")
         if classes is None:
             classes, label = _coded(blocks, "y")
-            require_rows(len(label), classes)
+            labels.require_two_classes(classes)
         else:
             label = np.concatenate([block.y > 0 for block in blocks])
         # Centring changes nothing, as intercepts are free, but LIBSVM is the quicker for it.
@@ -95,7 +94,7 @@ class MED(MultiTaskClassifier, ConvergingEstimator):
         X, members = scaler.transform(X), np.split(task.argsort(), np.bincount(task).cumsum()[:-1])
         fits = []
         with serial_blas():
-            for positive in range(len(classes) == 2, len(classes)):
+            for positive in range(len(classes))[labels.positive_classes(classes)]:
                 y = np.where(label == positive, 1.0, -1.0)
                 problems = [Task(X[rows], y[rows], self.C * weight[rows]) for rows in members]
                 fits.append(select_features(problems, self.alpha, self.tol, self.max_iter))
@@ -124,8 +123,7 @@ def _checked(names: tuple[str, ...], blocks: Iterator[Block]) -> list[Block]:
     kept = []
     for block in blocks:
         block.require_finite(block.X, names)
-        weight = block.checked_weight()
-        kept.append(block if weight is None else block.take(weight > 0))
+        kept.append(block.counted())
     return list(filter(len, kept))
 
 

@@ -10,7 +10,7 @@ from sklearn.base import is_classifier
 from sklearn.utils._param_validation import Interval, StrOptions
 
 from mtl_dask.data.source import Source
-from mtl_dask.errors import DataError, SettingsError
+from mtl_dask.errors import SettingsError, require_rows
 from mtl_dask.estimators.base import INPUT_DETAILS, MultiTaskClassifier, MultiTaskRegressor
 from mtl_dask.estimators.inference import (
     InferentialEstimator,
@@ -20,7 +20,7 @@ from mtl_dask.estimators.objective import Objective, Solution
 from mtl_dask.estimators.one_pass import OnePass
 from mtl_dask.estimators.outputs import outputs, prediction_and_deviation, probability_in_task
 from mtl_dask.features import Encoder
-from mtl_dask.labels import canonical
+from mtl_dask.labels import canonical, require_two_classes
 from mtl_dask.model import Deferred, Model
 from mtl_dask.moments import Moments
 from mtl_dask.solvers.calibration import task_odds
@@ -98,12 +98,7 @@ class ProximalEstimator(InferentialEstimator):
                 raise SettingsError(f"{setting} needs {name}={value!r}, not {given!r}")
 
     def objective(self, encoder: Encoder) -> Objective:
-        structure = Structure(
-            self.pooling,  # type: ignore[arg-type]
-            self.intercept == "shared",
-            self.standardize,
-            tuple(np.flatnonzero(encoder.shared_only)),
-        )
+        structure = Structure.of(vars(self), encoder)
         settings = self.nu, self.lam, self.shrinkage
         nu, lam, shrinkage = (None if value == "auto" else float(value) for value in settings)
         restricted = self.likelihood == "reml"
@@ -132,7 +127,7 @@ class ProximalEstimator(InferentialEstimator):
         one_pass = self._pass(source, encoder)
         if self.covariance == "isotropic" and (few := one_pass.if_wide()):
             one_pass, rows = few, few.rows()
-            if self.standardize or rows.are_evenly_scaled():
+            if rows.suit_dual(self.objective(encoder).structure):
                 solve = partial(Objective.from_rows, rows=rows, moments=few.moments)
                 model, self._few_rows = self._solved(rows.outline, encoder, solve), few
                 return model
@@ -173,13 +168,11 @@ class ProximalEstimator(InferentialEstimator):
         self, outline: Moments, encoder: Encoder, solve: Callable[[Objective], Solution]
     ) -> Model:
         """`outline` gives the rows' tasks, classes and counts."""
-        if not len(outline.cells):
-            raise DataError("found 0 sample(s): the data is empty, or every weight is zero")
+        require_rows(len(outline.cells))
         classes = outline.classes if is_classifier(self) else None
-        if classes is not None and len(classes) < 2:
-            raise DataError(f"y holds only one class, {classes.tolist()[0]!r}")
+        require_two_classes(classes)
         coefficients, details, calibrate, posterior = solve(self.objective(encoder))
-        details["task_rows"] = np.bincount(outline.task, outline.rows).astype(np.int64)
+        details["task_rows"] = outline.task_rows
         fields: dict[str, Any] = {"classes": classes, "details": details}
         if classes is not None:
             fields["calibration"] = Deferred(calibrate)

@@ -8,7 +8,6 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from pydantic import ValidationError
 from sklearn.base import BaseEstimator, MetaEstimatorMixin, clone, is_classifier
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
@@ -198,19 +197,17 @@ class MultiTaskSearchCV(MetaEstimatorMixin, BaseEstimator):
             raise SettingsError(f'param_grid is a dict of "nu" and "lam" alone, not {grid!r}')
         if (groups and self.group_column) or (times and self.time_column):
             raise SettingsError("give groups or times as a column or as an array, not both")
+        fields = {name: np.ravel(values).tolist() for name, values in grid.items()} | {
+            "scoring": self.scoring,
+            "folds": self.cv,
+            "group": "groups" if groups else self.group_column,
+            "time": "times" if times else self.time_column,
+            "cuts": None if self.cuts is None else pd.Index(self.cuts).tolist(),
+        }
         try:
-            return SearchSettings(
-                **{name: np.ravel(values).tolist() for name, values in grid.items()},
-                scoring=self.scoring,  # type: ignore[arg-type]
-                folds=self.cv,
-                group="groups" if groups else self.group_column,
-                time="times" if times else self.time_column,
-                cuts=None if self.cuts is None else pd.Index(self.cuts).tolist(),
-            )
-        except ValidationError as error:
-            first = error.errors()[0]
-            where = "".join(f"{key}: " for key in first["loc"][:1]).replace("folds", "cv")
-            raise SettingsError(where + first["msg"].removeprefix("Value error, ")) from None
+            return SearchSettings.checked(fields)
+        except SettingsError as error:
+            raise SettingsError(str(error).replace("folds:", "cv:")) from None
 
     def _source(self, X: Any, y: Any = None, weight: Any = None) -> Source:
         """The rows, with the column that they are split by kept beside the features."""

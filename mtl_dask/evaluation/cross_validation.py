@@ -1,19 +1,17 @@
 """Cross-validate penalties from per-fold moments: held-out error is a quadratic form."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from mtl_dask.block import Block
 from mtl_dask.data.columns import columns_as_tasks, signed_columns
 from mtl_dask.data.source import Source
 from mtl_dask.data.statistics import scan_moments
-from mtl_dask.model import Coefficients
 from mtl_dask.moments import Moments
-from mtl_dask.solvers.grid import BATCH_ENTRIES, Solutions, solve_grid
+from mtl_dask.solvers.grid import BATCH_ENTRIES, OfTasks, Solutions, solve_grid
 from mtl_dask.solvers.problem import Problem, Structure
 from mtl_dask.solvers.rows import Rows
 from mtl_dask.solvers.targets import ClassWeight, moment_problem, with_targets
@@ -42,10 +40,9 @@ def fold_moments(
     classifies: bool,
     class_weight: ClassWeight,
     folds: int = 1,
-    fold_of: Callable[[Block], np.ndarray] | None = None,
 ) -> Moments:
     """The one pass over encoded rows that a proximal model needs."""
-    accumulate = partial(scan_moments, folds=folds, fold_of=fold_of)
+    accumulate = partial(scan_moments, folds=folds)
     if len(source.schema.target) == 1:
         return accumulate(source, classes=classifies)
     if not classifies:
@@ -74,17 +71,15 @@ def split_solutions(
 def problem_solutions(
     problem: Problem, trained: np.ndarray, tasks: int, candidates: np.ndarray
 ) -> Iterator[Solutions]:
-    """Solutions for all task codes below `tasks`, of which the problem has those in `trained`."""
-    code = np.full(tasks, -1)
-    code[np.unique(trained)] = np.arange(problem.n_tasks)
     for rows, of_tasks in solve_grid(problem, *candidates.T):
-        yield Solutions(rows, partial(_recoded, of_tasks, code))
+        yield Solutions(rows, for_all_tasks(of_tasks, trained, tasks))
 
 
-def _recoded(
-    of_tasks: Callable[[np.ndarray], Coefficients], code: np.ndarray, tasks: np.ndarray
-) -> Coefficients:
-    return of_tasks(code[tasks])
+def for_all_tasks(of_tasks: OfTasks, trained: np.ndarray, tasks: int) -> OfTasks:
+    """For all codes below `tasks`, from a fit that had those in `trained`. The others are new."""
+    code, trained = np.full(tasks, -1), np.unique(trained)
+    code[trained] = np.arange(len(trained))
+    return lambda wanted: of_tasks(code[wanted])
 
 
 def held_out_errors(
@@ -108,9 +103,7 @@ def held_out_errors(
     return np.maximum(errors, 0)
 
 
-def squared_errors(
-    moments: Moments, of_tasks: Callable[[np.ndarray], Coefficients], batch: np.ndarray
-) -> np.ndarray:
+def squared_errors(moments: Moments, of_tasks: OfTasks, batch: np.ndarray) -> np.ndarray:
     cells, n = moments.cells[batch], moments.n_features
     slopes, intercepts = of_tasks(moments.task[batch])
     target = n + np.arange(slopes.shape[1]) % moments.n_targets

@@ -17,7 +17,6 @@ ColumnOf = Callable[[Block], Column]
 
 #: Folds have a seed of their own, or a holdout taken by `row_fraction` would empty one of them.
 _FOLD_SEED = 0xF01D
-_FOLD = "(fold)"
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -48,18 +47,17 @@ def group_fold(block: Block, folds: int, column: ColumnOf) -> np.ndarray:
     return (_fraction(pd.util.hash_array(labels), _FOLD_SEED) * folds).astype(np.intp)[codes]
 
 
+def in_row_folds(source: Source, folds: int) -> Source:
+    return with_folds(source, partial(row_fold, folds=folds)) if folds > 1 else source
+
+
 def with_folds(source: Source, fold_of: Callable[[Block], np.ndarray]) -> Source:
-    """Settle the folds on raw rows, which unlike encoded ones do not depend on the other rows."""
+    """Give each row its fold. Raw rows, unlike encoded ones, do not depend on the other rows."""
     return source.map(partial(_with_fold, fold_of))
 
 
-def fold_column(block: Block) -> np.ndarray:
-    """The folds that `with_folds` gave."""
-    return block.columns[_FOLD]
-
-
 def _with_fold(fold_of: Callable[[Block], np.ndarray], block: Block) -> Block:
-    return replace(block, columns={**block.columns, _FOLD: fold_of(block)})
+    return replace(block, fold=fold_of(block).astype(np.intp, copy=False))
 
 
 def _fraction(hashes: np.ndarray, seed: int) -> np.ndarray:

@@ -1,12 +1,14 @@
 """Cross-validate the one penalty of feature learning, from per-fold moments."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 
 import numpy as np
 
-from mtl_dask.evaluation.cross_validation import each_against_the_rest, squared_errors
-from mtl_dask.model import Coefficients
+from mtl_dask.evaluation.cross_validation import (
+    each_against_the_rest,
+    for_all_tasks,
+    squared_errors,
+)
 from mtl_dask.moments import Moments
 from mtl_dask.solvers.problem import Structure
 from mtl_dask.solvers.proximal import MomentProblem
@@ -48,12 +50,8 @@ def _held_out_errors(
 ) -> Iterator[float]:
     training = moments.select(moments.fold != fold)
     held_out = with_targets(moments.select(moments.fold == fold)).collapsed()
-    problem, code = moment_problem(training, structure), np.full(len(moments.tasks), -1)
-    code[np.unique(training.task)] = np.arange(problem.n_tasks)
+    problem = moment_problem(training, structure)
     for solutions in path(problem, gammas, TOLERANCE):
-        of_tasks = partial(_of_tasks, in_original_units(problem, solutions), code)
+        fitted = in_original_units(problem, solutions)
+        of_tasks = for_all_tasks(fitted.of_tasks, training.task, len(moments.tasks))
         yield squared_errors(held_out, of_tasks, np.arange(len(held_out.cells))).sum()
-
-
-def _of_tasks(coefficients: Coefficients, code: np.ndarray, tasks: np.ndarray) -> Coefficients:
-    return Coefficients(*(array[code[tasks]] for array in coefficients))

@@ -87,7 +87,6 @@ def evaluate(source: Source, models: Mapping[str, Model]) -> dict[str, Scores]:
         )
     losses, first = tally.losses, next(iter(models.values()))
     tasks = first.tasks if first.columns_are_tasks else tally.tasks
-    rows = np.bincount(losses.task, losses.rows).astype(np.int64)
     positions = iter(range(losses.cells.width))
     rankings = zip(tally.overall, tally.by_task, strict=True)
     # Scores outlive the scan, and need only the small parts of its result.
@@ -109,7 +108,7 @@ def evaluate(source: Source, models: Mapping[str, Model]) -> dict[str, Scores]:
                 bounds[f"mean_task_{metric}"] = float(defined_mean(apart[error]))
                 if np.nansum(apart[error]):
                     per_task[error] = apart[error]
-        frame = pd.DataFrame({"rows": rows, **per_task}, pd.Index(tasks, name="task"))
+        frame = pd.DataFrame({"rows": losses.task_rows, **per_task}, pd.Index(tasks, name="task"))
         sample = tally.sample[:, [1, 2 + 2 * number, 3 + 2 * number]]
         sampled = pd.DataFrame(sample, columns=["weight", "predicted", "observed"])
         results[name] = Scores(overall, tally.rows, frame, bounds, sampled, kept, columns)
@@ -148,22 +147,16 @@ def _from_losses(
         }
     return {
         "accuracy": 1 - mean("error"),
-        "balanced_accuracy": 1 - mean("error", cells.weight * _balancing(losses, group)),
+        "balanced_accuracy": 1 - mean("error", cells.weight * losses.balancing(group)),
         **({"log_loss": mean("log_loss")} if "log_loss" in columns else {}),
     }
-
-
-def _balancing(losses: Moments, group: np.ndarray) -> np.ndarray:
-    """The factor on each cell that gives each class a weight of one within its group."""
-    key = group * len(losses.classes) + losses.label
-    return 1 / np.bincount(key, losses.cells.weight)[key]
 
 
 def _paired(
     losses: Moments, spread: Moments, contrast: np.ndarray, group: np.ndarray, balanced: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The rows, the weighted mean of a contrast of losses, and its standard error, by group."""
-    factor = _balancing(losses, group) if balanced else 1.0
+    factor = losses.balancing(group) if balanced else 1.0
     weight = losses.cells.weight * factor
     total, rows = np.bincount(group, weight), np.bincount(group, losses.rows).astype(np.int64)
     values = (losses.cells.mean @ contrast + losses.origin @ contrast)[:, 0]

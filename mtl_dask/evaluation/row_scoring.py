@@ -14,7 +14,6 @@ from mtl_dask.data.scan import scan
 from mtl_dask.data.source import Source
 from mtl_dask.evaluation import ranking
 from mtl_dask.evaluation.cross_validation import Split
-from mtl_dask.evaluation.folds import fold_column
 from mtl_dask.evaluation.histogram import FEWEST_BINS
 from mtl_dask.evaluation.metrics import defined_mean, macro_areas
 from mtl_dask.evaluation.ranking import Ranking
@@ -54,10 +53,8 @@ class _Job:
         ranked = columns if _ranks(self.scoring) else 0
         rankings = [[Ranking(self.room) for _ in range(ranked)] for _ in self.folds]
         sums = _Sums(np.zeros(shape), np.zeros((*shape, self.candidates)), rankings)
-        for block in blocks:
-            if block.weight is not None and not block.weight.all():
-                block = block.take(block.weight > 0)
-            fold, codes = fold_column(block), np.zeros(len(block), np.intp)
+        for block in map(Block.counted, blocks):
+            fold, codes = block.fold, np.zeros(len(block), np.intp)
             if block.task is not None:
                 codes = self.tasks.find(block.task, block)
             # In order of task, each task's many coefficients are fetched from memory once.
@@ -72,7 +69,7 @@ class _Job:
         scores = row_scores(block.X, codes, self.models[split])
         if block.offset is not None:
             scores += block.offset[:, None]
-        weight = np.ones(len(block)) if block.weight is None else block.weight.astype(np.float64)
+        weight = block.weights
         outputs, label = scores.shape[1] // self.candidates, np.zeros(len(block), np.intp)
         if self.scoring == "mae":
             values = np.abs(scores - as_numbers(block.y, "the target")[:, None])

@@ -12,15 +12,16 @@ import pandas as pd
 from mtl_dask.block import Block, Column
 from mtl_dask.data.encoding import encoded
 from mtl_dask.data.source import Source
-from mtl_dask.errors import DataError, SettingsError
+from mtl_dask.errors import DataError, SettingsError, require_rows
 from mtl_dask.evaluation import cross_validation, wide
 from mtl_dask.evaluation.cross_validation import Split, fold_moments, held_out_errors
-from mtl_dask.evaluation.folds import fold_column, group_fold, row_fold, with_folds
+from mtl_dask.evaluation.folds import group_fold, row_fold, with_folds
 from mtl_dask.evaluation.metrics import LOSSES, defined_mean
 from mtl_dask.evaluation.periods import as_times, even_cuts, period_of
 from mtl_dask.evaluation.row_scoring import held_out_row_scores
 from mtl_dask.evaluation.settings import SearchSettings
 from mtl_dask.features import Encoder
+from mtl_dask.labels import require_two_classes
 from mtl_dask.moments import Moments
 from mtl_dask.solvers.grid import Solutions
 from mtl_dask.solvers.problem import Problem, Structure
@@ -111,21 +112,18 @@ class Search:
         sources = [encoded(each, encoder) for each in sources]
         held = wide.held_if_wide(sources)
         rows = wide.rows_of(held, self.classifies) if held else None
-        if rows and not (self.structure.standardize or rows.are_evenly_scaled()):
-            # Products of rows would round the small features away.
+        if rows and not rows.suit_dual(self.structure):
             held = rows = None
         parts = [
-            fold_moments(each, self.classifies, self.class_weight, folds, fold_column)
+            fold_moments(each, self.classifies, self.class_weight, folds)
             for each in (map(wide.without_features, held) if held else sources)
         ]
-        if not all(len(part.cells) for part in parts):
-            raise DataError("found 0 sample(s): the data is empty, or every weight is zero")
+        require_rows(min(len(part.cells) for part in parts))
         if validation is None:
             moments, splits = parts[0], self._splits(parts[0])
         else:
             moments, splits = Moments.merge(parts), [Split(np.array([0]), 1)]
-        if self.classifies and len(moments.classes) < 2:
-            raise DataError(f"y holds only one class, {moments.classes.tolist()[0]!r}")
+        require_two_classes(moments.classes if self.classifies else None)
 
         training, objective = parts[0].collapsed(classes=False), (self.structure, self.class_weight)
         with serial_blas():

@@ -3,7 +3,14 @@
 from datetime import date, datetime
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    Field,
+    PositiveFloat,
+    field_validator,
+    model_validator,
+)
+
+from mtl_dask.settings import Section
 
 Scoring = Literal[
     "mse",
@@ -18,15 +25,12 @@ Scoring = Literal[
     "mean_task_auc",
     "mean_task_average_precision",
 ]
-Penalty = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Axis = Annotated[list[Penalty], Field(min_length=1)]
+Axis = Annotated[list[PositiveFloat], Field(min_length=1)]
 
 MOST_FOLDS = 100
 
 
-class SearchSettings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
+class SearchSettings(Section):
     #: The values to try. Without them: the model's own, or if that is "auto", a wide range.
     nu: Axis | None = None
     lam: Axis | None = None

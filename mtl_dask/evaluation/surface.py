@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
 import pandas as pd
 
 from mtl_dask.model import Model
@@ -29,9 +28,7 @@ def likelihood_surface(model: Model, moments: Moments) -> Surface | None:
     form = tuple(parameters.get(name) for name in ("pooling", "covariance", "class_weight"))
     if form != ("partial", "isotropic", None) or len(model.encoder.names) > WIDEST:
         return None
-    shared_only = tuple(np.flatnonzero(model.encoder.shared_only).tolist())
-    free, standardize = parameters["intercept"] == "shared", parameters["standardize"]
-    structure = Structure("partial", free, standardize, shared_only)
+    structure = Structure.of(parameters, model.encoder)
     nu, lam = model.details["nu"], model.details["lam"]
     with serial_blas():
         problem = moment_problem(moments, structure).sample()

@@ -1,6 +1,6 @@
 """The pass that scores models: the moments of each row's losses, rankings, and a sample."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, Self
@@ -9,9 +9,9 @@ import numpy as np
 
 from mtl_dask import labels
 from mtl_dask.block import Block, as_numbers
-from mtl_dask.data.columns import conformed
+from mtl_dask.data.columns import conformer
 from mtl_dask.data.scan import scan
-from mtl_dask.data.source import Source, Step
+from mtl_dask.data.source import Source
 from mtl_dask.errors import DataError
 from mtl_dask.evaluation import ranking
 from mtl_dask.evaluation.ranking import Ranking
@@ -82,9 +82,13 @@ def scan_tally(source: Source, models: Sequence[Model]) -> Tally:
             raise DataError(f"y has {columns} column(s), but the model {len(model.schema.target)}")
         if (model.classes is None) != (models[0].classes is None):
             raise DataError("a regressor and a classifier cannot be scored on the same y")
-    steps = [conformed(replace(source, steps=()), model.schema).steps for model in models]
+    conformers = [conformer(source, model.schema) for model in models]
     tally = partial(
-        _tally, [model.for_workers() for model in models], steps, source.schema.target, ranking.ROOM
+        _tally,
+        [model.for_workers() for model in models],
+        conformers,
+        source.schema.target,
+        ranking.ROOM,
     )
     return scan(source, tally, Tally.merge, "Evaluating")
 
@@ -96,7 +100,7 @@ def output_count(model: Model) -> int:
 
 def _tally(
     models: Sequence[Model],
-    steps: Sequence[Sequence[Step]],
+    conformers: Sequence[Callable[[Block], Block]],
     targets: Sequence[str],
     room: int,
     blocks: Iterator[Block],
@@ -108,18 +112,14 @@ def _tally(
     overall, by_task = ([Ranking(room // (2 * outputs)) for _ in range(outputs)] for _ in range(2))
     sample, rows, weighted = np.empty((0, 2 + 2 * len(models))), 0, False
 
-    for block in blocks:
-        if (weight := block.checked_weight()) is not None and not weight.all():
-            block = block.take(weight > 0)
-        if not len(block):
-            continue
+    for block in filter(len, map(Block.counted, blocks)):
         rows += len(block)
         if regression:
             block = replace(block, y=as_numbers(block.y, "the target"))
             block.require_finite(block.y, targets)
-        judged = [_judge(model, own, block) for model, own in zip(models, steps, strict=True)]
+        judged = [_judge(model, own(block)) for model, own in zip(models, conformers, strict=True)]
         values = np.stack([loss for each in judged for loss in each.losses], axis=2)
-        weight = np.ones(len(block)) if block.weight is None else block.weight.astype(np.float64)
+        weight = block.weights
         if len(targets) > 1:
             row_spread.add(Block(values.mean(axis=1), np.zeros(len(block), int), None, weight**2))
             task, y = np.tile(np.arange(len(targets)), len(block)), block.y.ravel()
@@ -146,9 +146,7 @@ def _tally(
     return Tally(tasks.labels, rows, moments[0], moments[1], means, overall, by_task, sample)
 
 
-def _judge(model: Model, steps: Sequence[Step], block: Block) -> Judged:
-    for step in steps:
-        (block,) = step(block)
+def _judge(model: Model, block: Block) -> Judged:
     scores, _ = model.score(block)
     if model.classes is None:
         y = block.y.reshape(len(block), -1)

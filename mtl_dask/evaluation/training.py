@@ -1,7 +1,6 @@
 """The training rows as an iterative solver needs them: surveyed, weighted and dealt into folds."""
 
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +9,9 @@ from mtl_dask.block import Block
 from mtl_dask.data.columns import signed_columns
 from mtl_dask.data.passes import Passes, Reader
 from mtl_dask.data.source import Source
-from mtl_dask.data.survey import FOLD, Survey, survey
-from mtl_dask.errors import DataError
-from mtl_dask.evaluation.folds import row_fold
-from mtl_dask.labels import LabelCodes
+from mtl_dask.data.survey import Survey, survey
+from mtl_dask.evaluation.folds import in_row_folds
+from mtl_dask.labels import LabelCodes, require_two_classes
 from mtl_dask.limits import memory_limit
 from mtl_dask.moments import Moments
 from mtl_dask.solvers.newton.questions import Frame, Oracle
@@ -53,7 +51,7 @@ class Training:
         self.columns_are_tasks = len(source.schema.target) > 1
         self.classes: np.ndarray | None = None
         complete = not classify and len(source.schema.numeric) <= MOMENT_FEATURES
-        source = source.map(partial(_with_fold, folds)) if folds > 1 else source
+        source = in_row_folds(source, folds)
         if not classify:
             found = survey(source, False, folds, complete)
             targets = _numbers(found.moments)
@@ -66,7 +64,7 @@ class Training:
             self.classes, targets = found.moments.classes, _labels(found.moments, class_weight)
 
         moments = found.moments
-        self.tasks, self.task_rows = moments.tasks, np.bincount(moments.task, moments.rows)
+        self.tasks, self.task_rows = moments.tasks, moments.task_rows
         self.observations, self.deviation = moments.observations, found.deviation
         self.centre = found.centre
         #: The size of a large change in a numeric target.
@@ -137,13 +135,12 @@ def _numbers(moments: Moments) -> Targets:
 
 
 def _labels(moments: Moments, class_weight: ClassWeight) -> Targets:
-    if len(moments.classes) < 2:
-        raise DataError(f"y holds only one class, {moments.classes.tolist()[0]!r}")
+    require_two_classes(moments.classes)
     weight, totals = moments.cells.weight, np.zeros((len(moments.tasks), len(moments.classes)))
     np.add.at(totals, (moments.task, moments.label), weight)
     if (factors := _class_factors(totals, moments.classes, class_weight)) is not None:
         weight = weight * factors[moments.task, moments.label]
-    signs = moments.one_vs_rest().cells.mean[:, moments.n_features :]
+    signs = moments.signs()[moments.label]
     return Targets(weight[:, None], signs, np.zeros(signs.shape[1]), factors)
 
 
@@ -168,10 +165,6 @@ def _class_factors(
     if not class_weight:
         return None
     return np.broadcast_to(class_factors(classes, class_weight), totals.shape)
-
-
-def _with_fold(folds: int, block: Block) -> Block:
-    return replace(block, columns={FOLD: row_fold(block, folds)})
 
 
 def _without_offset(block: Block) -> Block:

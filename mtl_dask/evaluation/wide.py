@@ -6,10 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from mtl_dask.block import Block
-from mtl_dask.data.few_rows import few_rows
-from mtl_dask.data.source import Source, read_part
+from mtl_dask.data.few_rows import if_wide
+from mtl_dask.data.source import Source, chained
 from mtl_dask.evaluation.cross_validation import Split, problem_solutions
-from mtl_dask.evaluation.folds import fold_column
 from mtl_dask.model.products import row_scores
 from mtl_dask.solvers.grid import Solutions
 from mtl_dask.solvers.problem import Structure
@@ -21,15 +20,12 @@ WIDEST_MOMENTS = 256
 
 
 def held_if_wide(sources: Sequence[Source]) -> list[Source] | None:
-    """The encoded sources read into memory, if each has fewer rows than features."""
-    schema, held = sources[0].schema, []
+    """The encoded sources read into memory, where a search is better off with their rows."""
+    schema = sources[0].schema
     if len(schema.numeric) <= WIDEST_MOMENTS or len(schema.target) > 1:
         return None
-    for source in sources:
-        if (rows := few_rows(source, len(schema.numeric))) is None or not rows.n_rows:
-            return None
-        held.append(rows)
-    return held
+    held = list(filter(None, map(if_wide, sources)))
+    return held if len(held) == len(sources) else None
 
 
 def without_features(source: Source) -> Source:
@@ -41,10 +37,7 @@ def _without_features(block: Block) -> Block:
 
 
 def rows_of(held: Sequence[Source], classifies: bool) -> Rows:
-    blocks = [
-        block for source in held for part in source.parts for block in read_part(part, (), ())
-    ]
-    return Rows.of(blocks, held[0].schema, classifies, fold_column)
+    return Rows.of(chained(source.blocks() for source in held), held[0].schema, classifies)
 
 
 def dual_solutions(

@@ -86,9 +86,9 @@ class Encoder:
         return tuple(origin for _, origin in self._columns)
 
     @property
-    def shared_only(self) -> np.ndarray:
-        """Which encoded features have no per-task part."""
-        return np.array([origin in self.shared for origin in self.origins], bool)
+    def shared_only(self) -> tuple[int, ...]:
+        """The positions of the encoded features that have no per-task part."""
+        return tuple(j for j, origin in enumerate(self.origins) if origin in self.shared)
 
     @property
     def expands(self) -> bool:

@@ -3,18 +3,18 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    Field,
+    PositiveFloat,
+    PositiveInt,
+)
 
-from mtl_dask.errors import SettingsError
+from mtl_dask.settings import Section
 
 DatePart = Literal["trend", "weekday", "season", "hour"]
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
-class Chi2Settings(_Section):
+class Chi2Settings(Section):
     """The additive χ² map, for counts and histograms."""
 
     type: Literal["chi2"]
@@ -23,7 +23,7 @@ class Chi2Settings(_Section):
     normalize: bool = True
 
 
-class GaussianSettings(_Section):
+class GaussianSettings(Section):
     """Random features for the kernel exp(−gamma ‖a − b‖²) on the standardised columns."""
 
     type: Literal["gaussian"]
@@ -33,7 +33,7 @@ class GaussianSettings(_Section):
     seed: int = Field(0, ge=0)
 
 
-class ReductionSettings(_Section):
+class ReductionSettings(Section):
     """The leading principal components, or with "svd" the leading uncentred directions."""
 
     type: Literal["pca", "svd"]
@@ -44,7 +44,7 @@ class ReductionSettings(_Section):
 MapSettings = Chi2Settings | GaussianSettings | ReductionSettings
 
 
-class FeatureSettings(_Section):
+class FeatureSettings(Section):
     #: Columns that are not features.
     drop: tuple[str, ...] = ()
     #: Columns of numbers that stand for categories. Text always does.
@@ -65,11 +65,4 @@ class FeatureSettings(_Section):
 
     @classmethod
     def of(cls, settings: "FeatureSettings | Mapping[str, Any] | None") -> Self:
-        try:
-            return cls.model_validate(settings or {})
-        except ValidationError as error:
-            first = error.errors()[0]
-            place, problem = ".".join(map(str, first["loc"])), first["msg"]
-            if first["type"] == "extra_forbidden" and len(first["loc"]) == 1:
-                problem = f"unknown key; the keys are {', '.join(cls.model_fields)}"
-            raise SettingsError(f"features.{place}: {problem}") from None
+        return cls.checked(settings or {}, within=["features"])

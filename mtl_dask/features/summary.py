@@ -6,10 +6,9 @@ from itertools import compress
 from typing import Any, Self
 
 import numpy as np
-import scipy.sparse as sp
 
 from mtl_dask import labels
-from mtl_dask.block import Block
+from mtl_dask.block import Block, dense
 from mtl_dask.compiled import frozen, frozen_floats, kernel
 from mtl_dask.features.categories import Counts
 from mtl_dask.features.dates import DATE_COLUMNS, date_columns, distinct_days
@@ -39,9 +38,7 @@ class Summary:
     def of(cls, schema: Schema, blocks: Iterable[Block]) -> Self:
         summary = cls.empty(schema)
         for block in blocks:
-            if (weight := block.checked_weight()) is not None and not weight.all():
-                block = block.take(weight > 0)
-            summary = cls.merge([summary, cls._of_block(schema, block)])
+            summary = cls.merge([summary, cls._of_block(schema, block.counted())])
         return summary
 
     @classmethod
@@ -53,9 +50,8 @@ class Summary:
 
     @classmethod
     def _of_block(cls, schema: Schema, block: Block) -> Self:
-        weight = np.ones(len(block)) if block.weight is None else block.weight
-        X = block.X.toarray() if sp.issparse(block.X) else block.X
-        totals = [_totals(frozen_floats(X), frozen(weight, np.float64))]
+        X, weight = dense(block.X), block.weights
+        totals = [_totals(frozen_floats(X), frozen(weight))]
         if not np.isfinite(totals[0]).all():
             block.require_finite(np.where(np.isnan(X), 0, X), schema.numeric)
         earliest, latest = np.empty((2, len(schema.dates), 2))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mtl_dask import documents
-from mtl_dask.errors import StorageError
+from mtl_dask.errors import StorageError, require_intact, require_known_format
 from mtl_dask.features import Encoder
 from mtl_dask.model.deferred import resolved
 from mtl_dask.model.linear import Model
@@ -75,17 +75,12 @@ def read_model(folder: Folder) -> Model:
     if not is_model(folder):
         raise StorageError(f"{folder} is not a saved model: it has no valid {HEADER}")
     header = json.loads(folder.read(HEADER))
-    if header["version"] > VERSION:
-        raise StorageError(
-            f"{folder} is in model format {header['version']}, and this release reads up to "
-            f"{VERSION}: upgrade mtl-dask to {header['written_by']} or later"
-        )
+    require_known_format(folder, "model format", header["version"], VERSION, header["written_by"])
     try:
         arrays = folder.read(header["arrays"])
     except FileNotFoundError as error:
         raise StorageError(f"{folder}/{header['arrays']} is missing") from error
-    if hashlib.sha256(arrays).hexdigest() != header["sha256"]:
-        raise StorageError(f"{folder}/{header['arrays']} is damaged: its checksum differs")
+    require_intact(folder / header["arrays"], hashlib.sha256(arrays).hexdigest(), header["sha256"])
     fields = documents.restore(header["model"], arrays)
     if isinstance(weights := fields["parameters"].get("class_weight"), list):
         fields["parameters"]["class_weight"] = dict(weights)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 
+from mtl_dask.block import dense
 from mtl_dask.compiled import frozen, frozen_floats, summing_kernel
 from mtl_dask.moments.cells import packed_size
 from mtl_dask.threads import slices
@@ -46,8 +46,8 @@ class Uncertainty:
         rows, variance = codes % len(self.noise), np.empty(len(codes))
         arrays = frozen(self.centres), frozen(self.covariances)
         for piece in slices(len(rows), 2**20 // (X.shape[1] + 1)):
-            dense = frozen_floats(X[piece].toarray() if sp.issparse(X) else X[piece])
-            _quadratic_forms(dense, frozen(rows[piece], np.intp), *arrays, variance[piece])
+            values = frozen_floats(dense(X[piece]))
+            _quadratic_forms(values, frozen(rows[piece], np.intp), *arrays, variance[piece])
         return np.sqrt(self.noise[rows] * (np.maximum(variance, 0) + 1 / self.row_weight)[:, None])
 
 

@@ -43,23 +43,22 @@ class Accumulator:
         self._sparse: SparseColumns | None = None
         self._raw = Cells.zeros(0, 0)
 
-    def add(self, block: Block, fold: np.ndarray | None = None) -> None:
-        """Add a block's rows, each in the given fold."""
+    def add(self, block: Block) -> None:
         for rows in self._pieces(len(block), 2**18):
-            self._add(block.take(rows), None if fold is None else fold[rows])
+            self._add(block.take(rows))
 
     def _pieces(self, rows: int, size: int) -> list[slice]:
         """Of a size that stays in cache, unless the cells are so many that each gets few rows."""
         return slices(rows, max(size, 20 * self._count))
 
-    def _add(self, block: Block, fold: np.ndarray | None) -> None:
+    def _add(self, block: Block) -> None:
         if self._count == 0 and sp.issparse(block.X):
             # The first block sets the form.
             self._sparse = SparseColumns(canonical_csr(block.X), self._width)
             self._cells = Cells.zeros(0, len(self._sparse.dense))
             self._raw = Cells.zeros(0, self._width)
         Y, weight = self._target_columns(block), block.checked_weight()
-        cell = self._cell_of_each_row(block, fold)
+        cell = self._cell_of_each_row(block)
         if weight is not None:
             self._whole_weights &= bool((weight == np.rint(weight)).all())
         weight = frozen(np.empty(0) if weight is None else weight, np.float64)
@@ -123,14 +122,14 @@ class Accumulator:
         Y = as_numbers(block.y, "the target").reshape(len(block), -1)
         return frozen(Y if block.offset is None else Y - block.offset[:, None], np.float64)
 
-    def _cell_of_each_row(self, block: Block, fold: np.ndarray | None) -> np.ndarray:
+    def _cell_of_each_row(self, block: Block) -> np.ndarray:
         """Number the rows' cells, making room for those not seen before."""
         if block.task is None:
             key = np.zeros(len(block), np.intp)
         else:
             key = self._tasks.encode(block.task, block)
-        if fold is not None:
-            key = key * self._directory.shape[1] + fold
+        if (folds := self._directory.shape[1]) > 1:
+            key = key * folds + block.fold
         if not self._targets:
             label = self._classes.encode(block.y, block)
             key = key * len(self._classes.labels) + label

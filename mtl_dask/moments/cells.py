@@ -1,5 +1,6 @@
 """The moments of groups of rows, without labels."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Self
@@ -40,6 +41,14 @@ class Cells:
     @classmethod
     def zeros(cls, count: int, width: int) -> Self:
         return cls(np.zeros(count), np.zeros((count, width)), np.zeros((count, packed_size(width))))
+
+    @classmethod
+    def merge(cls, parts: Sequence["Cells"]) -> Self:
+        """Add up parts that have the same cells."""
+        merged = cls.zeros(len(parts[0]), parts[0].width)
+        for part in parts:
+            merged.add(part, np.arange(len(merged)))
+        return merged
 
     @staticmethod
     def projected_bytes(count: int, width: int) -> int:

@@ -70,6 +70,13 @@ class Moments:
         """
         return float(self.cells.weight.sum() if self.whole_weights else self.rows.sum())
 
+    @property
+    def task_rows(self) -> np.ndarray:
+        return _sum_rows(self.task, self.rows)
+
+    def feature_means(self) -> np.ndarray:
+        return (self.origin + self.cells.overall_mean())[: self.n_features]
+
     def select(self, cells: np.ndarray | slice) -> Self:
         """Some of the cells. The labels stay, so that codes keep their meaning."""
         keys = {name: getattr(self, name)[cells] for name in ("task", "fold", "label", "rows")}
@@ -93,10 +100,10 @@ class Moments:
         whole = self.whole_weights and bool((factor == np.rint(factor)).all())
         return replace(self, cells=Cells(weight, self.cells.mean, scatter), whole_weights=whole)
 
-    def balanced(self) -> Self:
-        """Give each class a total weight of one within each task."""
-        group = self.task * len(self.classes) + self.label
-        return self.reweighted(1 / np.bincount(group, self.cells.weight)[group])
+    def balancing(self, group: np.ndarray) -> np.ndarray:
+        """The factor on each cell that gives each class a weight of one within its group."""
+        key = group * len(self.classes) + self.label
+        return 1 / np.bincount(key, self.cells.weight)[key]
 
     def signs(self) -> np.ndarray:
         """Each class's ±1 targets: one per class, or with two classes, the second's alone."""

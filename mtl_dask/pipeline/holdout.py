@@ -1,6 +1,6 @@
 """Which rows are held out. It follows from a row's values, so it is the same every night."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,18 +9,17 @@ import numpy as np
 from sklearn.base import is_classifier
 
 from mtl_dask.block import Block
-from mtl_dask.data.columns import conformed
+from mtl_dask.data.columns import conformer
 from mtl_dask.data.encoding import encoded
-from mtl_dask.data.source import Source, Step
+from mtl_dask.data.source import Source
 from mtl_dask.data.statistics import scan_moments
 from mtl_dask.estimators.proximal import ProximalEstimator
-from mtl_dask.evaluation.folds import row_fraction
+from mtl_dask.evaluation.folds import row_fraction, with_folds
 from mtl_dask.features import Encoder
 from mtl_dask.moments import Moments
 from mtl_dask.schema import Schema
 
 _SEED = 0x401D
-_MARK = "(held out)"
 
 
 @dataclass(frozen=True)
@@ -31,27 +30,20 @@ class Holdout:
     time: str | None = None
 
     def held(self, source: Source) -> Source:
-        return source.filter(partial(self._is, True, self._steps(source)))
+        return source.filter(self.sides(source, held=True))
 
     def rest(self, source: Source) -> Source:
-        return source.filter(partial(self._is, False, self._steps(source)))
+        return source.filter(self.sides(source, held=False))
 
-    def marked(self, source: Source) -> Source:
-        return source.map(partial(self._marked, self._steps(source)))
+    def sides(self, source: Source, held: bool) -> Callable[[Block], np.ndarray]:
+        """Tells which rows of a block are on one side."""
+        return partial(self._is, held, conformer(source, self.schema))
 
-    def _steps(self, source: Source) -> Sequence[Step]:
-        return conformed(replace(source, steps=()), self.schema).steps
-
-    def _is(self, held: bool, steps: Sequence[Step], block: Block) -> np.ndarray:
-        for step in steps:
-            (block,) = step(block)
+    def _is(self, held: bool, conform: Callable[[Block], Block], block: Block) -> np.ndarray:
+        block = conform(block)
         names = (*self.schema.categorical, *self.schema.dates, *filter(None, [self.time]))
         own = replace(block, columns={name: block.columns[name] for name in names})
         return (row_fraction(own, _SEED) < self.share) == held
-
-    def _marked(self, steps: Sequence[Step], block: Block) -> Block:
-        held = self._is(True, steps, block).astype(np.intp)
-        return replace(block, columns={**block.columns, _MARK: held})
 
 
 class Halves(NamedTuple):
@@ -67,11 +59,7 @@ def scan_halves(estimator: Any, source: Source, encoder: Encoder, holdout: Holdo
         # These lay out their cells in ways of their own.
         sides = holdout.rest(source), holdout.held(source)
         return Halves(*(estimator.scan(side, encoder) for side in sides))
-    rows = encoded(holdout.marked(source), encoder)
-    both = scan_moments(rows, classes=is_classifier(estimator), folds=2, fold_of=_mark_of)
+    rows = encoded(with_folds(source, holdout.sides(source, held=True)), encoder)
+    both = scan_moments(rows, classes=is_classifier(estimator), folds=2)
     halves = (both.select(both.fold == side).without_unused_labels() for side in (0, 1))
     return Halves(*(replace(half, fold=0 * half.fold) for half in halves))
-
-
-def _mark_of(block: Block) -> np.ndarray:
-    return block.columns[_MARK]

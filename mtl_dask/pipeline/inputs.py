@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import pandas as pd
@@ -9,14 +10,13 @@ import pandas as pd
 import mtl_dask
 from mtl_dask.data.columns import with_roles
 from mtl_dask.data.files import ReadOptions
-from mtl_dask.data.source import Source, read_part
-from mtl_dask.data.store.reading import in_file_order
+from mtl_dask.data.source import Source
 from mtl_dask.errors import DataError, SettingsError
 from mtl_dask.estimators.inputs import require_trainable
-from mtl_dask.pipeline.loading import unknown_key
 from mtl_dask.pipeline.model_types import MODEL_TYPES
 from mtl_dask.pipeline.spec import Pipeline, Reading
 from mtl_dask.schema import Roles
+from mtl_dask.settings import unknown_key
 from mtl_dask.storage import Folder
 
 #: The estimators' parameters that other sections set.
@@ -52,9 +52,7 @@ def training_rows(pipeline: Pipeline, source: Source) -> Source:
     if schema.tabular and schema.task is None and len(schema.target) == 1:
         raise SettingsError("name the column of each row's task, with --task or data.task")
     require_trainable(source, pipeline.name)
-    # A fit takes a store's rows in any order.
-    steps = tuple(step for step in source.steps if step is not in_file_order)
-    return with_roles(replace(source, steps=steps), pipeline.features)
+    return with_roles(source.in_any_order(), pipeline.features)
 
 
 def estimator_for(pipeline: Pipeline, source: Source) -> Any:
@@ -81,8 +79,7 @@ def build_estimator(pipeline: Pipeline, name: str) -> Any:
 
 def _has_labels(source: Source) -> bool:
     """Whether the target is text or booleans."""
-    for part in sorted(source.parts, key=lambda part: part.nbytes):
-        for block in read_part(part, (), source.steps):
-            values = block.y.categories if isinstance(block.y, pd.Categorical) else block.y
-            return values.dtype.kind not in "iuf"
+    for block in replace(source, parts=sorted(source.parts, key=attrgetter("nbytes"))).blocks():
+        values = block.y.categories if isinstance(block.y, pd.Categorical) else block.y
+        return values.dtype.kind not in "iuf"
     raise DataError("the data has no rows")

@@ -16,7 +16,7 @@ from typing import Any
 
 from mtl_dask import progress
 from mtl_dask.cluster.watching import watching
-from mtl_dask.errors import MtlDaskError
+from mtl_dask.errors import MtlDaskError, one_line
 from mtl_dask.pipeline.record import Outcome, Record, now
 from mtl_dask.pipeline.workdir import Workdir, read_document, write_document
 
@@ -81,7 +81,7 @@ class Job:
     def end(self, error: BaseException) -> None:
         state = CANCELLED if isinstance(error, CancelledError) else Outcome.FAILED
         with suppress(OSError):
-            self.beat(reason(error), state)
+            self.beat(one_line(error), state)
 
 
 class Tracker(logging.Handler):
@@ -103,7 +103,7 @@ class Tracker(logging.Handler):
             with watching(self._look, BEAT_SECONDS):
                 yield
         except BaseException as error:
-            self._note("error", reason(error))
+            self._note("error", one_line(error))
             self._finish()
             self._job.end(error)
             raise
@@ -166,10 +166,6 @@ def follow(job: Job) -> Iterator[str]:
         if not running:
             return
         time.sleep(BEAT_SECONDS / 4)
-
-
-def reason(error: BaseException) -> str:
-    return " ".join(str(error).split()) or type(error).__name__
 
 
 def _state(job: dict[str, Any], record: Record | None) -> tuple[str, str]:

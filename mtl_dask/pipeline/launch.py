@@ -10,12 +10,11 @@ from functools import partial
 from typing import Any
 
 from mtl_dask import progress
-from mtl_dask.cluster.errors import ClusterError
 from mtl_dask.cluster.settings import ClusterSettings
-from mtl_dask.errors import MtlDaskError, SettingsError
+from mtl_dask.errors import ClusterError, MtlDaskError, SettingsError, one_line
 from mtl_dask.pipeline import inputs
 from mtl_dask.pipeline.hooks import call_hooks
-from mtl_dask.pipeline.jobs import Job, Tracker, reason
+from mtl_dask.pipeline.jobs import Job, Tracker
 from mtl_dask.pipeline.record import Outcome, Record, new_run_id, now
 from mtl_dask.pipeline.runner import claim_workdir, require_runnable, run_pipeline
 from mtl_dask.pipeline.spec import Pipeline
@@ -138,7 +137,7 @@ def _reporting_failure(pipeline: Pipeline, run_id: str, job: Job | None = None) 
     try:
         yield
     except BaseException as error:
-        record.reason, record.finished = reason(error), now()
+        record.reason, record.finished = one_line(error), now()
         if job:
             with suppress(OSError):
                 job.workdir.write_record(record)

@@ -1,16 +1,14 @@
 """From YAML or flags to a pipeline, or to one line that says what is wrong."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from difflib import get_close_matches
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.constructor import DuplicateKeyError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from mtl_dask.errors import SettingsError
+from mtl_dask.errors import SettingsError, first_line
 from mtl_dask.pipeline.spec import Pipeline
 
 
@@ -35,36 +33,8 @@ def parse_yaml(text: bytes | str, origin: str) -> Any:
         problem = "a key is repeated" if isinstance(error, DuplicateKeyError) else error.problem
         raise SettingsError(f"{origin}, line {error.problem_mark.line + 1}: {problem}") from None
     except (YAMLError, ValueError) as error:
-        raise SettingsError(f"{origin} is not YAML: {str(error).splitlines()[0]}") from None
+        raise SettingsError(f"{origin} is not YAML: {first_line(error)}") from None
 
 
 def build_pipeline(fields: Mapping[str, Any], base: Path = Path()) -> Pipeline:
-    try:
-        return Pipeline.model_validate(fields, context={"base": base})
-    except ValidationError as error:
-        # A misspelt key is also a missing one, and its spelling is the more useful to hear of.
-        first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
-        problem = first["msg"].removeprefix("Value error, ")
-        if first["type"] == "extra_forbidden":
-            problem = unknown_key(str(first["loc"][-1]), _keys(Pipeline, first["loc"][:-1]))
-        elif first["type"] == "missing":
-            problem = "this key is required"
-        elif first["type"] == "model_type":
-            problem = f"this must hold keys, such as {_keys(Pipeline, first['loc'])[-1]}"
-        place = ".".join(map(str, first["loc"]))
-        raise SettingsError(f"{place}: {problem}" if place else problem) from None
-
-
-def unknown_key(key: str, known: Iterable[str]) -> str:
-    close = get_close_matches(key, known := list(known), n=1)
-    hint = f"did you mean {close[0]!r}?" if close else f"the keys are {', '.join(known)}"
-    return f"unknown key; {hint}"
-
-
-def _keys(kind: Any, path: Sequence[str | int]) -> list[str]:
-    """The keys of the section at a path."""
-    if not (isinstance(kind, type) and issubclass(kind, BaseModel)):
-        return list(dict.fromkeys(key for part in get_args(kind) for key in _keys(part, path)))
-    if path and path[0] in kind.model_fields:
-        return _keys(kind.model_fields[str(path[0])].annotation, path[1:])
-    return list(kind.model_fields)
+    return Pipeline.checked(fields, context={"base": base})

@@ -6,7 +6,7 @@ from datetime import date
 
 from mtl_dask.data.files import open_files
 from mtl_dask.data.output import require_apart
-from mtl_dask.errors import LockedError, SettingsError
+from mtl_dask.errors import LockedError, SettingsError, one_line
 from mtl_dask.evaluation.metrics import Scores
 from mtl_dask.model import write_model
 from mtl_dask.pipeline import inputs, publishing
@@ -44,7 +44,7 @@ def run_pipeline(
         log.warning("%s", error)
     except BaseException as error:
         record.outcome = Outcome.FAILED
-        record.reason = " ".join(str(error).split()) or type(error).__name__
+        record.reason = one_line(error)
         raise
     finally:
         record.finished = now()

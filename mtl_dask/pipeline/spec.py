@@ -10,7 +10,6 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from cronsim import CronSim, CronSimError
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
@@ -29,6 +28,7 @@ from mtl_dask.cluster.settings import ClusterSettings
 from mtl_dask.evaluation.settings import SearchSettings
 from mtl_dask.features.settings import FeatureSettings
 from mtl_dask.pipeline.model_types import MODEL_TYPES
+from mtl_dask.settings import Section
 
 
 def _absolute(location: str, info: ValidationInfo) -> str:
@@ -48,12 +48,6 @@ Places = Annotated[tuple[Place, ...], BeforeValidator(_listed), Field(min_length
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 #: They may hold secrets, so they are never shown or recorded.
 StorageOptions = Annotated[dict[str, Any], Field(default_factory=dict, repr=False, exclude=True)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False
-    )
 
 
 class Reading(Section):

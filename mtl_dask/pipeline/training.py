@@ -8,6 +8,7 @@ from typing import Any
 from sklearn.base import clone, is_classifier
 
 from mtl_dask.data.encoding import fit_encoder
+from mtl_dask.data.few_rows import row_limit
 from mtl_dask.data.files import open_files
 from mtl_dask.data.source import Source
 from mtl_dask.errors import DataError, LimitError
@@ -54,8 +55,7 @@ def train(
     if pipeline.search:
         estimator, result = _search(pipeline, estimator, source, encoder)
     rows = totals.survey.days.total() if totals else source.n_rows
-    # Fewer rows than features are smaller than their moments, and are fitted as they are.
-    wide = rows is not None and rows < len(encoder.names)
+    wide = rows is not None and rows < row_limit(len(encoder.names), len(source.schema.target))
     halves = None if wide else _halves(estimator, source, encoder, holdout, totals)
     if result:
         model = estimator.model_

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from pydantic_core import to_json
 
-from mtl_dask.errors import StorageError
+from mtl_dask.errors import StorageError, require_intact, require_known_format
 from mtl_dask.pipeline.record import Outcome, Record
 from mtl_dask.storage import Folder
 
@@ -111,19 +111,15 @@ def read_document(folder: Folder, name: str, checksum: str | None = None) -> dic
     data = read_checked(folder, name, checksum)
     try:
         fields: dict[str, Any] = json.loads(data)
-        newer = fields["format_version"] > VERSION
+        found, writer = fields["format_version"], fields["written_by"]
+        require_known_format(folder / name, "format", found, VERSION, writer)
     except (ValueError, KeyError, TypeError) as error:
         raise StorageError(f"{folder / name} is damaged") from error
-    if newer:
-        raise StorageError(
-            f"{folder / name} is in format {fields['format_version']}, and this release reads up "
-            f"to {VERSION}: upgrade mtl-dask to {fields['written_by']} or later"
-        )
     return fields
 
 
 def read_checked(folder: Folder, name: str, checksum: str | None) -> bytes:
     data = folder.read(name)
-    if checksum not in (None, hashlib.sha256(data).hexdigest()):
-        raise StorageError(f"{folder / name} is damaged: its checksum differs")
+    if checksum is not None:
+        require_intact(folder / name, hashlib.sha256(data).hexdigest(), checksum)
     return data

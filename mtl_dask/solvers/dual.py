@@ -14,6 +14,7 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.linalg import cho_solve, cholesky, solve_triangular
 
+from mtl_dask.block import less_row
 from mtl_dask.model import Coefficients
 from mtl_dask.moments.sparse import filled_columns
 from mtl_dask.solvers.marginal import Marginal
@@ -37,10 +38,9 @@ class Design(NamedTuple):
         if sp.issparse(X):
             origin, filled = np.zeros(X.shape[1]), filled_columns(X)
             origin[filled] = share @ X[:, filled]
-            Z = X - sp.csr_array(np.ones((len(share), 1))) @ sp.csr_array(origin[None])
         else:
             origin = share @ X
-            Z = X - origin
+        Z = less_row(X, origin)
         mean = share @ Z
         squares = share @ Z**2 if sp.issparse(Z) else np.einsum("i,ij,ij->j", share, Z, Z)
         deviation = np.sqrt(np.maximum(squares - mean**2, 0))

@@ -25,11 +25,15 @@ WIDEST_VARIANCE_RATIO = 1e4
 BATCH_ENTRIES = 2**17
 
 
+#: From task codes, -1 for a new task, to their coefficients.
+OfTasks = Callable[[np.ndarray], Coefficients]
+
+
 class Solutions(NamedTuple):
     #: Which candidates these are.
     candidates: np.ndarray
-    #: From task codes (-1 for a new task) to the outputs of each candidate, side by side.
-    of_tasks: Callable[[np.ndarray], Coefficients]
+    #: Gives the outputs of each candidate, side by side.
+    of_tasks: OfTasks
 
 
 def solve_grid(problem: Problem, nus: np.ndarray, lams: np.ndarray) -> Iterator[Solutions]:
@@ -46,11 +50,7 @@ def solve_grid(problem: Problem, nus: np.ndarray, lams: np.ndarray) -> Iterator[
         candidates = np.flatnonzero(which == number)
         models = problem.solve(rho, nus[candidates].tolist())
         joined = Coefficients(*(np.concatenate(a, axis=1) for a in zip(*models, strict=True)))
-        yield Solutions(candidates, partial(_take, joined))
-
-
-def _take(coefficients: Coefficients, codes: np.ndarray) -> Coefficients:
-    return Coefficients(*(array[codes] for array in coefficients))
+        yield Solutions(candidates, joined.of_tasks)
 
 
 def _even(problem: MomentProblem) -> bool:
@@ -77,8 +77,7 @@ class _Diagonalised:
     @classmethod
     def of(cls, problem: MomentProblem) -> Self:
         cells, n = problem.cells, len(problem.variance)
-        first = np.delete(np.arange(n), list(problem.structure.shared_only))
-        order, own = np.append(first, np.delete(np.arange(cells.width), first)), len(first)
+        order, own = problem.order, len(problem.own)
         scale = np.append(problem.variance, np.ones(cells.width - n))[order] ** -0.5
         mean = (cells.mean + problem.shift)[:, order] * scale
         values, vectors = np.empty((len(cells), own)), np.empty((len(cells), own, own))
@@ -97,9 +96,7 @@ class _Diagonalised:
         rest = sum(thread_map(diagonalise, slices(len(cells), BATCH_ENTRIES // cells.width**2)))
         return cls(problem, order, scale, values, vectors, cross, mean, np.asarray(rest))
 
-    def solve(
-        self, rhos: np.ndarray, which: np.ndarray, nus: np.ndarray
-    ) -> Callable[[np.ndarray], Coefficients]:
+    def solve(self, rhos: np.ndarray, which: np.ndarray, nus: np.ndarray) -> OfTasks:
         """Find the shared model of each candidate i, whose ρ is rhos[which[i]]."""
         n, free = len(self.problem.variance), self.problem.structure.free_intercept
         outputs = len(self.order) - n

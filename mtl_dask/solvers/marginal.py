@@ -35,7 +35,7 @@ class Marginal(NamedTuple):
 
     def deviance(self, nu: float | np.ndarray) -> np.ndarray:
         """−2 log marginal likelihood, up to a constant, for each ν."""
-        nus = frozen(nu, np.float64)
+        nus = frozen(np.atleast_1d(nu), np.float64)
         log_determinants, forms = np.zeros(len(nus)), np.zeros((len(nus), len(self.totals)))
         _sweep(frozen(self.bands), nus, log_determinants, forms)
         squares = forms if self.dual else self.totals - nus[:, None] * forms

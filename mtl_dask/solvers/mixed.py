@@ -101,8 +101,7 @@ class MixedProblem:
         """The same objective, which with an infinite ν has no penalty on θ₀."""
         structure, n = problem.structure, len(problem.variance)
         partial_pooling, free = structure.pooling == "partial", structure.free_intercept
-        own = np.delete(np.arange(n), list(structure.shared_only if partial_pooling else ()))
-        shift = problem.shift.copy()
+        own, shift = problem.own, problem.shift.copy()
         if free:
             shift[:n] = -problem.cells.overall_mean()[:n]
         if not partial_pooling:
@@ -201,11 +200,8 @@ class MixedProblem:
 
 def isotropic_factor(problem: MomentProblem, rho: float) -> np.ndarray:
     """The factor that makes the mixed model the proximal objective with this ρ."""
-    structure = problem.structure
-    if structure.pooling == "partial":
-        variance, free = np.delete(problem.variance, list(structure.shared_only)), False
-    else:
-        variance, free = problem.variance, structure.free_intercept
+    structure, variance = problem.structure, problem.variance[problem.own]
+    free = structure.free_intercept and structure.pooling != "partial"
     return np.diag(np.append((rho * variance) ** -0.5, FLAT if free else rho**-0.5))
 
 

@@ -1,11 +1,12 @@
 """What a proximal problem offers, whichever form its data takes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from mtl_dask.features import Encoder
 from mtl_dask.model import Coefficients
 from mtl_dask.moments import Moments
 from mtl_dask.solvers.marginal import Marginal
@@ -20,6 +21,12 @@ class Structure:
     standardize: bool = True
     #: The features that have no per-task part.
     shared_only: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, parameters: Mapping[str, Any], encoder: Encoder) -> Self:
+        """That of a proximal estimator with these parameters."""
+        free, shared_only = parameters["intercept"] == "shared", encoder.shared_only
+        return cls(parameters["pooling"], free, parameters["standardize"], shared_only)
 
     def rho(self, nu: float, lam: float, n_tasks: int) -> float:
         """The ridge on each task's own coefficients."""

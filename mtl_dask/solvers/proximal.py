@@ -36,9 +36,7 @@ class Absorbed(NamedTuple):
 
     @classmethod
     def merge(cls, parts: Sequence["Absorbed"]) -> "Absorbed":
-        cell = Cells.zeros(1, parts[0].cell.width)
-        for part in parts:
-            cell.add(part.cell, np.zeros(1, np.int64))
+        cell = Cells.merge([part.cell for part in parts])
         return cls(cell, sum(part.log_determinant for part in parts))
 
 
@@ -165,7 +163,7 @@ class MomentProblem:
             return Marginal(totals, log_determinant, self.observations - free)
         if self.structure.free_intercept:
             log_determinant += np.log(absorbed.cell.weight[0])
-        scale = 1 / np.sqrt(self.variance[self._order[:n]])
+        scale = 1 / np.sqrt(self.variance[self.order[:n]])
         scaled = scale[:, None] * scatter[:n]
         unshared = Marginal(
             totals, log_determinant, self.observations - self.structure.free_intercept
@@ -183,7 +181,7 @@ class MomentProblem:
             return [Coefficients(*map(np.concatenate, both))] * len(nus)
 
         cell = self.absorb(rho).cell
-        scatter, variance = self._shared_scatter(cell)[None, :n], self.variance[self._order[:n]]
+        scatter, variance = self._shared_scatter(cell)[None, :n], self.variance[self.order[:n]]
         shared = np.hstack(
             [solve_ridge(scatter, variance / nu, scatter[..., n:])[0][0] for nu in nus]
         )
@@ -198,9 +196,9 @@ class MomentProblem:
         return Absorbed.merge(self.map_batches(rho, TaskBatch.absorb))
 
     def map_batches(self, rho: float, work: Callable[[TaskBatch], Result]) -> list[Result]:
-        order = self._order
+        order = self.order
         positions = packed_positions(len(order))[np.ix_(order, order)]
-        ridge = rho * self.variance[self._own]
+        ridge = rho * self.variance[self.own]
         separate = self.structure.pooling == "none"
         intercept_ridge = 0.0 if separate and self.structure.free_intercept else rho
 
@@ -214,14 +212,15 @@ class MomentProblem:
         return thread_map(run, slices(self.n_tasks, 2 * BATCH_ENTRIES // positions.size))
 
     @property
-    def _own(self) -> np.ndarray:
+    def own(self) -> np.ndarray:
         """The features with a per-task part."""
         shared = self.structure.shared_only if self.structure.pooling == "partial" else ()
         return np.delete(np.arange(len(self.variance)), list(shared))
 
     @property
-    def _order(self) -> np.ndarray:
-        return np.concatenate([self._own, np.delete(np.arange(self.cells.width), self._own)])
+    def order(self) -> np.ndarray:
+        """The columns: those features, the others, targets."""
+        return np.concatenate([self.own, np.delete(np.arange(self.cells.width), self.own)])
 
     def pooled(self) -> Self:
         structure = replace(self.structure, pooling="none")
@@ -229,7 +228,7 @@ class MomentProblem:
 
     def _separate(self, rho: float) -> Coefficients:
         residual = np.eye(self.cells.width)[:, len(self.variance) :]
-        return Coefficients(*(a[:-1] for a in self._coefficients(rho, residual, 0 * residual[0])))
+        return self._coefficients(rho, residual, 0 * residual[0]).of_tasks(slice(-1))
 
     def _shared_scatter(self, cell: Cells) -> np.ndarray:
         """The normal equations of θ₀, about the mean unless its intercept is held at zero."""
@@ -245,11 +244,11 @@ class MomentProblem:
         n = len(self.variance)
         solutions = partial(TaskBatch.solutions, residual=residual, shared_intercept=intercept)
         batches = self.map_batches(rho, solutions)
-        slopes, own = np.empty((self.n_tasks + 1, residual.shape[1], n)), len(self._own)
+        slopes, own = np.empty((self.n_tasks + 1, residual.shape[1], n)), len(self.own)
         slopes[-1], slopes[:, :, own:] = -residual[:n].T, -residual[own:n].T
         np.concatenate([batch.slopes for batch in batches], out=slopes[:-1, :, :own])
         if own < n:
-            slopes = slopes.take(np.argsort(self._order[:n]), axis=2)
+            slopes = slopes.take(np.argsort(self.order[:n]), axis=2)
         intercepts = np.vstack([*(batch.intercepts for batch in batches), 0 * intercept])
         intercepts += (
             intercept

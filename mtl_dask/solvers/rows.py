@@ -1,6 +1,6 @@
 """Labelled rows in memory, from which dual problems are posed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -36,7 +36,6 @@ class Rows:
         blocks: Sequence[Block],
         schema: Schema,
         classifies: bool,
-        fold_of: Callable[[Block], np.ndarray] | None = None,
         known_classes: np.ndarray | None = None,
     ) -> Self:
         counter = Accumulator((), () if classifies else schema.target)
@@ -58,8 +57,8 @@ class Rows:
                 else (as_numbers(block.y, "y") - offset)[:, None],
                 zeros if block.task is None else tasks.find(block.task, block),
                 label,
-                fold_of(block) if fold_of else zeros,
-                zeros + 1.0 if block.weight is None else block.weight,
+                zeros if block.fold is None else block.fold,
+                block.weights,
             )
 
         matrices = [block.X for block in blocks]
@@ -68,15 +67,17 @@ class Rows:
         targets, task, label, fold, weight = map(
             np.concatenate, zip(*map(columns, blocks), strict=True)
         )
-        rows = cls(outline, X, targets.astype(float), task, label, fold, weight.astype(float))
+        rows = cls(outline, X, targets.astype(float), task, label, fold, weight)
         order = np.argsort(task, kind="stable")
         return rows.take(order[weight[order] > 0])
 
     def take(self, rows: np.ndarray) -> Self:
         return type(self)(self.outline, *(array[rows] for array in list(vars(self).values())[1:]))
 
-    def are_evenly_scaled(self) -> bool:
-        """Whether products of raw rows keep the digits of a typical feature's variation."""
+    def suit_dual(self, structure: Structure) -> bool:
+        """Whether products of rows keep the digits of a typical feature's variation."""
+        if structure.standardize:
+            return True
         X = self.X.astype(np.float64, copy=False)
         squares = (X**2).mean(axis=0) if sp.issparse(X) else np.einsum("ij,ij->j", X, X) / len(X)
         variances = squares - X.mean(axis=0) ** 2

@@ -26,7 +26,7 @@ def class_factors(classes: np.ndarray, class_weight: Mapping[Any, float]) -> np.
 
 def class_weighted(moments: Moments, class_weight: ClassWeight) -> Moments:
     if class_weight == "balanced":
-        return moments.balanced()
+        return moments.reweighted(moments.balancing(moments.task))
     if class_weight:
         return moments.reweighted(class_factors(moments.classes, class_weight)[moments.label])
     return moments

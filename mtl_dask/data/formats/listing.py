@@ -19,7 +19,7 @@ import pyarrow as pa
 from fsspec.utils import glob_translate
 
 from mtl_dask.data.formats.options import ReadOptions
-from mtl_dask.errors import DataError, MtlDaskError, StorageError
+from mtl_dask.errors import DataError, MtlDaskError, StorageError, first_line
 from mtl_dask.storage import Fingerprint, Folder, Location
 
 _FORMATS = {
@@ -85,8 +85,9 @@ class InputFile:
             self.require_unchanged()
             if isinstance(error, MtlDaskError | MemoryError):
                 raise
-            reason = str(error).partition("\n")[0]
-            raise DataError(f"{self} cannot be read as {self.format}: {reason}") from error
+            raise DataError(
+                f"{self} cannot be read as {self.format}: {first_line(error)}"
+            ) from error
         self.require_unchanged()
 
     @contextmanager

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
 from typing import Any, TypeVar
 from uuid import uuid4
 
@@ -15,6 +14,7 @@ from mtl_dask import progress
 from mtl_dask.block import BLOCK_BYTES
 from mtl_dask.data import executor
 from mtl_dask.data.formats.listing import InputFile
+from mtl_dask.data.source import chained
 from mtl_dask.threads import even_slices, thread_map
 
 Item = TypeVar("Item")
@@ -93,7 +93,7 @@ def spread(
         graph[key] = Task(key, partial(_map, function, items[batch]))
     with progress.track(description, len(graph)) as advance:
         results = executor.compute(graph, list(graph), client, dict.fromkeys(graph, 1), advance)
-    return list(chain.from_iterable(results))
+    return chained(results)
 
 
 def _map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

@@ -14,7 +14,7 @@ import pyarrow as pa
 from mtl_dask.data.formats.widening import Columns
 from mtl_dask.data.store.segment import GROUP, Array, Segment
 from mtl_dask.data.tables import is_category
-from mtl_dask.errors import StorageError
+from mtl_dask.errors import StorageError, require_intact, require_known_format
 from mtl_dask.schema import Roles
 from mtl_dask.storage import Fingerprint, Folder
 
@@ -134,13 +134,10 @@ def read_manifest(folder: Folder, number: int | None = None) -> Manifest:
     place = f"{folder}/{manifest_name(number)}"
     try:
         document = json.loads(folder.read(manifest_name(number)))
-        if document["version"] > VERSION:
-            raise StorageError(
-                f"{folder} is in store format {document['version']}, and this release reads up to "
-                f"{VERSION}: upgrade mtl-dask to {document['written_by']} or later"
-            )
-        if _digest(document["store"]) != document["sha256"]:
-            raise StorageError(f"{place} is damaged: its checksum differs")
+        require_known_format(
+            folder, "store format", document["version"], VERSION, document["written_by"]
+        )
+        require_intact(place, _digest(document["store"]), document["sha256"])
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise StorageError(f"{place} is damaged or has been pruned") from error
     return _from_json(document["store"])

@@ -15,7 +15,7 @@ from fastcrc.crc32 import iscsi as crc32c
 
 from mtl_dask.block import Block, Column, Matrix
 from mtl_dask.compiled import frozen_floats, kernel
-from mtl_dask.errors import DataError, StorageError
+from mtl_dask.errors import DataError, StorageError, require_intact
 from mtl_dask.schema import Schema
 from mtl_dask.storage import Bytes, Fill, Folder
 from mtl_dask.vectors import prefetch_row
@@ -137,7 +137,7 @@ class _Chunk(NamedTuple):
     values: np.ndarray
 
     def seal(self) -> int:
-        checksum = crc32c(self.buffer[:-4])
+        checksum = crc32c(self.buffer[:-4].data)
         self.buffer[-4:].view("<u4")[0] = checksum
         return int(checksum)
 
@@ -195,14 +195,14 @@ def read_array(store: Folder, segment: Segment, array: str) -> Column:
     data = np.frombuffer(_read(store, name), np.uint8)
     if len(data) != size + 4:
         raise StorageError(f"{store}/{name} is damaged: it has {len(data)} bytes, not {size + 4}")
-    if not checksum == crc32c(data[:-4]) == data[-4:].view("<u4")[0]:
-        raise StorageError(f"{store}/{name} is damaged: its checksum differs")
+    require_intact(
+        store / name, (crc32c(data[:-4].data), data[-4:].view("<u4")[0]), (checksum, checksum)
+    )
     values = data[:-4].view(dtype).reshape(shape)
     if levels_checksum is None:
         return values
     name = f"segments/{segment.id}/{array}/zarr.json"
-    if crc32c(metadata := bytes(_read(store, name))) != levels_checksum:
-        raise StorageError(f"{store}/{name} is damaged: its checksum differs")
+    require_intact(store / name, crc32c(metadata := bytes(_read(store, name))), levels_checksum)
     levels = json.loads(metadata)["attributes"]["levels"]
     index = pd.Index(levels, object if not levels or isinstance(levels[0], str) else None)
     return pd.Categorical.from_codes(values, index, validate=False)

@@ -86,9 +86,7 @@ class Sums:
     def merge(cls, parts: Sequence["Sums"]) -> "Sums":
         if len(parts) == 1:
             return parts[0]
-        cells = Cells.zeros(len(parts[0].cells), parts[0].cells.width)
-        for part in parts:
-            cells.add(part.cells, np.arange(len(cells)))
+        cells = Cells.merge([part.cells for part in parts])
         losses, gradients = zip(*((part.losses, part.gradient) for part in parts), strict=True)
         return cls(np.sum(losses, axis=0), np.sum(gradients, axis=0), cells)
 
