@@ -140,3 +140,8 @@ def less_row(X: Matrix, row: np.ndarray) -> Matrix:
     if sp.issparse(X):
         return X - sp.csr_array(np.ones((X.shape[0], 1))) @ sp.csr_array(row[None])
     return X - row
+
+
+def select_columns(X: Matrix, columns: Any) -> Matrix:
+    """X[:, columns]. NumPy would lay the result out by column, which the kernels would undo."""
+    return X[:, columns] if sp.issparse(X) or isinstance(columns, slice) else X.take(columns, 1)

@@ -17,8 +17,9 @@ from numba.extending import models, overload, register_model
 
 from mtl_dask.compiled import inlined, intrinsic
 
-_config: Any = numba.config
-_FEATURES = _config.CPU_FEATURES or llvmlite.binding.get_host_cpu_features().flatten()
+# numba compiles for this machine, unless its environment variables name another.
+_CHOSEN = vars(numba.config)["CPU_FEATURES"]
+_FEATURES = llvmlite.binding.get_host_cpu_features().flatten() if _CHOSEN is None else _CHOSEN
 LANES = 8 if "+avx512f" in _FEATURES else 4
 #: Lanes are chosen by the bits of an integer. Memory is not touched for the others.
 ALL = 2**LANES - 1

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 from mtl_dask import Dataset, MultiTaskPSVC, MultiTaskPSVR, ingest
 from mtl_dask.cli.app import app
-from mtl_dask.data import output
+from mtl_dask.data import output, streaming
 from mtl_dask.data.formats import pieces, writers
 from mtl_dask.data.scoring import score_files
 from mtl_dask.errors import DataError, NewTaskWarning, SettingsError, StorageError
@@ -88,8 +88,8 @@ def test_a_rewrite_with_fewer_rows_leaves_nothing_old(
 def test_many_parts_on_a_cluster_come_in_input_order(model, score, client, monkeypatch, held_rows):
     monkeypatch.setattr(pieces, "SMALL_BYTES", 0)
     monkeypatch.setattr(pieces, "RANGE_BYTES", 400)
-    monkeypatch.setattr(output, "BLOCK_BYTES", 1)
-    monkeypatch.setattr(output, "HELD_ROWS", held_rows)
+    monkeypatch.setattr(streaming, "BLOCK_BYTES", 1)
+    monkeypatch.setattr(streaming, "HELD_ROWS", held_rows)
     scores = score(model, ROWS.assign(key=range(200)), "rows.csv", keep=["key"])
     assert scores.key.tolist() == list(range(200))
     np.testing.assert_allclose(scores.prediction, model.predict(ROWS), rtol=1e-12)

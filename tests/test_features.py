@@ -11,7 +11,7 @@ import pytest
 import scipy.sparse as sp
 
 from mtl_dask import Dataset, DirtyRegressor, MultiTaskPSVR, documents
-from mtl_dask.data import arrays, frames
+from mtl_dask.data import arrays, held_frame
 from mtl_dask.data.encoding import encoded, fit_encoder, summarise
 from mtl_dask.data.source import read_part
 from mtl_dask.errors import DataError, SettingsError
@@ -251,7 +251,7 @@ def test_settings_import_nothing_heavy():
 
 
 def test_stored_summaries_merge_into_that_of_all_rows(monkeypatch):
-    monkeypatch.setattr(frames, "SHORT_ROWS", 0)
+    monkeypatch.setattr(held_frame, "SHORT_ROWS", 0)
     days = [sales(seed, 40, f"2024-0{seed + 1}-01")[0] for seed in range(3)]
     days[1] = days[1].assign(price=np.nan, colour="pink")
     stored = [documents.dump(summarise(Dataset.from_arrays(day)).to_document()) for day in days]

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from mtl_dask import Dataset, MultiTaskPSVC, MultiTaskPSVR
-from mtl_dask.data import frames
+from mtl_dask.data import frames, held_frame
 from mtl_dask.data.source import read_part
 from mtl_dask.errors import DataError
 from tests.test_features import fixed, sales
@@ -99,7 +99,7 @@ TASKS = {
 def test_every_frame_gives_the_same_model(form, labels, tmp_path, monkeypatch):
     frame, y = sales()
     expected = fixed().fit(frame, y)
-    monkeypatch.setattr(frames, "SHORT_ROWS", 100)
+    monkeypatch.setattr(held_frame, "SHORT_ROWS", 100)
     monkeypatch.setattr(frames, "BLOCK_BYTES", 3000)
     X, target = form(frame.assign(store=TASKS[labels][frame.store]), y, tmp_path)
     model = fixed().fit(X, target)

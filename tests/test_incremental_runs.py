@@ -12,7 +12,9 @@ import pytest
 
 from mtl_dask import MultiTaskPSVR, disk, storage
 from mtl_dask.errors import DataError
+from mtl_dask.estimators.base import as_estimator
 from mtl_dask.pipeline import intake
+from mtl_dask.pipeline.opening import open_model
 from tests.nights import Chain, assert_same_model, command, day, sales
 
 NO_GATE = {"enabled": False}
@@ -31,6 +33,29 @@ def test_a_night_accumulates_only_its_own_rows(tmp_path):
     os.utime(chain.path(day(8)))
     assert chain.run(9).outcome == "unchanged"
     assert list(chain.registry.versions()) == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("kind", ["psvr", "mtl-feat"])
+def test_cached_moments_follow_the_means_that_fill_gaps(tmp_path, kind):
+    chain = Chain(tmp_path, model={"type": kind}, gate=NO_GATE)
+    for number in range(4):
+        frame = sales(number)
+        chain.drop(number, frame.assign(price=(frame.price + number).mask(frame.index % 7 == 0)))
+        assert chain.run(number).rows_accumulated == 400
+    chain.configure(workdir="cold")
+    warm = chain.folder / "work"
+    assert chain.run(3).rows_accumulated == 1600
+    assert_same_model(as_estimator(open_model(str(warm))[0]), chain.model())
+
+
+def test_moments_cached_without_folds_do_not_serve_a_fit_that_needs_them(tmp_path):
+    model = {"type": "psvc", "class_weight": "balanced"}
+    chain = Chain(tmp_path, model=model | {"nu": 1, "lam": 1}, gate=NO_GATE)
+    frame = sales(0)
+    chain.drop(0, frame.assign(units=frame.units > 11))
+    chain.run(0)
+    chain.configure(model=model)
+    assert chain.run(0).rows_accumulated == 400
 
 
 def test_moments_larger_than_their_rows_are_not_cached(tmp_path):

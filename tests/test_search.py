@@ -295,7 +295,7 @@ def test_a_best_point_on_the_edge_warns():
     ("options", "message"),
     [
         ({"param_grid": {"alpha": [1]}}, "alpha"),
-        ({"param_grid": {"nu": [0, 1]}}, "nu: .*greater than 0"),
+        ({"param_grid": {"nu": [0, 1]}}, "nu.0: .*greater than 0"),
         ({"param_grid": {"nu": range(1, 200), "lam": range(1, 200)}}, "limit is 10,000"),
         ({"scoring": "roc_auc"}, "scoring: .*'auc'"),
         ({"scoring": "auc"}, "does not apply to a regressor"),

@@ -14,7 +14,7 @@ import zarr
 from zarr.codecs import Crc32cCodec
 
 from benchmarks.harness import Comparison, case
-from benchmarks.workloads import MANY, TALL
+from benchmarks.workloads import MANY, TALL, local_cluster
 from mtl_dask import Dataset, MultiTaskPSVR, ingest
 from mtl_dask.data.scoring import score_files
 from mtl_dask.storage import Folder
@@ -184,13 +184,7 @@ def ingest_10_gb_csv(settings):
 
 def _within_memory(settings, work, source, rows):
     """The peak resident memory of two workers, each limited to 1 GiB."""
-    from distributed import Client, LocalCluster
-
-    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    with (
-        LocalCluster(n_workers=2, threads_per_worker=1, memory_limit="1GiB", **local) as cluster,
-        Client(cluster) as client,
-    ):
+    with local_cluster(workers=2, memory_limit="1 GiB") as client:
         workers, start = client.run(os.getpid), time.perf_counter()
         assert ingest(source, settings.data / "large", **ROLES).n_rows == rows
         note = f"{time.perf_counter() - start:.0f} s, no worker restarted"

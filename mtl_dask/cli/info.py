@@ -27,7 +27,7 @@ def info(
     as_json: Json = False,
 ) -> None:
     """Describe a store or a model."""
-    from mtl_dask.data.formats.listing import is_zarr_group
+    from mtl_dask.data.formats.input_file import is_zarr_group
     from mtl_dask.model.archive import is_model
     from mtl_dask.pipeline.opening import open_model
     from mtl_dask.pipeline.workdir import is_workdir

@@ -1,6 +1,5 @@
 """Row blocks from NumPy, SciPy sparse, zarr and Dask arrays."""
 
-import sys
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -12,6 +11,7 @@ from dask.base import is_dask_collection
 
 from mtl_dask.block import BLOCK_BYTES, Block, as_numbers
 from mtl_dask.data.chunks import fast_reader
+from mtl_dask.data.dask_chunks import as_dask_array, chunk_graph, is_zarr, with_known_chunks
 from mtl_dask.data.source import Part, Source
 from mtl_dask.errors import DataError
 from mtl_dask.schema import Schema, positional_names
@@ -45,10 +45,6 @@ def memory_slices(rows: int, nbytes: int) -> list[slice]:
     threads = thread_count() if nbytes > SMALL_BYTES else 1
     count = threads * max(1, round(nbytes / (BLOCK_BYTES * threads)))
     return slices(rows, -(-rows // count))
-
-
-def is_zarr(array: Any) -> bool:
-    return "zarr" in sys.modules and isinstance(array, sys.modules["zarr"].Array)
 
 
 def as_array(array: Any) -> Any:
@@ -152,32 +148,6 @@ def _dask_source(arrays: Mapping[str, Any], schema: Schema) -> Source:
         parts.append(Part(read, nbytes, height if known else None, keys[number]))
         start += height if known else 0
     return Source(schema, parts, graph)
-
-
-def as_dask_array(array: Any) -> Any:
-    import dask.array as da
-
-    if is_dask_collection(array):
-        return array
-    if is_zarr(array):
-        return da.from_zarr(array)
-    return da.from_array(array if sp.issparse(array) else np.asarray(array), -1, name=False)
-
-
-def with_known_chunks(array: Any) -> Any:
-    """Unknown chunk sizes cost a pass, but nothing else shows that two arrays line up."""
-    return array.copy().compute_chunk_sizes() if np.isnan(array.shape[0]) else array
-
-
-def chunk_graph(collections: list[Any]) -> tuple[dict[Any, Any], list[tuple[Any, ...]]]:
-    """The graph of collections with equal partitions, and their keys for each partition."""
-    graph, keys = {}, []
-    for collection in collections:
-        chunks = collection.to_delayed()
-        chunks = chunks.ravel() if isinstance(chunks, np.ndarray) else chunks
-        graph.update(chunks[0].dask)
-        keys.append([chunk.key for chunk in chunks])
-    return graph, list(zip(*keys, strict=True))
 
 
 def _read_chunks(names: tuple[str, ...], start: int, origin: str, *chunks: Any) -> Iterator[Block]:

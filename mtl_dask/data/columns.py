@@ -1,14 +1,13 @@
 """Give a source's columns other roles, or match them to a model's."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 
-from mtl_dask.block import Block, as_numbers
-from mtl_dask.data.scan import scan
+from mtl_dask.block import Block, dense, select_columns
 from mtl_dask.data.source import Source, Step
 from mtl_dask.data.tables import require_columns
 from mtl_dask.errors import DataError, SettingsError
@@ -26,12 +25,28 @@ def with_task_column(source: Source, column: int | str) -> Source:
     if isinstance(column, str) and not schema.tabular:
         raise DataError(f"task_column={column!r} is a name, but X is an array: give its position")
     name = column_at(schema.features, column)
-    if name not in schema.numeric:
-        categorical, dates = _without(schema.categorical, name), _without(schema.dates, name)
-        changed = replace(schema, task=name, categorical=categorical, dates=dates)
-        return source.map(partial(_task_from_columns, name), changed)
-    changed = replace(schema, task=name, numeric=_without(schema.numeric, name))
-    return source.map(partial(_task_from_matrix, schema.numeric.index(name)), changed)
+    source = _out_of_features(source, name)
+    return source.map(partial(_as_task, name), replace(source.schema, task=name))
+
+
+def with_column_kept(source: Source, name: str) -> Source:
+    """Carry a table's column beside the features, if it is one of them."""
+    if not source.schema.tabular or name not in source.schema.features:
+        return source
+    source = _out_of_features(source, name)
+    return replace(source, schema=replace(source.schema, keep=(*source.schema.keep, name)))
+
+
+def _out_of_features(source: Source, name: str) -> Source:
+    """Blocks then have it among their `columns`."""
+    given = source.schema
+    kinds: dict[str, Any] = {
+        kind: tuple(other for other in getattr(given, kind) if other != name)
+        for kind in ("numeric", "categorical", "dates")
+    }
+    if name in given.numeric:
+        source = source.map(partial(_out_of_matrix, name, given.numeric.index(name)))
+    return replace(source, schema=replace(given, **kinds))
 
 
 def column_at(names: tuple[str, ...], column: int | str) -> str:
@@ -123,35 +138,18 @@ def _rearranged(source: Source, schema: Schema) -> Source:
     return source.map(partial(_rearrange, order, moved, sides), schema)
 
 
-def signed_columns(source: Source) -> tuple[Source, np.ndarray]:
-    """Recode a 2-D y of two classes as ±1. Returns the classes too."""
-    seen = scan(replace(source, parts=source.parts[:1]), _first_labels, np.concatenate)
-    classes = np.array([False, True] if seen.dtype == bool else [-1 if -1 in seen else 0, 1])
-    return source.map(partial(_signed, classes)), classes
+def _as_task(name: str, block: Block) -> Block:
+    columns = dict(block.columns)
+    return replace(block, task=columns.pop(name), columns=columns)
 
 
-def columns_as_tasks(source: Source) -> Source:
-    """Repeat each block for each column of y, as a task of its own. X is not copied."""
-    parts = [replace(part, rows=None) for part in source.parts]
-    schema = replace(source.schema, task="task", target=("y",))
-    return replace(source.flat_map(_one_block_per_column, schema), parts=parts)
-
-
-def _without(names: tuple[str, ...], name: str) -> tuple[str, ...]:
-    return tuple(other for other in names if other != name)
-
-
-def _task_from_columns(name: str, block: Block) -> Block:
-    return replace(block, task=block.columns[name])
-
-
-def _task_from_matrix(position: int, block: Block) -> Block:
-    if sp.issparse(block.X):
-        task = block.X[:, [position]].toarray()[:, 0]
-        X = block.X[:, np.delete(np.arange(block.X.shape[1]), position)]
-    else:
-        task, X = block.X[:, position], _other_columns(block.X, position)
-    return replace(block, X=X, task=task)
+def _out_of_matrix(name: str, position: int, block: Block) -> Block:
+    width = block.X.shape[1]
+    # Without the first column or the last, the others need no copy.
+    ends = {0: slice(1, None), width - 1: slice(-1)}
+    others = ends.get(position, np.delete(np.arange(width), position))
+    columns = {**block.columns, name: dense(block.X[:, position : position + 1])[:, 0]}
+    return replace(block, X=select_columns(block.X, others), columns=columns)
 
 
 def _rearrange(
@@ -163,28 +161,6 @@ def _rearrange(
         rounded = np.abs(X[:, position]) >= 2.0 ** (np.finfo(X.dtype).nmant + 1)
         block.require(~rounded, f"category {name!r} was read as a number, and is too large for one")
     arrays = {role: X[:, position] for role, position in sides.items()}
-    return replace(block, X=X if order is None else X[:, order], columns=columns, **arrays)
-
-
-def _first_labels(blocks: Iterator[Block]) -> np.ndarray:
-    return next((np.unique(block.y) for block in blocks), np.empty(0))
-
-
-def _signed(classes: np.ndarray, block: Block) -> Block:
-    y = as_numbers(block.y, "a 2-D y")
-    positive = y == 1
-    problem = f"a 2-D y holds one task per column, labelled {classes[0]} or {classes[1]}; not so"
-    block.require((positive | (y == classes[0])).all(axis=1), problem)
-    return replace(block, y=np.where(positive, 1.0, -1.0))
-
-
-def _one_block_per_column(block: Block) -> Iterator[Block]:
-    for column in range(block.y.shape[1]):
-        yield replace(block, y=block.y[:, column], task=np.full(len(block), column))
-
-
-def _other_columns(X: np.ndarray, position: int) -> np.ndarray:
-    """Without the first column or the last, they are a view."""
-    if position in (0, X.shape[1] - 1):
-        return X[:, 1:] if position == 0 else X[:, :-1]
-    return np.delete(X, position, axis=1)
+    return replace(
+        block, X=X if order is None else select_columns(X, order), columns=columns, **arrays
+    )

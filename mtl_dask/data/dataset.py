@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from mtl_dask.data.arrays import array_source
 from mtl_dask.data.files import FileSource, ReadOptions, list_files, open_files
-from mtl_dask.data.formats.listing import is_zarr_group
+from mtl_dask.data.formats.input_file import is_zarr_group
 from mtl_dask.data.frames import frame_source, is_frame
 from mtl_dask.data.output import require_apart
 from mtl_dask.data.source import Source

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from mtl_dask.data.formats.listing import FileChangedError, InputFile, is_zarr_group, list_files
+from mtl_dask.data.formats.input_file import FileChangedError, InputFile, is_zarr_group
+from mtl_dask.data.formats.listing import list_files
 from mtl_dask.data.formats.options import DEFAULTS, ReadOptions
 from mtl_dask.data.formats.readers import group_source, read_files
 from mtl_dask.data.formats.source import FileSource

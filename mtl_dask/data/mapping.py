@@ -6,7 +6,7 @@ import numpy as np
 import scipy.linalg
 
 from mtl_dask.block import Block, dense
-from mtl_dask.data.arrays import with_known_chunks
+from mtl_dask.data.dask_chunks import with_known_chunks
 from mtl_dask.data.executor import current_client
 from mtl_dask.data.lazy import map_rows
 from mtl_dask.data.source import Source

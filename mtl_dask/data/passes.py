@@ -14,7 +14,7 @@ from mtl_dask.data.scan import scan
 from mtl_dask.data.source import Source, chained
 from mtl_dask.labels import LabelCodes
 from mtl_dask.solvers.newton.questions import Each, Frame, Question, in_turn
-from mtl_dask.solvers.newton.rows import Rows, Sums
+from mtl_dask.solvers.newton.rows import CodedRows, Sums
 from mtl_dask.threads import even_slices, slices, thread_count, thread_map
 
 #: The most rows × outputs in one piece: a loss makes a dozen arrays of that size.
@@ -38,11 +38,11 @@ class Reader:
     shift: np.ndarray
     level: np.ndarray
 
-    def read(self, block: Block) -> Iterator[Rows]:
+    def read(self, block: Block) -> Iterator[CodedRows]:
         size = PIECE_ENTRIES // len(self.level)
         return map(self._rows, block.split(size) if len(block) > size else [block])
 
-    def _rows(self, block: Block) -> Rows:
+    def _rows(self, block: Block) -> CodedRows:
         block = block.counted()
         weight = block.weights
         task = None if self.tasks is None else self.tasks.find(block.task, block)
@@ -59,7 +59,7 @@ class Reader:
                 weight = weight * self.class_factors[0 if task is None else task, label]
         if task is not None:
             block.require(task >= 0, "the data changed during the fit: there is a new task")
-        return Rows(
+        return CodedRows(
             self._shifted(block.X), task, y, np.atleast_2d(weight), block.offset, block.fold
         )
 
@@ -105,7 +105,7 @@ class Passes:
         return sums.answer(question, self._frame)
 
 
-def _read(reader: Reader, blocks: Iterator[Block]) -> list[Rows]:
+def _read(reader: Reader, blocks: Iterator[Block]) -> list[CodedRows]:
     return chained(map(reader.read, blocks))
 
 
@@ -116,7 +116,7 @@ def _scan(
 
 
 def _add_up(
-    questions: Sequence[Question], frame: Frame, each: Each, pieces: Iterable[Rows]
+    questions: Sequence[Question], frame: Frame, each: Each, pieces: Iterable[CodedRows]
 ) -> list[Sums]:
     totals = [Sums.zeros(question) for question in questions]
     for rows in pieces:

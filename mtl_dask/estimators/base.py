@@ -3,35 +3,35 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils._param_validation import StrOptions
+from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted
 
 import mtl_dask
 from mtl_dask.data.arrays import as_array
 from mtl_dask.data.columns import conformed
-from mtl_dask.data.encoding import fit_encoder, summarise
-from mtl_dask.data.frames import column_names, frame_source, is_frame
+from mtl_dask.data.frames import frame_source, is_frame
 from mtl_dask.data.scoring import follow_labels
 from mtl_dask.data.source import Source
-from mtl_dask.errors import DataError, MissingValueError
-from mtl_dask.estimators.inputs import as_source, require_trainable
-from mtl_dask.estimators.outputs import of_scores, outputs
+from mtl_dask.errors import DataError
+from mtl_dask.estimators.inputs import as_source, column_details, fit_encoded, require_trainable
+from mtl_dask.estimators.outputs import of_scores, outputs, probability_in_task
 from mtl_dask.evaluation.metrics import evaluate
 from mtl_dask.features import Encoder, FeatureSettings
 from mtl_dask.model import Coefficients, Model, coefficient_table, read_model, write_model
 from mtl_dask.storage import Folder, Location
 
-INPUT_DETAILS = ("n_features_in", "feature_names_in")
+#: The constraint on a penalty that may be left to the fit.
+PENALTY = [StrOptions({"auto"}), Interval(Real, 0, np.inf, closed="neither")]
 
 
 class MultiTaskEstimator(BaseEstimator):
-    """A subclass gives `_fit`. All that it learns lives in `model_`, which is what is saved."""
+    """A subclass gives `fit_model`. All that it learns is in `model_`, which is what is saved."""
 
     task_column: int | str | None
     features: dict[str, Any] | None
@@ -46,13 +46,9 @@ class MultiTaskEstimator(BaseEstimator):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit on a `Dataset`, or on an array or frame with y. The columns of a 2-D y are tasks."""
-        source, settings, columns = self._training_rows(X, y, sample_weight)
-        schema = source.schema
-        if schema.tabular and schema.features == schema.numeric and settings.map is None:
-            self.model_ = self._fit_numeric_table(source, settings)
-        else:
-            self.model_ = self._fit(source, fit_encoder(source, settings))
-        self.model_.details.update(columns)
+        source, settings = self.training_rows(X, y, sample_weight)
+        self.model_ = fit_encoded(self.fit_model, source, settings)
+        self.model_.details.update(column_details(X))
         return self
 
     def predict(self, X: Any) -> Any:
@@ -108,55 +104,37 @@ class MultiTaskEstimator(BaseEstimator):
             raise AttributeError("X had no column names")
         return np.array(names, object)
 
-    def _fit(self, source: Source, encoder: Encoder) -> Model:
+    def fit_model(self, source: Source, encoder: Encoder) -> Model:
+        """The model of raw rows under given feature steps. `model_` stays as it is."""
         raise NotImplementedError
 
     def _model(
-        self, encoder: Encoder, tasks: np.ndarray, coefficients: Coefficients, **fields: Any
+        self,
+        encoder: Encoder,
+        tasks: np.ndarray,
+        coefficients: Coefficients,
+        means: np.ndarray | None = None,
+        **fields: Any,
     ) -> Model:
-        """A model that records this estimator and its parameters."""
-        if len(encoder.schema.target) > 1 and encoder.schema.tabular:
-            tasks = np.array(encoder.schema.target, object)
+        """A model that records this estimator. The features' `means` spare a pass to find them."""
+        schema = encoder.schema
+        if len(schema.target) > 1 and schema.tabular:
+            tasks = np.array(schema.target, object)
+        if schema.tabular and encoder.means is None:
+            encoder = replace(encoder, means=means)
+        columns = len(schema.features) + (self.task_column is not None)
+        fields["details"] |= {"n_features_in": columns, "feature_names_in": None}
         contiguous = Coefficients(*map(np.ascontiguousarray, coefficients))
         parameters = self.get_params(deep=False)
         return Model(type(self).__name__, parameters, encoder, tasks, contiguous, **fields)
 
-    def _training_input(
-        self, X: Any, y: Any, weight: Any
-    ) -> tuple[Source, Encoder, dict[str, Any]]:
-        """The rows, the feature steps fitted on them, and what scikit-learn records of X."""
-        source, settings, columns = self._training_rows(X, y, weight)
-        return source, fit_encoder(source, settings), columns
-
-    def _training_rows(
-        self, X: Any, y: Any, weight: Any
-    ) -> tuple[Source, FeatureSettings, dict[str, Any]]:
+    def training_rows(self, X: Any, y: Any, weight: Any) -> tuple[Source, FeatureSettings]:
+        """What was passed to `fit`, once it and the parameters have been checked."""
         self._validate_params()
         settings = FeatureSettings.of(self.features)
         source = as_source(X, y, weight, self.task_column, settings)
         require_trainable(source, type(self).__name__)
-        names = column_names(X) if is_frame(X) else None
-        count = len(names or source.schema.features) + (not names and self.task_column is not None)
-        return source, settings, dict(zip(INPUT_DETAILS, (count, names), strict=True))
-
-    def _fit_numeric_table(self, source: Source, settings: FeatureSettings) -> Model:
-        """Assume no gaps, which saves a pass, and start again if the fit meets one."""
-        self.__dict__.pop("_moments", None)
-        try:
-            model = self._fit(source, Encoder(source.schema, shared=settings.shared_only))
-        except MissingValueError:
-            encoder = fit_encoder(source, settings)
-            if not encoder.flagged:
-                raise
-            return self._fit(source, encoder)
-        # Rows that are scored later may have gaps all the same.
-        if model.encoder.means is not None:
-            return model
-        if (moments := getattr(self, "_moments", None)) is None:
-            means = summarise(source).means
-        else:
-            means = (moments.origin + moments.mean_and_deviation()[0])[: moments.n_features]
-        return replace(model, encoder=replace(model.encoder, means=means))
+        return source, settings
 
     def _conformed_source(self, X: Any, y: Any = None, weight: Any = None) -> Source:
         """Further rows, with their columns matched to those that were fitted."""
@@ -233,6 +211,14 @@ class MultiTaskClassifier(ClassifierMixin, MultiTaskEstimator):
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_label = True
         return tags
+
+
+class ProbabilisticClassifier(MultiTaskClassifier):
+    def predict_proba(self, X: Any) -> Any:
+        """One column for each class; after a 2-D y, the positive class's for each task."""
+        source, model = self._conformed_source(X), self.model_
+        columns = self.tasks_ if model.columns_are_tasks else self.classes_
+        return outputs(source, model, probability_in_task, np.empty((0, len(columns))))
 
 
 def load(location: Location, storage_options: Mapping[str, Any] | None = None) -> Any:

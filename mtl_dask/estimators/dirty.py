@@ -8,7 +8,11 @@ from sklearn.utils._param_validation import Interval, StrOptions
 
 from mtl_dask.data.source import Source
 from mtl_dask.errors import SettingsError
-from mtl_dask.estimators.base import MultiTaskClassifier, MultiTaskRegressor, class_axis_first
+from mtl_dask.estimators.base import (
+    MultiTaskRegressor,
+    ProbabilisticClassifier,
+    class_axis_first,
+)
 from mtl_dask.estimators.iterative import IterativeEstimator
 from mtl_dask.evaluation.path import Candidate
 from mtl_dask.evaluation.training import Training
@@ -77,11 +81,11 @@ class DirtyEstimator(IterativeEstimator):
         """S = `coef_` − B: what single tasks need beyond that."""
         return class_axis_first(self.model_.details["sparse_coef"])
 
-    def _fit(self, source: Source, encoder: Encoder) -> Model:
+    def fit_model(self, source: Source, encoder: Encoder) -> Model:
         if self.lambda_b == self.lambda_s == np.inf:
             raise SettingsError("lambda_b and lambda_s cannot both be infinite")
         self._require_own_weights(encoder)
-        return super()._fit(source, encoder)
+        return super().fit_model(source, encoder)
 
     def _loss(self, training: Training, fold: int | None = None) -> Loss:
         return Squared(training.reach)
@@ -199,7 +203,7 @@ class DirtyRegressor(MultiTaskRegressor, DirtyEstimator):
     """
 
 
-class DirtyClassifier(MultiTaskClassifier, DirtyEstimator):
+class DirtyClassifier(ProbabilisticClassifier, DirtyEstimator):
     """Sparse multi-task classification. Beyond two classes, each class is a task of its own.
 
     It takes the parameters of `DirtyRegressor`, and
@@ -244,10 +248,6 @@ class DirtyClassifier(MultiTaskClassifier, DirtyEstimator):
         )
         self.loss = loss
         self.class_weight = class_weight
-
-    def predict_proba(self, X: Any) -> Any:
-        """One column for each class; after a 2-D y, the positive class's for each task."""
-        return self._apply(X, Model.probability)
 
     @property
     def _tol(self) -> float:

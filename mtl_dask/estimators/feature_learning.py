@@ -1,7 +1,7 @@
 """MTL-FEAT and GMTL-FEAT: tasks that share a few learned directions, or a few features."""
 
 from collections.abc import Iterable, Iterator
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,7 +11,12 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from mtl_dask.data.encoding import encoded
 from mtl_dask.data.source import Source
 from mtl_dask.errors import require_rows
-from mtl_dask.estimators.base import MultiTaskClassifier, MultiTaskRegressor, class_axis_first
+from mtl_dask.estimators.base import (
+    PENALTY,
+    MultiTaskClassifier,
+    MultiTaskRegressor,
+    class_axis_first,
+)
 from mtl_dask.estimators.convergence import ConvergingEstimator
 from mtl_dask.evaluation.cross_validation import FOLDS, fold_moments
 from mtl_dask.evaluation.folds import in_row_folds
@@ -27,7 +32,7 @@ from mtl_dask.solvers.targets import moment_problem
 from mtl_dask.solvers.trace_norm import (
     Errors,
     FeatureNorm,
-    Solution,
+    Minimum,
     Splitting,
     TraceNorm,
     in_original_units,
@@ -45,7 +50,7 @@ class FeatureLearner(ConvergingEstimator):
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
         **ConvergingEstimator._parameter_constraints,
-        "gamma": [StrOptions({"auto"}), Interval(Real, 0, np.inf, closed="neither")],
+        "gamma": PENALTY,
         "norm": [StrOptions({"trace", "l21"})],
         "groups": [Interval(Integral, 1, None, closed="left")],
         "seed": [Interval(Integral, 0, None, closed="left")],
@@ -56,14 +61,14 @@ class FeatureLearner(ConvergingEstimator):
     def gamma_(self) -> float:
         return float(self.model_.details["gamma"])
 
-    def _fit(self, source: Source, encoder: Encoder) -> Model:
+    def fit_model(self, source: Source, encoder: Encoder) -> Model:
         return self.solve(self.scan(source, encoder), encoder)
 
     def scan(self, source: Source, encoder: Encoder) -> Moments:
         """The one pass over the rows."""
         self._require_own_weights(encoder)
-        folds = FOLDS if self._validates else 1
-        source = in_row_folds(encoded(source, encoder), folds)
+        folds = FOLDS if self.deals_folds(encoder) else 1
+        source = encoded(in_row_folds(source, folds), encoder)
         return fold_moments(source, is_classifier(self), None, folds)
 
     def solve(self, moments: Moments, encoder: Encoder) -> Model:
@@ -73,28 +78,30 @@ class FeatureLearner(ConvergingEstimator):
         require_two_classes(classes)
         structure = Structure("none", self.intercept == "free", self.standardize)
         with serial_blas():
-            if self._validates:
+            if self.deals_folds(encoder):
                 gamma = validate_gamma(moments, structure, self._path)
             else:
                 gamma = float(self.gamma)
             problem = moment_problem(moments, structure)
             solutions = next(self._path(problem, [gamma], self.tol))
-        self._moments = moments
         details = self._convergence(solutions) | {
             "gamma": gamma,
             "groups": np.stack([solution.groups for solution in solutions], axis=1),
             "task_rows": moments.task_rows,
         }
         coefficients = in_original_units(problem, solutions)
-        return self._model(encoder, moments.tasks, coefficients, classes=classes, details=details)
+        means = moments.feature_means()
+        return self._model(
+            encoder, moments.tasks, coefficients, means, classes=classes, details=details
+        )
 
-    @property
-    def _validates(self) -> bool:
+    def deals_folds(self, encoder: Encoder) -> bool:
+        """Whether `scan` keeps folds apart, for `solve` to cross-validate."""
         return self.gamma == "auto"
 
     def _path(
         self, problem: MomentProblem, gammas: Iterable[float], tol: float
-    ) -> Iterator[list[Solution]]:
+    ) -> Iterator[list[Minimum]]:
         """For each γ in turn, the solution for each output."""
         norm = TraceNorm() if self.norm == "trace" else FeatureNorm()
         solvers = [Splitting(errors, norm, tol, self.max_iter) for errors in Errors.of(problem)]

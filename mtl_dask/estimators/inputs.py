@@ -1,6 +1,7 @@
 """Whatever is passed to `fit` or `predict`, as a source of rows."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -9,11 +10,14 @@ from sklearn.exceptions import DataConversionWarning
 from mtl_dask.block import Block, as_numbers
 from mtl_dask.data.arrays import array_source, as_array
 from mtl_dask.data.columns import column_at, with_roles, with_task_column
-from mtl_dask.data.frames import column_names, frame_source, is_frame
+from mtl_dask.data.encoding import fit_encoder, summarise
+from mtl_dask.data.frames import frame_source, is_frame
+from mtl_dask.data.held_frame import column_names
 from mtl_dask.data.source import Source
 from mtl_dask.data.tables import require_columns
-from mtl_dask.errors import DataError, SettingsError
-from mtl_dask.features import FeatureSettings
+from mtl_dask.errors import DataError, MissingValueError, SettingsError
+from mtl_dask.features import Encoder, FeatureSettings
+from mtl_dask.model import Model
 from mtl_dask.schema import Roles
 
 
@@ -52,6 +56,33 @@ def _frame_roles(
     others = {task, settings.weight, settings.offset, *settings.drop}
     features = tuple(name for name in names if name not in others)
     return Roles(task, (), features, settings.categorical, settings.weight, settings.offset)
+
+
+def column_details(X: Any) -> dict[str, Any]:
+    """What scikit-learn records of a frame, which may have columns that the model does not use."""
+    if not is_frame(X):
+        return {}
+    return {"n_features_in": len(names := column_names(X)), "feature_names_in": names}
+
+
+def fit_encoded(
+    fit: Callable[[Source, Encoder], Model], source: Source, settings: FeatureSettings
+) -> Model:
+    """Fit the feature steps, and then the model."""
+    schema = source.schema
+    if not schema.tabular or schema.features != schema.numeric or settings.map is not None:
+        return fit(source, fit_encoder(source, settings))
+    # A table of numbers is taken to have no gaps, which saves a pass, until the fit meets one.
+    try:
+        model = fit(source, Encoder(schema, shared=settings.shared_only))
+    except MissingValueError:
+        if not (encoder := fit_encoder(source, settings)).flagged:
+            raise
+        return fit(source, encoder)
+    if model.encoder.means is not None:
+        return model
+    # Rows that are scored later may have gaps all the same.
+    return replace(model, encoder=replace(model.encoder, means=summarise(source).means))
 
 
 def require_trainable(source: Source, estimator: str) -> None:

@@ -1,7 +1,6 @@
 """What the estimators that Newton's method fits have in common."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -69,7 +68,7 @@ class IterativeEstimator(ConvergingEstimator):
         """The coefficients, the calibration, and the details that are the subclass's own."""
         raise NotImplementedError
 
-    def _fit(self, source: Source, encoder: Encoder) -> Model:
+    def fit_model(self, source: Source, encoder: Encoder) -> Model:
         given = [getattr(self, name) for name in self._sizes]
         training = Training(
             encoded(source, encoder),
@@ -96,11 +95,8 @@ class IterativeEstimator(ConvergingEstimator):
             tasks, task_rows = np.arange(columns), task_rows.repeat(columns)
         details |= self._convergence([solver]) | own | dict(zip(self._sizes, sizes, strict=True))
         details |= {"passes": training.passes, "task_rows": task_rows}
-        if encoder.schema.tabular and encoder.means is None:
-            # They fill the gaps in rows that are scored later, and would cost a pass to find.
-            encoder = replace(encoder, means=training.centre)
         fields = {"classes": training.classes, "calibration": calibration, "details": details}
-        return self._model(encoder, tasks, coefficients, **fields)
+        return self._model(encoder, tasks, coefficients, training.centre, **fields)
 
     def _choose(
         self, training: Training, encoder: Encoder, solver: Newton

@@ -1,29 +1,26 @@
 """Multi-task logistic regression around a shared model."""
 
-from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
-from sklearn.utils._param_validation import Interval, StrOptions
 
-from mtl_dask.estimators.base import MultiTaskClassifier
+from mtl_dask.estimators.base import PENALTY, ProbabilisticClassifier
 from mtl_dask.estimators.iterative import IterativeEstimator
 from mtl_dask.evaluation.path import Candidate
 from mtl_dask.evaluation.training import Training
 from mtl_dask.features import Encoder
-from mtl_dask.model import Coefficients, Model
+from mtl_dask.model import Coefficients
 from mtl_dask.solvers.newton.losses import Logistic
 from mtl_dask.solvers.newton.minimise import Newton
 from mtl_dask.solvers.newton.shared_mean import SharedMeanPenalty
 from mtl_dask.solvers.targets import ClassWeight
 
-_PENALTY = [StrOptions({"auto"}), Interval(Real, 0, np.inf, closed="neither")]
 #: λ/T: how much more the shared weights vary than a task's departures from them.
 _RATIOS = (256.0, 32.0, 8.0, 2.0, 0.5)
 _GROWTH = 3.0 ** np.arange(24)
 
 
-class MultiTaskLogistic(MultiTaskClassifier, IterativeEstimator):
+class MultiTaskLogistic(ProbabilisticClassifier, IterativeEstimator):
     """The penalty of `MultiTaskPSVC` under logistic loss, one class against the rest.
 
         ½‖w₀‖² + ν Σₜ Σᵢ cᵢ log(1 + exp(−yᵢ zᵢ·θₜ)) + (λ/2T) Σₜ ‖θₜ − θ₀‖²
@@ -46,8 +43,8 @@ class MultiTaskLogistic(MultiTaskClassifier, IterativeEstimator):
     _sizes = ("nu", "lam")
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
         **IterativeEstimator._parameter_constraints,
-        "nu": _PENALTY,
-        "lam": _PENALTY,
+        "nu": PENALTY,
+        "lam": PENALTY,
     }
 
     def __init__(
@@ -81,10 +78,6 @@ class MultiTaskLogistic(MultiTaskClassifier, IterativeEstimator):
     @property
     def lam_(self) -> float:
         return float(self.model_.details["lam"])
-
-    def predict_proba(self, X: Any) -> Any:
-        """One column for each class; after a 2-D y, the positive class's for each task."""
-        return self._apply(X, Model.probability)
 
     def _frame(self) -> dict[str, bool]:
         return {"centred": self.standardize, "scaled": self.standardize}

@@ -11,8 +11,8 @@ from sklearn.utils._param_validation import Interval
 
 from mtl_dask import labels
 from mtl_dask.block import Block, dense
-from mtl_dask.data.columns import columns_as_tasks, signed_columns
 from mtl_dask.data.encoding import encoded
+from mtl_dask.data.label_columns import columns_as_tasks, signed_columns
 from mtl_dask.data.scan import scan
 from mtl_dask.data.source import Source, chained
 from mtl_dask.errors import SettingsError, require_rows
@@ -72,7 +72,7 @@ class MED(MultiTaskClassifier, ConvergingEstimator):
         """Each feature's posterior chance of being used, by class beyond two classes."""
         return class_axis_first(self.model_.details["chances"][None])[..., 0, :]
 
-    def _fit(self, source: Source, encoder: Encoder) -> Model:
+    def fit_model(self, source: Source, encoder: Encoder) -> Model:
         self._require_own_weights(encoder)
         if source.schema.offset is not None:
             raise SettingsError("MED takes no offset")
@@ -106,7 +106,9 @@ class MED(MultiTaskClassifier, ConvergingEstimator):
             "task_rows": np.bincount(task),
         }
         coefficients = with_mean_task(slopes, intercepts)
-        return self._model(encoder, tasks, coefficients, classes=classes, details=details)
+        return self._model(
+            encoder, tasks, coefficients, scaler.mean_, classes=classes, details=details
+        )
 
 
 def _all_rows(source: Source) -> list[Block]:

@@ -7,10 +7,10 @@ from typing import Self
 
 import numpy as np
 
-from mtl_dask.data.columns import columns_as_tasks, signed_columns
 from mtl_dask.data.encoding import encoded
 from mtl_dask.data.executor import current_client
 from mtl_dask.data.few_rows import if_wide
+from mtl_dask.data.label_columns import columns_as_tasks, signed_columns
 from mtl_dask.data.shards import Shards
 from mtl_dask.data.source import Source
 from mtl_dask.data.statistics import accumulation, scan_or_shard

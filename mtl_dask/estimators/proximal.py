@@ -9,25 +9,30 @@ import numpy as np
 from sklearn.base import is_classifier
 from sklearn.utils._param_validation import Interval, StrOptions
 
+from mtl_dask.data.encoding import fit_encoder
 from mtl_dask.data.source import Source
 from mtl_dask.errors import SettingsError, require_rows
-from mtl_dask.estimators.base import INPUT_DETAILS, MultiTaskClassifier, MultiTaskRegressor
+from mtl_dask.estimators.base import (
+    PENALTY,
+    MultiTaskClassifier,
+    MultiTaskRegressor,
+    ProbabilisticClassifier,
+)
 from mtl_dask.estimators.inference import (
     InferentialEstimator,
     why_no_uncertainty,
 )
+from mtl_dask.estimators.inputs import column_details
 from mtl_dask.estimators.objective import Objective, Solution
 from mtl_dask.estimators.one_pass import OnePass
-from mtl_dask.estimators.outputs import outputs, prediction_and_deviation, probability_in_task
+from mtl_dask.estimators.outputs import outputs, prediction_and_deviation
 from mtl_dask.features import Encoder
 from mtl_dask.labels import canonical, require_two_classes
 from mtl_dask.model import Deferred, Model
 from mtl_dask.moments import Moments
-from mtl_dask.solvers.calibration import task_odds
+from mtl_dask.solvers.frequencies import task_odds
 from mtl_dask.solvers.problem import Structure
 from mtl_dask.solvers.targets import ClassWeight
-
-_PENALTY = [StrOptions({"auto"}), Interval(Real, 0, np.inf, closed="neither")]
 
 
 class ProximalEstimator(InferentialEstimator):
@@ -35,8 +40,8 @@ class ProximalEstimator(InferentialEstimator):
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
         **MultiTaskClassifier._parameter_constraints,
-        "nu": _PENALTY,
-        "lam": _PENALTY,
+        "nu": PENALTY,
+        "lam": PENALTY,
         "pooling": [StrOptions({"partial", "none", "full"})],
         "covariance": [StrOptions({"isotropic", "diagonal", "full"})],
         "shrinkage": [StrOptions({"auto"}), Interval(Real, 0, np.inf, closed="left")],
@@ -116,11 +121,15 @@ class ProximalEstimator(InferentialEstimator):
         self._moments = moments
         return model
 
+    def deals_folds(self, encoder: Encoder) -> bool:
+        """Whether `scan` keeps folds apart, for `solve` to cross-validate."""
+        return self.objective(encoder).validates
+
     def _pass(self, source: Source, encoder: Encoder) -> OnePass:
-        folded = self.objective(encoder).validates
+        folded = self.deals_folds(encoder)
         return OnePass.of(source, encoder, is_classifier(self), self.class_weight, folded)
 
-    def _fit(self, source: Source, encoder: Encoder) -> Model:
+    def fit_model(self, source: Source, encoder: Encoder) -> Model:
         """Take the smallest form of the rows: themselves, their moments, or shards of those."""
         for earlier in ("_moments", "_few_rows"):
             self.__dict__.pop(earlier, None)
@@ -144,9 +153,12 @@ class ProximalEstimator(InferentialEstimator):
             self._validate_params()
             source, encoder = self._conformed_source(X, y, weight), self.model_.encoder
             moments = Moments.merge([earlier, self.scan(source, encoder)])
-            columns = {name: self.model_.details[name] for name in INPUT_DETAILS}
+            columns = {
+                key: self.model_.details[key] for key in ("n_features_in", "feature_names_in")
+            }
         else:
-            source, encoder, columns = self._training_input(X, y, weight)
+            source, settings = self.training_rows(X, y, weight)
+            encoder, columns = fit_encoder(source, settings), column_details(X)
             moments = self.scan(source, encoder)
         if classes is not None and len(source.schema.target) == 1:
             moments = moments.with_classes(canonical(np.asarray(classes), "class"))
@@ -185,7 +197,8 @@ class ProximalEstimator(InferentialEstimator):
             details["no_uncertainty"] = reason
         else:
             fields["uncertainty"] = Deferred(posterior)
-        return self._model(encoder, outline.tasks, coefficients, **fields)
+        means = outline.feature_means() if outline.n_features else None
+        return self._model(encoder, outline.tasks, coefficients, means, **fields)
 
 
 class MultiTaskPSVR(MultiTaskRegressor, ProximalEstimator):
@@ -225,13 +238,14 @@ class MultiTaskPSVR(MultiTaskRegressor, ProximalEstimator):
         return self._partial_fit(X, y, sample_weight)
 
 
-class MultiTaskPSVC(MultiTaskClassifier, ProximalEstimator):
+class MultiTaskPSVC(ProbabilisticClassifier, ProximalEstimator):
     """Multi-task proximal support vector classification, one class against the rest.
 
     It takes the parameters of `MultiTaskPSVR`, and
 
     class_weight : "balanced" gives each class the same total weight within each task; a dict
-        gives each class's factor.
+        gives each class's factor. Probabilities describe the classes as frequent as they were in
+        fit, whatever their weights.
     """
 
     def __init__(
@@ -265,15 +279,6 @@ class MultiTaskPSVC(MultiTaskClassifier, ProximalEstimator):
             uncertainty,
         )
         self.class_weight = class_weight
-
-    def predict_proba(self, X: Any) -> Any:
-        """Calibrated probabilities: a column per class, or per task with a 2-D y.
-
-        They describe the classes as frequent as they were in fit, whatever the class weights.
-        """
-        source, model = self._conformed_source(X), self.model_
-        columns = self.tasks_ if model.columns_are_tasks else self.classes_
-        return outputs(source, model, probability_in_task, np.empty((0, len(columns))))
 
     def partial_fit(
         self, X: Any, y: Any = None, classes: Any = None, sample_weight: Any = None

@@ -8,92 +8,26 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from sklearn.base import BaseEstimator, MetaEstimatorMixin, clone, is_classifier
+from sklearn.base import BaseEstimator, MetaEstimatorMixin
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
 from mtl_dask.block import Block, Column
-from mtl_dask.data.columns import column_at
-from mtl_dask.data.encoding import fit_encoder
-from mtl_dask.data.frames import column_names, frame_source, is_frame
+from mtl_dask.data.columns import column_at, with_column_kept
+from mtl_dask.data.frames import frame_source, is_frame
+from mtl_dask.data.held_frame import column_names
 from mtl_dask.data.source import Source
 from mtl_dask.errors import DataError, SettingsError
-from mtl_dask.estimators.base import MultiTaskEstimator
-from mtl_dask.estimators.inputs import as_source
-from mtl_dask.estimators.proximal import ProximalEstimator
-from mtl_dask.evaluation.search import Search, SearchResult
+from mtl_dask.estimators.inputs import as_source, column_details
+from mtl_dask.estimators.tuning import require_searchable, tune
+from mtl_dask.evaluation.search import SearchResult
 from mtl_dask.evaluation.settings import SearchSettings
-from mtl_dask.features import Encoder, FeatureSettings
-from mtl_dask.model import Model
+from mtl_dask.features import FeatureSettings
 from mtl_dask.schema import Roles
 
 
 class GridEdgeWarning(UserWarning):
     """The best point of a search is on the edge of its grid, so a better one may lie beyond."""
-
-
-def search(
-    estimator: Any,
-    source: Source,
-    settings: SearchSettings,
-    validation: Source | None = None,
-    encoder: Encoder | None = None,
-) -> tuple[ProximalEstimator, SearchResult]:
-    """A copy of the estimator, fitted on the source with the best ν and λ, and all the scores.
-
-    The source keeps `settings.columns`. `validation` holds the rows of `settings.validation`.
-    """
-    if settings.validation is not None and validation is None:
-        raise SettingsError(f"the validation set {settings.validation} was not opened")
-    tuning = _Tuning(estimator, settings, validation)
-    if source.schema.task is not None and tuning.task_column is not None:
-        tuning.task_column = source.schema.task
-    if encoder is None and validation is None:
-        tuning.fit(source)
-    else:
-        source, features, columns = tuning._training_rows(source, None, None)
-        tuning.model_ = tuning._fit(source, encoder or fit_encoder(source, features))
-        tuning.model_.details.update(columns)
-    tuning.best.model_ = tuning.model_
-    return tuning.best, tuning.result
-
-
-class _Tuning(MultiTaskEstimator):
-    """Reads its input as the estimator would, and fits by searching."""
-
-    def __init__(self, estimator: Any, settings: SearchSettings, validation: Source | None) -> None:
-        _require_searchable(estimator)
-        self.best: ProximalEstimator = clone(estimator)
-        self.task_column, self.features = estimator.task_column, estimator.features
-        names = ("nu", "lam") if estimator.pooling == "partial" else ("nu",)
-        fixed = {name: getattr(estimator, name) for name in names if not getattr(settings, name)}
-        axes = {name: [float(value)] for name, value in fixed.items() if value != "auto"}
-        self.settings, self.validation = settings.model_copy(update=axes), validation
-
-    def _validate_params(self) -> None:
-        """The estimator's have been checked."""
-
-    def _fit(self, source: Source, encoder: Encoder) -> Model:
-        best = self.best
-        structure = best.objective(encoder).structure
-        job = Search(self.settings, structure, is_classifier(best), best.class_weight)
-        self.result, self._moments = job.run(source, encoder, self.validation)
-        best.set_params(**self.result.best_params)
-        if self._moments is None:
-            return best._fit(source, encoder)
-        return best.solve(self._moments, encoder)
-
-
-def _require_searchable(estimator: Any) -> None:
-    if not isinstance(estimator, ProximalEstimator):
-        name = type(estimator).__name__
-        raise SettingsError(f"a search tunes MultiTaskPSVR or MultiTaskPSVC, not {name}")
-    estimator._validate_params()
-    if estimator.covariance != "isotropic":
-        raise SettingsError(
-            f"covariance={estimator.covariance!r} is learned from the data, not searched: "
-            'fit it directly, or search with covariance="isotropic"'
-        )
 
 
 class MultiTaskSearchCV(MetaEstimatorMixin, BaseEstimator):
@@ -149,7 +83,7 @@ class MultiTaskSearchCV(MetaEstimatorMixin, BaseEstimator):
         `validation` is a `Dataset`, (X, y) or (X, y, sample_weight) to score on in place of folds.
         The refit does not train on it.
         """
-        _require_searchable(self.estimator)
+        require_searchable(self.estimator)
         settings = self._settings(groups is not None, times is not None)
         source = self._source(X, y, sample_weight)
         for name, values in (("groups", groups), ("times", times)):
@@ -159,10 +93,8 @@ class MultiTaskSearchCV(MetaEstimatorMixin, BaseEstimator):
                 *(validation if isinstance(validation, tuple) else [validation])
             )
 
-        self.best_estimator_, self.result_ = search(self.estimator, source, settings, validation)
-        if is_frame(X):
-            names = column_names(X)
-            self.model_.details.update(n_features_in=len(names), feature_names_in=names)
+        self.best_estimator_, self.result_ = tune(self.estimator, source, settings, validation)
+        self.model_.details.update(column_details(X))
         result = self.result_
         self.cv_results_, self.n_splits_ = _cv_results(result), result.scores.shape[1]
         self.best_index_, self.best_params_ = result.best, result.best_params
@@ -219,26 +151,7 @@ class MultiTaskSearchCV(MetaEstimatorMixin, BaseEstimator):
             task = None if task is None else column_at(tuple(column_names(X)), task)
             roles = Roles(task, categorical=settings.categorical, keep=(name,))
             X, y, weight = frame_source(X, roles, y=y, weight=weight), None, None
-        return _set_aside(as_source(X, y, weight, task), name)
-
-
-def _set_aside(source: Source, name: str) -> Source:
-    schema = source.schema
-    if not schema.tabular or name not in schema.features:
-        return source
-    kinds: dict[str, Any] = {
-        kind: tuple(other for other in getattr(schema, kind) if other != name)
-        for kind in ("numeric", "categorical", "dates")
-    }
-    changed = replace(schema, keep=(*schema.keep, name), **kinds)
-    if name not in schema.numeric:
-        return replace(source, schema=changed)
-    return source.map(partial(_out_of_matrix, name, schema.numeric.index(name)), changed)
-
-
-def _out_of_matrix(name: str, position: int, block: Block) -> Block:
-    columns = {**block.columns, name: block.X[:, position]}
-    return replace(block, X=np.delete(block.X, position, axis=1), columns=columns)
+        return with_column_kept(as_source(X, y, weight, task), name)
 
 
 def _with_column(source: Source, name: str, values: Any) -> Source:

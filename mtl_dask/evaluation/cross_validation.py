@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mtl_dask.data.columns import columns_as_tasks, signed_columns
+from mtl_dask.data.label_columns import columns_as_tasks, signed_columns
 from mtl_dask.data.source import Source
 from mtl_dask.data.statistics import scan_moments
 from mtl_dask.moments import Moments

@@ -13,9 +13,9 @@ from mtl_dask.moments import Moments
 from mtl_dask.solvers.problem import Structure
 from mtl_dask.solvers.proximal import MomentProblem
 from mtl_dask.solvers.targets import moment_problem, with_targets
-from mtl_dask.solvers.trace_norm import Solution, in_original_units
+from mtl_dask.solvers.trace_norm import Minimum, in_original_units
 
-Path = Callable[[MomentProblem, Iterable[float], float], Iterator[list[Solution]]]
+Path = Callable[[MomentProblem, Iterable[float], float], Iterator[list[Minimum]]]
 
 #: Each γ, as a share of what a typical task adds to the diagonal of its own system.
 SHARES = 2.0 ** np.arange(3, -25, -1)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mtl_dask.block import Block, as_numbers
-from mtl_dask.data.columns import columns_as_tasks
 from mtl_dask.data.executor import current_client
+from mtl_dask.data.label_columns import columns_as_tasks
 from mtl_dask.data.scan import scan
 from mtl_dask.data.source import Source
 from mtl_dask.evaluation import ranking

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mtl_dask.block import Block
-from mtl_dask.data.columns import signed_columns
+from mtl_dask.data.label_columns import signed_columns
 from mtl_dask.data.passes import Passes, Reader
 from mtl_dask.data.source import Source
 from mtl_dask.data.survey import Survey, survey

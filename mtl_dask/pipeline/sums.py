@@ -23,7 +23,7 @@ from mtl_dask.schema import Schema
 
 
 @dataclass(frozen=True)
-class Survey:
+class Census:
     #: None for arrays, which need no encoding.
     summary: Summary | None
     #: The rows of each day.
@@ -38,17 +38,17 @@ class Surveying:
     time: str | None
     name: str = "survey"
 
-    def scan(self, source: Source) -> Survey:
+    def scan(self, source: Source) -> Census:
         return scan(source, partial(_survey, self.schema, self.time), self.merge)
 
     @staticmethod
-    def merge(parts: Sequence[Survey]) -> Survey:
+    def merge(parts: Sequence[Census]) -> Census:
         summaries = [part.summary for part in parts if part.summary]
         days = sum((part.days for part in parts), Counter[int]())
         summary = Summary.merge(summaries) if summaries else None
-        return Survey(summary, days, max(part.tasks for part in parts))
+        return Census(summary, days, max(part.tasks for part in parts))
 
-    def scaled(self, total: Survey, factor: float) -> Survey:
+    def scaled(self, total: Census, factor: float) -> Census:
         assert total.summary is not None
         totals = total.summary.totals * [[factor], [factor], [1]]
         return replace(total, summary=replace(total.summary, totals=totals))
@@ -56,21 +56,21 @@ class Surveying:
     def projected_bytes(self, rows: int) -> int:
         return 4096 + 64 * len(self.schema.features)
 
-    def dump(self, total: Survey) -> Any:
+    def dump(self, total: Census) -> Any:
         return [total.summary and total.summary.to_document(), [*total.days.items()], total.tasks]
 
-    def restore(self, document: Any, pieces: Sequence[Piece]) -> Survey:
+    def restore(self, document: Any, pieces: Sequence[Piece]) -> Census:
         summary, days, tasks = document
-        return Survey(summary and Summary.from_document(summary), Counter(dict(days)), tasks)
+        return Census(summary and Summary.from_document(summary), Counter(dict(days)), tasks)
 
 
-def _survey(schema: Schema, time: str | None, blocks: Iterator[Block]) -> Survey:
-    survey = Survey(Summary.empty(schema) if schema.tabular else None, Counter(), 1)
+def _survey(schema: Schema, time: str | None, blocks: Iterator[Block]) -> Census:
+    survey = Census(Summary.empty(schema) if schema.tabular else None, Counter(), 1)
     for block in blocks:
         days = pd.Series(days_in(block, time)).value_counts().to_dict() if time else {0: len(block)}
         summary = Summary.of(schema, [block]) if schema.tabular else None
         tasks = 1 if block.task is None else len(pd.unique(block.task))
-        survey = Surveying.merge([survey, Survey(summary, Counter(days), tasks)])
+        survey = Surveying.merge([survey, Census(summary, Counter(days), tasks)])
     return survey
 
 
@@ -82,14 +82,13 @@ class Accumulating:
     encoder: Encoder
     holdout: Holdout
     tasks: int
-    survey_of: Callable[[Sequence[Piece]], Survey]
+    survey_of: Callable[[Sequence[Piece]], Census]
 
     def __post_init__(self) -> None:
         estimator = self.estimator
-        # Such an estimator puts each row in a fold by a hash of its encoded values.
-        self._has_folds = getattr(estimator, "_validates", True)
         weighted = getattr(estimator, "class_weight", None) is not None
-        self.name = digest(type(estimator).__name__, weighted, self._has_folds, self.holdout)
+        folded = estimator.deals_folds(self.encoder)
+        self.name = digest(type(estimator).__name__, weighted, folded, self.holdout)
 
     def scan(self, source: Source) -> Halves:
         return scan_halves(self.estimator, source, self.encoder, self.holdout)
@@ -116,7 +115,7 @@ class Accumulating:
             return None
         if np.array_equal(matrix, np.eye(len(matrix))):
             return Halves(*halves)
-        return None if self._has_folds else Halves(*(_carried(half, matrix) for half in halves))
+        return Halves(*(_carried(half, matrix) for half in halves))
 
 
 def _carried(moments: Moments, matrix: np.ndarray) -> Moments:

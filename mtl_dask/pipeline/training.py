@@ -13,7 +13,7 @@ from mtl_dask.data.files import open_files
 from mtl_dask.data.source import Source
 from mtl_dask.errors import DataError, LimitError
 from mtl_dask.estimators.proximal import MultiTaskPSVC, MultiTaskPSVR
-from mtl_dask.estimators.search import search
+from mtl_dask.estimators.tuning import tune
 from mtl_dask.evaluation.search import SearchResult
 from mtl_dask.features import Encoder
 from mtl_dask.model import Model
@@ -57,14 +57,13 @@ def train(
     rows = totals.survey.days.total() if totals else source.n_rows
     wide = rows is not None and rows < row_limit(len(encoder.names), len(source.schema.target))
     halves = None if wide else _halves(estimator, source, encoder, holdout, totals)
+    moments = Moments.merge(halves) if halves and not result else None
     if result:
         model = estimator.model_
-    elif halves:
-        model = estimator.solve(Moments.merge(halves), encoder)
+    elif moments:
+        model = estimator.solve(moments, encoder)
     else:
         model = _from_rows(estimator, source, encoder, start)
-    count = len(source.schema.features) + (estimator.task_column is not None)
-    model.details.update(n_features_in=count, feature_names_in=None)
 
     def fit_trial(each: Any) -> Model:
         if halves:
@@ -78,7 +77,7 @@ def train(
     else:
         contenders[OURS].set_params(**_chosen(model))
     trials = _trials(contenders, fit_trial) if holdout.share else {}
-    return Trained(model, holdout, trials, result, getattr(estimator, "_moments", None))
+    return Trained(model, holdout, trials, result, moments)
 
 
 def _search(
@@ -88,7 +87,7 @@ def _search(
     assert settings is not None
     if settings.validation:
         validation = open_files([settings.validation], source.schema, inputs.read_options(pipeline))
-    best, result = search(estimator, source, settings, validation, encoder)
+    best, result = tune(estimator, source, settings, validation, encoder)
     log.info("The search chose %s", ", ".join(f"{k}={v:g}" for k, v in result.best_params.items()))
     if result.edge:
         log.warning("%s", result.edge)
@@ -115,7 +114,7 @@ def _from_rows(estimator: Any, source: Source, encoder: Encoder, start: Model | 
     estimator, parameters = clone(estimator), estimator.get_params()
     if start and start.estimator == type(estimator).__name__ and "warm_start" in parameters:
         estimator.warm_start, estimator.model_ = True, start
-    model: Model = estimator._fit(source, encoder)
+    model: Model = estimator.fit_model(source, encoder)
     return model
 
 

@@ -12,9 +12,9 @@ import numpy as np
 
 from mtl_dask.block import Block
 from mtl_dask.data.files import FileSource
+from mtl_dask.data.formats.times import with_times
 from mtl_dask.data.source import Part, Source
 from mtl_dask.data.store import Manifest, Segment, store_source
-from mtl_dask.data.store.ingest import with_times
 from mtl_dask.errors import DataError
 from mtl_dask.pipeline import inputs
 from mtl_dask.pipeline.intake import Intake

@@ -6,7 +6,6 @@ Platt's logistic fit then runs on points drawn from these Gaussians.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +13,9 @@ import scipy.optimize
 from scipy.special import expit, log_expit, log_softmax, ndtri
 
 from mtl_dask.model import Coefficients
-from mtl_dask.moments import Cells, Moments
-from mtl_dask.moments.cells import pack, packed_positions
+from mtl_dask.moments import Moments
+from mtl_dask.moments.cells import packed_positions
+from mtl_dask.solvers.frequencies import by_class, frequency_odds, observations
 from mtl_dask.solvers.mixed import MixedProblem
 from mtl_dask.solvers.posterior import posterior
 from mtl_dask.solvers.rows import Rows
@@ -49,7 +49,7 @@ def calibrate(
 ) -> np.ndarray:
     """(outputs, 2): the slope and intercept that turn each score into log-odds."""
     n, moments = moments.n_features, by_class(moments)
-    odds = _task_odds(moments, leave_out=True) if class_weight == "balanced" else None
+    odds = frequency_odds(moments, leave_out=True) if class_weight == "balanced" else None
     count = np.clip(SAMPLE_ENTRIES // (n + len(moments.classes)) ** 2, *SAMPLE_TASKS)
     step = max(1, len(moments.tasks) // count)
     chosen = moments.task % step == 0
@@ -63,7 +63,7 @@ def calibrate(
         gram = weighted.weight[:, None, None] * gap[:, :, None] * gap[:, None, :]
         gram[:, :n, :n] += weighted.matrices(np.arange(n))
         covariances = uncertainty.covariances[rows].take(packed_positions(n + 1), axis=1)
-        leverage = np.einsum("cij,cij->c", covariances, gram) / _counts(sample)
+        leverage = np.einsum("cij,cij->c", covariances, gram) / observations(sample)
 
         slopes, intercepts = (array[sample.task] for array in coefficients)
         mean = np.einsum("ckj,cj->ck", slopes, sample.cells.mean + sample.origin) + intercepts
@@ -88,7 +88,7 @@ def calibrate_rows(
     odds = np.zeros_like(mean)
     if class_weight == "balanced":
         cells, keys = (each.task * len(outline.classes) + each.label for each in (outline, rows))
-        odds = _task_odds(outline, leave_out=True)[np.searchsorted(cells, keys)]
+        odds = frequency_odds(outline, leave_out=True)[np.searchsorted(cells, keys)]
     weight = rows.weight * (outline.observations / rows.weight.sum())
     exact = np.zeros((*mean.shape, mean.shape[1]))
     return platt(Scores(weight, rows.label, mean, exact, odds), keep_decision=class_weight is None)
@@ -121,62 +121,6 @@ def platt(scores: Scores, keep_decision: bool) -> np.ndarray:
     options = {"gtol": 1e-9, "ftol": 1e-14}
     best = scipy.optimize.minimize(loss, start, jac=True, bounds=bounds, options=options).x
     return np.column_stack([np.full(outputs, best[0]), intercepts @ best[1:]])
-
-
-def task_odds(moments: Moments) -> np.ndarray:
-    """(tasks + 1, outputs): the log-odds that balancing took from each task, beyond the usual."""
-    return np.pad(_task_odds(by_class(moments), leave_out=False), ((0, 1), (0, 0)))
-
-
-def by_class(moments: Moments) -> Moments:
-    """One cell per task and class. A ±1 target column is split into its two classes."""
-    moments, n = moments.collapsed(classes=False), moments.n_features
-    if not moments.n_targets:
-        return moments
-    cells, scatter = moments.cells, moments.cells.matrices()
-    target = cells.mean[:, n] + moments.origin[n]
-    mixed = scatter[:, n, n] > 1e-12 * cells.weight
-    gap = scatter[:, n, :n] / np.where(mixed, scatter[:, n, n], np.inf)[:, None]
-    # Only the sum of the two classes' scatter is known, so each gets its share.
-    within = pack(scatter[:, :n, :n] - gap[:, :, None] * scatter[:, None, n, :n])
-    shares = (1 + np.outer(target, [-1, 1])) / 2
-    cell, label = np.nonzero(shares > 1e-12)
-    share, rows = shares[cell, label], moments.rows[cell]
-    mean = cells.mean[cell, :n] + gap[cell] * (2 * label - 1 - target[cell])[:, None]
-    return replace(
-        moments,
-        task=moments.task[cell],
-        fold=moments.fold[cell],
-        label=label,
-        rows=np.maximum(np.rint(rows * share), 1).astype(np.int64),
-        cells=Cells(cells.weight[cell] * share, mean, within[cell] * share[:, None]),
-        origin=moments.origin[:n],
-    )
-
-
-def _counts(moments: Moments) -> np.ndarray:
-    """The observations in each cell."""
-    return moments.cells.weight if moments.whole_weights else moments.rows
-
-
-def _task_odds(moments: Moments, leave_out: bool) -> np.ndarray:
-    """For each task; or for each cell, as if one of its rows had not been seen."""
-    weight = np.zeros((len(moments.tasks), len(moments.classes)))
-    weight[moments.task, moments.label] = moments.cells.weight
-    totals, overall = weight.sum(axis=1), weight.sum(axis=0) / weight.sum()
-    sizes = np.bincount(moments.task, _counts(moments), len(weight))
-    counts, seen = weight * (sizes / totals)[:, None], overall > 0
-    # Frequencies are pulled toward the overall ones as far as chance explains their differences.
-    expected = np.outer(sizes, overall[seen])
-    chi_squared = ((counts[:, seen] - expected) ** 2 / expected).sum() / max(seen.sum() - 1, 1)
-    room = max(sizes.sum() - sizes @ sizes / sizes.sum() - (len(sizes) - 1), 1)
-    prior = 1 / np.clip((chi_squared - (len(sizes) - 1)) / room, 1e-9, 0.5) - 1
-    if leave_out:
-        counts = counts[moments.task]
-        counts[np.arange(len(counts)), moments.label] *= 1 - 1 / _counts(moments)
-    ratio = np.divide(counts, overall, out=np.zeros_like(counts), where=seen)
-    logs = np.log((ratio + prior) / (counts.sum(axis=1, keepdims=True) + prior))
-    return np.diff(logs) if len(overall) == 2 else logs
 
 
 def _standard_points(dimensions: int) -> np.ndarray:

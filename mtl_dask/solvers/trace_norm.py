@@ -104,7 +104,7 @@ def _equivalent_rows(scatter: np.ndarray) -> np.ndarray:
     return (vectors * np.sqrt(values)[:, None] * norms[:, :, None])[..., -rank:].mT
 
 
-class Solution(NamedTuple):
+class Minimum(NamedTuple):
     weights: np.ndarray
     #: Each task's group.
     groups: np.ndarray
@@ -122,7 +122,7 @@ class Splitting:
         #: The weights plus the scaled multipliers.
         self._state, self._rho = np.zeros(errors.vectors.shape[:2]), 0.0
 
-    def minimise(self, gamma: float, groups: np.ndarray | None = None) -> Solution:
+    def minimise(self, gamma: float, groups: np.ndarray | None = None) -> Minimum:
         errors, state = self.errors, self._state
         groups = np.zeros(len(state), np.intp) if groups is None else groups
         members = [np.flatnonzero(groups == group) for group in np.unique(groups)]
@@ -153,10 +153,10 @@ class Splitting:
                 factor = np.clip(1.5 * multipliers / size, 0.01, 100)
                 state[:], rho = weights + (state - weights) / factor, rho * factor
         self._rho = rho
-        return Solution(weights, groups, float(objective), float(gap), iteration)
+        return Minimum(weights, groups, float(objective), float(gap), iteration)
 
 
-def in_original_units(problem: MomentProblem, solutions: Sequence[Solution]) -> Coefficients:
+def in_original_units(problem: MomentProblem, solutions: Sequence[Minimum]) -> Coefficients:
     """From each output's solution."""
     n, stacked = len(problem.variance), np.stack([each.weights for each in solutions], axis=1)
     slopes = stacked[..., :n] / np.sqrt(problem.variance)

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from mtl_dask.data.formats import pieces
-from mtl_dask.data.formats.listing import InputFile
+from mtl_dask.data.formats.input_file import InputFile
 from mtl_dask.data.formats.names import loose
 from mtl_dask.data.formats.options import ReadOptions
 from mtl_dask.errors import DataError

@@ -7,12 +7,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mtl_dask.block import BLOCK_BYTES
-from mtl_dask.data.formats.listing import InputFile
-from mtl_dask.data.formats.pieces import Piece, Survey
+from mtl_dask.data.formats.input_file import InputFile
+from mtl_dask.data.formats.pieces import FilePiece, SurveyedFile
 from mtl_dask.data.tables import is_category
 
 
-def survey_parquet(file: InputFile) -> Survey:
+def survey_parquet(file: InputFile) -> SurveyedFile:
     with file.open() as raw:
         reader = pq.ParquetFile(raw)
         metadata, fields = reader.metadata, reader.schema_arrow
@@ -35,9 +35,9 @@ def survey_parquet(file: InputFile) -> Survey:
             # Without a buffer a whole row group is held, however large, but is copied less.
             buffer = (0 if rows <= batch else 2**18) if file.folder.is_local else 2**21
             read = partial(_read, file, range(first, stop), even, buffer, text)
-            pieces.append(Piece(read, rows, rows * row_bytes))
+            pieces.append(FilePiece(read, rows, rows * row_bytes))
             first, rows = stop, 0
-    return Survey(file, tuple(name for name in fields.names if name in types), pieces, types)
+    return SurveyedFile(file, tuple(name for name in fields.names if name in types), pieces, types)
 
 
 def _empty_columns(groups: Sequence[pq.RowGroupMetaData]) -> set[str]:

@@ -13,7 +13,7 @@ from dask.task_spec import Task
 from mtl_dask import progress
 from mtl_dask.block import BLOCK_BYTES
 from mtl_dask.data import executor
-from mtl_dask.data.formats.listing import InputFile
+from mtl_dask.data.formats.input_file import InputFile
 from mtl_dask.data.source import chained
 from mtl_dask.threads import even_slices, thread_map
 
@@ -27,7 +27,7 @@ RANGE_BYTES = BLOCK_BYTES
 
 
 @dataclass(frozen=True)
-class Piece:
+class FilePiece:
     """Consecutive rows of one file. `read` takes column names, and yields tables."""
 
     read: Callable[[Sequence[str]], Iterator[pa.Table]]
@@ -36,12 +36,12 @@ class Piece:
 
 
 @dataclass
-class Survey:
+class SurveyedFile:
     """What one table file holds."""
 
     file: InputFile
     header: tuple[str, ...]
-    pieces: list[Piece]
+    pieces: list[FilePiece]
     #: Of the columns that have types of their own. A column without values has the null type.
     types: dict[str, pa.DataType] = field(default_factory=dict)
     #: Of the columns that are text until all files have been seen.

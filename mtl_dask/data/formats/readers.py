@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from mtl_dask.block import Block
-from mtl_dask.data.formats.listing import InputFile
+from mtl_dask.block import Block, select_columns
+from mtl_dask.data.formats.input_file import InputFile
 from mtl_dask.data.formats.options import DEFAULTS, ReadOptions
 from mtl_dask.data.formats.source import FileSource
 from mtl_dask.data.formats.svmlight import svmlight_source
@@ -68,4 +68,4 @@ def as_positional(source: FileSource, columns: Roles | Schema, origin: str) -> F
 
 
 def _choose(positions: list[int], block: Block) -> Block:
-    return replace(block, X=block.X[:, positions])
+    return replace(block, X=select_columns(block.X, positions))

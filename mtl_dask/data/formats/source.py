@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 
 from mtl_dask.block import Block
-from mtl_dask.data.formats.listing import InputFile
+from mtl_dask.data.formats.input_file import InputFile
 from mtl_dask.data.formats.options import ReadOptions
 from mtl_dask.data.formats.widening import Columns
 from mtl_dask.data.source import Source

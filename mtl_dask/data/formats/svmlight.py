@@ -11,7 +11,7 @@ import scipy.sparse as sp
 
 from mtl_dask.block import Block
 from mtl_dask.data.formats import pieces
-from mtl_dask.data.formats.listing import InputFile
+from mtl_dask.data.formats.input_file import InputFile
 from mtl_dask.data.formats.options import ReadOptions
 from mtl_dask.data.formats.source import FileSource
 from mtl_dask.data.source import Part

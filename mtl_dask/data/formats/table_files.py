@@ -10,11 +10,11 @@ import pyarrow as pa
 from mtl_dask.block import Block
 from mtl_dask.data.formats import text
 from mtl_dask.data.formats.delimited import TextFile, find_header
-from mtl_dask.data.formats.listing import InputFile
+from mtl_dask.data.formats.input_file import InputFile
 from mtl_dask.data.formats.names import essential, named, respell
 from mtl_dask.data.formats.options import ReadOptions
 from mtl_dask.data.formats.parquet import survey_parquet
-from mtl_dask.data.formats.pieces import Piece, Survey, is_small, spread
+from mtl_dask.data.formats.pieces import FilePiece, SurveyedFile, is_small, spread
 from mtl_dask.data.formats.source import FileSource, complete_rows, file_block
 from mtl_dask.data.formats.text_survey import survey_text
 from mtl_dask.data.formats.widening import Columns, Types, conform, unify
@@ -98,7 +98,7 @@ def _survey(
     options: ReadOptions,
     small: bool,
     earlier: Iterable[str],
-) -> tuple[list[Survey], list[dict[str, str]]]:
+) -> tuple[list[SurveyedFile], list[dict[str, str]]]:
     """What each file holds, and the common name for each of its columns and partition keys."""
     tops = spread(partial(_look_at, named(columns), options), files, "Opening", small)
     known, spellings = dict.fromkeys([*named(columns), *earlier]), []
@@ -108,23 +108,27 @@ def _survey(
         names = respell(own, known)
         used = [name for name in names if _use(name, columns)] if len(set(names)) < len(own) else []
         needed = named(columns) if isinstance(columns, Schema) else essential(columns)
-        is_empty = isinstance(top, Survey) and not top.pieces
+        is_empty = isinstance(top, SurveyedFile) and not top.pieces
         require_columns([*used, *([] if is_empty else needed)], names, str(top.file))
         known |= dict.fromkeys(names)
         spellings.append(dict(zip(own, names, strict=True)))
     use_of = {name: _use(name, columns) for name in known}
     texts = [
-        (top, s) for top, s in zip(tops, spellings, strict=True) if not isinstance(top, Survey)
+        (top, s)
+        for top, s in zip(tops, spellings, strict=True)
+        if not isinstance(top, SurveyedFile)
     ]
     uses = [
         {own: use for own in top.header if own and (use := use_of[spelling[own]])}
         for top, spelling in texts
     ]
     surveyed = iter(survey_text([top for top, _ in texts], uses, small))
-    return [top if isinstance(top, Survey) else next(surveyed) for top in tops], spellings
+    return [top if isinstance(top, SurveyedFile) else next(surveyed) for top in tops], spellings
 
 
-def _look_at(wanted: Sequence[str], options: ReadOptions, file: InputFile) -> Survey | TextFile:
+def _look_at(
+    wanted: Sequence[str], options: ReadOptions, file: InputFile
+) -> SurveyedFile | TextFile:
     return survey_parquet(file) if file.format == "parquet" else find_header(wanted, options, file)
 
 
@@ -147,7 +151,7 @@ def _use(name: str, columns: Roles | Schema) -> text.Use | None:
 
 
 def _decide(
-    surveys: Sequence[Survey],
+    surveys: Sequence[SurveyedFile],
     spellings: Sequence[Mapping[str, str]],
     columns: Roles | Schema,
     options: ReadOptions,
@@ -173,11 +177,11 @@ def _decide(
     }
 
 
-def _count(plan: _Plan, job: tuple[_File, Piece, int]) -> int:
+def _count(plan: _Plan, job: tuple[_File, FilePiece, int]) -> int:
     return sum(map(len, _read(plan, *job)))
 
 
-def _read(plan: _Plan, file: _File, piece: Piece, start: int) -> Iterator[Block]:
+def _read(plan: _Plan, file: _File, piece: FilePiece, start: int) -> Iterator[Block]:
     schema, origin = plan.schema, file.origin
     types = {name: plan.types[name] for name in schema.columns}
     stored = [name for name in types if name not in file.absent and name not in file.keys]

@@ -11,7 +11,7 @@ import pyarrow.csv
 
 from mtl_dask.data.formats import pieces
 from mtl_dask.data.formats.delimited import TextFile, parse, read_cells, without_blank_rows
-from mtl_dask.data.formats.pieces import Piece, Survey
+from mtl_dask.data.formats.pieces import FilePiece, SurveyedFile
 from mtl_dask.data.formats.text import Use, is_numeric, numbers_tally, tally
 from mtl_dask.errors import DataError
 
@@ -22,13 +22,13 @@ class _MayBeBlankError(Exception):
 
 @dataclass(frozen=True)
 class Tallied:
-    piece: Piece
+    piece: FilePiece
     tallies: dict[str, Counter[str]]
 
 
 def survey_text(
     texts: Sequence[TextFile], uses: Sequence[Mapping[str, Use]], hold: bool
-) -> list[Survey]:
+) -> list[SurveyedFile]:
     """Count the rows and tally the columns of each file. With `hold`, keep the cells too."""
 
     def survey(spans: Mapping[int, Sequence[slice | None]]) -> dict[int, list[Tallied | None]]:
@@ -50,7 +50,9 @@ def survey_text(
             for name, counts in result.tallies.items():
                 tallies[name].update(counts)
         filled = [result.piece for result in results if result and result.piece.rows]
-        surveys.append(Survey(text.file, tuple(filter(None, text.header)), filled, {}, tallies))
+        surveys.append(
+            SurveyedFile(text.file, tuple(filter(None, text.header)), filled, {}, tallies)
+        )
     return surveys
 
 
@@ -104,7 +106,7 @@ def _tally(
             held.append(table)
     read = partial(_held, held) if hold else partial(read_cells, text, span, narrow)
     nbytes = span.stop - span.start if span else pieces.text_bytes(text.file)
-    return Tallied(Piece(read, rows, nbytes), tallies)
+    return Tallied(FilePiece(read, rows, nbytes), tallies)
 
 
 def _held(tables: Sequence[pa.Table], columns: Sequence[str]) -> Iterator[pa.Table]:

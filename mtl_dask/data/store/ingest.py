@@ -9,15 +9,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from uuid import uuid4
 
-import numpy as np
-import pyarrow as pa
-
 from mtl_dask.block import Block
-from mtl_dask.data.formats import text
-from mtl_dask.data.formats.listing import InputFile
+from mtl_dask.data.formats.input_file import InputFile
 from mtl_dask.data.formats.options import DEFAULTS, ReadOptions
 from mtl_dask.data.formats.readers import group_source, read_files
 from mtl_dask.data.formats.source import FileSource
+from mtl_dask.data.formats.times import with_times
 from mtl_dask.data.scan import scan
 from mtl_dask.data.source import chained
 from mtl_dask.data.store.manifest import (
@@ -31,8 +28,8 @@ from mtl_dask.data.store.manifest import (
     table_layout,
 )
 from mtl_dask.data.store.reading import store_source
-from mtl_dask.data.store.segment import Segment, write_segment
-from mtl_dask.data.tables import as_column, is_category
+from mtl_dask.data.store.segment import Segment
+from mtl_dask.data.store.writing import write_segment
 from mtl_dask.errors import DataError, SettingsError, StorageError
 from mtl_dask.schema import Roles, Schema
 from mtl_dask.storage import Folder
@@ -191,27 +188,6 @@ def _sources(
 
 def _from(origin: str, block: Block) -> Block:
     return replace(block, origin=origin)
-
-
-def with_times(source: FileSource, time: str, options: ReadOptions) -> FileSource:
-    """Parquet files often hold their dates as text."""
-    contents = {
-        address: replace(columns, types={**columns.types, time: pa.timestamp("us")})
-        for address, columns in source.contents.items()
-        if is_category(columns.types.get(time, pa.null()))
-    }
-    if not contents:
-        return source
-    parsed = source.map(partial(_parse_times, time, options))
-    return replace(parsed, contents={**source.contents, **contents})
-
-
-def _parse_times(time: str, options: ReadOptions, block: Block) -> Block:
-    cells = pa.chunked_array([pa.array(block.columns[time]).cast(pa.string())])
-    kind = text.decide(time, "date", text.tally(cells, "date", options), options, block.origin)
-    start = int(np.asarray(block.positions)[0])
-    times = pa.chunked_array([text.convert(cells, kind, options, time, block.origin, start)])
-    return replace(block, columns={**block.columns, time: as_column(times)})
 
 
 def _write(

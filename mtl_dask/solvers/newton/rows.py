@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from mtl_dask.block import Block, Matrix
+from mtl_dask.block import Block, Matrix, select_columns
 from mtl_dask.compiled import frozen, frozen_csr, frozen_floats, kernel
 from mtl_dask.limits import require_memory
 from mtl_dask.model import Coefficients
@@ -19,7 +19,7 @@ from mtl_dask.solvers.newton.questions import Curvature, Each, Expansion, Frame,
 
 
 @dataclass(frozen=True)
-class Rows:
+class CodedRows:
     """A block with its labels turned into numbers."""
 
     X: Matrix
@@ -90,7 +90,7 @@ class Sums:
         losses, gradients = zip(*((part.losses, part.gradient) for part in parts), strict=True)
         return cls(np.sum(losses, axis=0), np.sum(gradients, axis=0), cells)
 
-    def add(self, rows: Rows, question: Question, frame: Frame, each: Each) -> None:
+    def add(self, rows: CodedRows, question: Question, frame: Frame, each: Each) -> None:
         loss, weight = question.loss, np.broadcast_to(rows.weight, rows.y.shape)
         scores = rows.scores(frame.coefficients(question.point))
         if rows.offset is not None:
@@ -124,10 +124,10 @@ class Sums:
         return Expansion(value, exact, tangent, held_out, gradient, curvature)
 
     def _add_curvature(
-        self, rows: Rows, weight: np.ndarray, columns: np.ndarray, frame: Frame, each: Each
+        self, rows: CodedRows, weight: np.ndarray, columns: np.ndarray, frame: Frame, each: Each
     ) -> None:
         tasks, origin = len(self.gradient), frame.centre[columns]
-        X = rows.X if len(columns) == rows.X.shape[1] else rows.X[:, columns]
+        X = rows.X if len(columns) == rows.X.shape[1] else select_columns(rows.X, columns)
         outputs = [self.cells[first : first + tasks] for first in range(0, len(self.cells), tasks)]
         add = _adder(X, rows.codes, weight.sum(axis=0) > 0, tasks, origin)
         if (factors := _proportions(weight)) is None:
