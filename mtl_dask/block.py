@@ -145,3 +145,10 @@ def less_row(X: Matrix, row: np.ndarray) -> Matrix:
 def select_columns(X: Matrix, columns: Any) -> Matrix:
     """X[:, columns]. NumPy would lay the result out by column, which the kernels would undo."""
     return X[:, columns] if sp.issparse(X) or isinstance(columns, slice) else X.take(columns, 1)
+
+
+def stacked(matrices: Sequence[Matrix]) -> Matrix:
+    """Sparse if any of them is."""
+    if any(map(sp.issparse, matrices)):
+        return sp.vstack([*map(sp.csr_array, matrices)], "csr")
+    return np.concatenate(matrices)

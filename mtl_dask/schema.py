@@ -1,6 +1,7 @@
 """Which column plays which part."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, Self
 
 
@@ -60,5 +61,6 @@ class Schema:
         return cls(**values)
 
 
+@lru_cache(maxsize=8)
 def positional_names(prefix: str, count: int) -> tuple[str, ...]:
     return tuple(f"{prefix}{position}" for position in range(count))

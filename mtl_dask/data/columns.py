@@ -147,7 +147,7 @@ def _out_of_matrix(name: str, position: int, block: Block) -> Block:
     width = block.X.shape[1]
     # Without the first column or the last, the others need no copy.
     ends = {0: slice(1, None), width - 1: slice(-1)}
-    others = ends.get(position, np.delete(np.arange(width), position))
+    others = ends.get(position) or np.delete(np.arange(width), position)
     columns = {**block.columns, name: dense(block.X[:, position : position + 1])[:, 0]}
     return replace(block, X=select_columns(block.X, others), columns=columns)
 

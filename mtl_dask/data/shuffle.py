@@ -13,9 +13,9 @@ from mtl_dask.block import Block
 from mtl_dask.data.scan import HELD_BYTES, plan_runs, run_graph
 from mtl_dask.data.source import Source
 from mtl_dask.moments import Moments
-from mtl_dask.threads import serial_blas
+from mtl_dask.threads import slices
 
-#: Many small shards, because updating one takes three times its size for a moment.
+#: Many small shards, because updating one takes twice its size for a moment.
 SHARDS_PER_THREAD = 16
 #: The rows on their way at any time, in runs for each thread.
 WAVE_RUNS = 2
@@ -37,15 +37,17 @@ def shard_moments(
     shards: list[Any] = [None] * (len(homes) * SHARDS_PER_THREAD)
     with progress.track("Accumulating by shard", len(source.parts)) as advance:
         for first in range(0, len(runs), size):
-            wave = runs[first : first + size]
-            parcels = client.get(*run_graph(source, wave, split), sync=False)
+            wave, parcels = runs[first : first + size], []
+            for home, share in zip(homes, slices(len(wave), WAVE_RUNS), strict=False):
+                graph, keys = run_graph(source, wave[share], split)
+                parcels += client.get(graph, keys, sync=False, **_near(home))
             for group, home in enumerate(homes):
-                # A preference only: if the worker is lost, another one redoes its shards.
-                submit = partial(client.submit, workers=home, allow_other_workers=True, pure=False)
+                submit = partial(client.submit, pure=False, **_near(home))
                 delivered = [submit(getitem, parcel, group) for parcel in parcels]
                 for number in range(SHARDS_PER_THREAD):
                     shard = group * SHARDS_PER_THREAD + number
-                    shards[shard] = submit(_updated, accumulate, shards[shard], delivered, number)
+                    update = accumulate, shards[shard], delivered, number, first + size >= len(runs)
+                    shards[shard] = submit(_updated, *update)
             del parcels, delivered
             wait(shards)
             for future in shards:
@@ -53,6 +55,11 @@ def shard_moments(
                     future.result()
             advance(sum(map(len, wave)))
     return shards
+
+
+def _near(worker: str) -> dict[str, Any]:
+    """A preference only: if the worker is lost, another one redoes its part."""
+    return {"workers": [worker], "allow_other_workers": True}
 
 
 def _split(
@@ -64,8 +71,9 @@ def _split(
     for block in blocks:
         shard = shard_of(block, count).astype(np.min_scalar_type(count))
         order, stops = np.argsort(shard, kind="stable"), np.bincount(shard, None, count).cumsum()
+        grouped = block.take(order)
         for piece, (start, stop) in zip(pieces, pairwise([0, *stops]), strict=True):
-            piece.append(block.take(order[start:stop]))
+            piece.append(grouped.take(slice(start, stop)))
     return [pieces[at : at + SHARDS_PER_THREAD] for at in range(0, count, SHARDS_PER_THREAD)]
 
 
@@ -74,8 +82,8 @@ def _updated(
     earlier: Moments | None,
     parcels: Sequence[list[list[Block]]],
     number: int,
+    last: bool,
 ) -> Moments:
     blocks = [block for parcel in parcels for block in parcel[number]]
-    with serial_blas():
-        added = accumulate(blocks, expected=len(earlier.cells) if earlier else 0)
-    return Moments.merge([added] if earlier is None else [earlier, added])
+    moments = accumulate(blocks, earlier=earlier if earlier and len(earlier.cells) else None)
+    return Moments.merge([moments]) if last else moments

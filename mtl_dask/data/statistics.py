@@ -54,9 +54,9 @@ def accumulation(source: Source, classes: bool, folds: int = 1) -> Accumulate:
 
 
 def _accumulate(
-    start: Callable[..., Accumulator], blocks: Iterator[Block], **limits: float
+    start: Callable[..., Accumulator], blocks: Iterator[Block], **options: Any
 ) -> Moments:
-    accumulator = start(**limits)
+    accumulator = start(**options)
     for block in blocks:
         accumulator.add(block)
     return accumulator.result()

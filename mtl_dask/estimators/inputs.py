@@ -29,22 +29,25 @@ def as_source(
     settings: FeatureSettings | None = None,
 ) -> Source:
     """With `settings`, columns take the roles that those give them."""
-    settings = settings or FeatureSettings()
-    if weight is not None and settings.weight is not None:
+    if settings and weight is not None and settings.weight is not None:
         raise SettingsError("pass sample_weight or set features.weight, not both")
     if isinstance(X, Source):
         if y is not None or weight is not None:
             raise DataError("a Dataset brings its own y and sample weights: pass it alone")
         source = X
     elif is_frame(X):
-        roles = _frame_roles(tuple(column_names(X)), task_column, settings)
-        return with_roles(frame_source(X, roles, y=_target(y), weight=weight), settings)
+        roles = _frame_roles(tuple(column_names(X)), task_column, settings or FeatureSettings())
+        source = frame_source(X, roles, y=_target(y), weight=weight)
+        return with_roles(source, settings) if settings else source
     else:
         source = array_source(X, _target(y), weight=weight)
     if task_column is not None:
         source = with_task_column(source, task_column)
+    source = source.map(_numeric)
+    if settings is None:
+        return source
     require_columns(settings.drop, source.schema.columns)
-    return with_roles(source.map(_numeric), settings)
+    return with_roles(source, settings)
 
 
 def _frame_roles(

@@ -42,8 +42,14 @@ def row_fold(block: Block, folds: int) -> np.ndarray:
 
 def group_fold(block: Block, folds: int, column: ColumnOf) -> np.ndarray:
     """Rows with the same id share a fold."""
-    codes, labels = distinct(column(block), block, "group")
-    # Integers keep all their bits, since large ids can differ in the last one alone.
+    ids = column(block)
+    # Integers are quicker to hash than to tell apart.
+    codes, labels = (
+        (slice(None), ids.astype(np.int64))
+        if ids.dtype.kind == "i"
+        else distinct(ids, block, "group")
+    )
+    # They keep all their bits, since large ids can differ in the last one alone.
     return (_fraction(pd.util.hash_array(labels), _FOLD_SEED) * folds).astype(np.intp)[codes]
 
 

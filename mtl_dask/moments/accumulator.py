@@ -1,20 +1,33 @@
 """Moments that grow as blocks of rows arrive, in any order of tasks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 
-from mtl_dask.block import Block, Matrix, as_numbers, dense
+from mtl_dask.block import Block, Matrix, as_numbers, dense, stacked
 from mtl_dask.by_column import ByColumn
-from mtl_dask.compiled import frozen, frozen_rows, kernel
+from mtl_dask.compiled import frozen, frozen_rows
 from mtl_dask.errors import DataError, LimitError
-from mtl_dask.labels import LabelCodes
 from mtl_dask.moments.cells import Cells
+from mtl_dask.moments.directory import Directory
 from mtl_dask.moments.kernel import add_rows, sort_by_cell
 from mtl_dask.moments.labelled import Moments
 from mtl_dask.moments.sparse import SparseColumns, canonical_csr
 from mtl_dask.threads import slices, thread_count
+
+#: Rows wait until there are so many for each cell, since a visit costs more than a row.
+ROWS_PER_VISIT = 4
+
+
+class _Coded(NamedTuple):
+    """Rows as the kernel takes them. Empty weights mean ones."""
+
+    X: Matrix
+    Y: np.ndarray
+    weight: np.ndarray
+    cell: np.ndarray
 
 
 class Accumulator:
@@ -26,60 +39,90 @@ class Accumulator:
         targets: Sequence[str],
         folds: int = 1,
         budget: float = np.inf,
-        expected: int = 0,
+        earlier: Moments | None = None,
     ) -> None:
-        #: The most bytes to take, and the number of cells to make room for at once.
-        self._budget, self._expected = budget, expected
-        self._features, self._targets = features, targets
+        """`budget` is the most bytes to take. The result includes the `earlier` moments."""
+        self._features, self._targets, self._budget = features, targets, budget
         self._width = len(features) + len(targets)
-        self._tasks, self._classes = LabelCodes("task"), LabelCodes("class")
-        #: The cell of each (task, fold, class), or -1.
-        self._directory = np.full((0, folds, 0), -1, np.int32)
-        self._count = 0
+        self._directory = Directory(folds, earlier)
+        self._earlier, self._whole_weights = earlier, earlier.whole_weights if earlier else True
         self._cells, self._rows = Cells.zeros(0, self._width), np.zeros(0, np.int64)
         self._origin: np.ndarray | None = None
-        self._whole_weights = True
         # With sparse rows, `_cells` holds the filled columns, and `_raw` sums for the others.
         self._sparse: SparseColumns | None = None
         self._raw = Cells.zeros(0, 0)
+        self._waiting: list[tuple[Block, _Coded]] = []
+        self._waiting_rows = 0
 
     def add(self, block: Block) -> None:
         for rows in self._pieces(len(block), 2**18):
-            self._add(block.take(rows))
+            piece = block.take(rows)
+            self._waiting.append((piece, self._coded(piece)))
+            self._waiting_rows += len(piece)
+            if self._waiting_rows >= ROWS_PER_VISIT * self._directory.count:
+                self._add_waiting()
+
+    def result(self) -> Moments:
+        """The moments, in the order first seen; `Moments.merge` sorts them. Call it once."""
+        self._add_waiting()
+        if self._origin is None and self._earlier:
+            return self._earlier
+        count, origin = self._directory.count, np.zeros(self._width)
+        cells, rows = self._cells[:count], self._rows[:count]
+        if self._origin is not None:
+            origin[self._sparse.dense if self._sparse else slice(None)] = self._origin
+        if self._sparse:
+            cells = self._sparse.finish(cells, self._raw[:count])
+        if earlier := self._earlier:
+            cells.add(earlier.cells_about(origin), np.arange(len(earlier.cells)))
+            rows[: len(earlier.rows)] += earlier.rows
+        keys = self._directory.keys()
+        moments = Moments(*keys, rows, cells, origin, len(self._features), self._whole_weights)
+        return moments if rows.all() else moments.select(rows > 0).without_unused_labels()
 
     def _pieces(self, rows: int, size: int) -> list[slice]:
         """Of a size that stays in cache, unless the cells are so many that each gets few rows."""
-        return slices(rows, max(size, 20 * self._count))
+        return slices(rows, max(size, 20 * self._directory.count))
 
-    def _add(self, block: Block) -> None:
-        if self._count == 0 and sp.issparse(block.X):
-            # The first block sets the form.
-            self._sparse = SparseColumns(canonical_csr(block.X), self._width)
-            self._cells = Cells.zeros(0, len(self._sparse.dense))
-            self._raw = Cells.zeros(0, self._width)
+    def _coded(self, block: Block) -> _Coded:
         Y, weight = self._target_columns(block), block.checked_weight()
-        cell = self._cell_of_each_row(block)
+        cell = self._directory.cells_of(block, None if self._targets else block.y)
+        if Cells.projected_bytes(count := self._directory.count, self._width) > self._budget:
+            raise LimitError(f"{count:,} cells of moments are past the budget")
         if weight is not None:
             self._whole_weights &= bool((weight == np.rint(weight)).all())
-        weight = frozen(np.empty(0) if weight is None else weight, np.float64)
-        by_column = isinstance(block.X, ByColumn)
-        size = max(2**19 // self._width, 2**12) if by_column else len(block)
-        for rows in self._pieces(len(block), size):
-            X = block.X if rows == slice(0, len(block)) else block.X[rows]
-            if not self._add_rows(X, Y[rows], weight[rows], cell[rows]):
+        return _Coded(block.X, Y, frozen(np.empty(0) if weight is None else weight, float), cell)
+
+    def _add_waiting(self) -> None:
+        waiting, self._waiting, self._waiting_rows = self._waiting, [], 0
+        if not waiting:
+            return
+        X, Y, weight, cell = rows = _joined([coded for _, coded in waiting])
+        if self._origin is None and sp.issparse(X):
+            # The first rows set the form.
+            self._sparse = SparseColumns(canonical_csr(X), self._width)
+            self._cells = Cells.zeros(0, len(self._sparse.dense))
+            self._raw = Cells.zeros(0, self._width)
+        if self._directory.count > len(self._cells):
+            self._make_room()
+        pieces: Iterable[_Coded] = [rows]
+        if isinstance(X, ByColumn):
+            cuts = self._pieces(len(X), max(2**19 // self._width, 2**12))
+            pieces = (_Coded(X[cut], Y[cut], weight[cut], cell[cut]) for cut in cuts)
+        if not all(self._add_rows(*piece) for piece in pieces):
+            for block, coded in waiting:
                 block.require_finite(block.X, self._features)
-                block.require_finite(Y, self._targets)
-                raise DataError("the data holds values too large to square as float64")
+                block.require_finite(coded.Y, self._targets)
+            raise DataError("the data holds values too large to square as float64")
 
     def _add_rows(self, X: Matrix, Y: np.ndarray, weight: np.ndarray, cell: np.ndarray) -> bool:
         """Says whether they were all finite."""
         sparse_X = canonical_csr(X) if self._sparse else None
         X = self._sparse.dense_part(sparse_X) if self._sparse else frozen_rows(dense(X))
-        order, bounds = sort_by_cell(cell, self._count)
-        counts = (
-            np.bincount(cell[weight > 0], None, self._count) if len(weight) else np.diff(bounds)
-        )
-        self._rows[: self._count] += counts
+        count = self._directory.count
+        order, bounds = sort_by_cell(cell, count)
+        counts = np.bincount(cell[weight > 0], None, count) if len(weight) else np.diff(bounds)
+        self._rows[:count] += counts
         if self._origin is None:
             row = weight.argmax() if len(weight) else 0
             self._origin = np.concatenate([X[row], Y[row]])
@@ -90,88 +133,37 @@ class Accumulator:
             return self._sparse.add(sparse_X, shifted, weight, order, cell, self._raw)
         return True
 
-    def result(self) -> Moments:
-        """The moments, in the order first seen; `Moments.merge` sorts them. Call it once."""
-        cells, origin = self._cells[: self._count], np.zeros(self._width)
-        if self._origin is not None:
-            origin[self._sparse.dense if self._sparse else slice(None)] = self._origin
-        if self._sparse:
-            cells = self._sparse.finish(cells, self._raw[: self._count])
-        occupied = np.nonzero(self._directory >= 0)
-        order = np.argsort(self._directory[occupied])
-        task, fold, label = (codes[order] for codes in occupied)
-        moments = Moments(
-            tasks=_labels_or_zero(self._tasks),
-            classes=_labels_or_zero(self._classes),
-            task=task,
-            fold=fold,
-            label=label,
-            rows=self._rows[: self._count],
-            cells=cells,
-            origin=origin,
-            n_features=len(self._features),
-            whole_weights=self._whole_weights,
-        )
-        if moments.rows.all():
-            return moments
-        return moments.select(moments.rows > 0).without_unused_labels()
-
     def _target_columns(self, block: Block) -> np.ndarray:
         if not self._targets:
             return frozen(np.empty((len(block), 0)))
         Y = as_numbers(block.y, "the target").reshape(len(block), -1)
         return frozen(Y if block.offset is None else Y - block.offset[:, None], np.float64)
 
-    def _cell_of_each_row(self, block: Block) -> np.ndarray:
-        """Number the rows' cells, making room for those not seen before."""
-        if block.task is None:
-            key = np.zeros(len(block), np.intp)
-        else:
-            key = self._tasks.encode(block.task, block)
-        if (folds := self._directory.shape[1]) > 1:
-            key = key * folds + block.fold
-        if not self._targets:
-            label = self._classes.encode(block.y, block)
-            key = key * len(self._classes.labels) + label
-        new_tasks = len(_labels_or_zero(self._tasks)) - self._directory.shape[0]
-        new_classes = len(_labels_or_zero(self._classes)) - self._directory.shape[2]
-        if new_tasks or new_classes:
-            padding = ((0, new_tasks), (0, 0), (0, new_classes))
-            self._directory = np.pad(self._directory, padding, constant_values=-1)
-        cell, count = _number_cells(frozen(key, np.intp), self._directory.ravel(), self._count)
-        if Cells.projected_bytes(count, self._width) > self._budget:
-            raise LimitError(f"{count:,} cells of moments are past the budget")
-        if count > len(self._cells):
-            self._make_room(count)
-        self._count = count
-        return cell
-
-    def _make_room(self, count: int) -> None:
+    def _make_room(self) -> None:
+        count, held = self._directory.count, len(self._cells)
         # Each thread has moments of its own, which are copied as they grow and merge.
         Cells.require_room(count, self._width, len(self._features), copies=2 + 2 * thread_count())
         # Pages that are never written cost nothing, so spare room is free.
-        room = max(count, self._expected) * 3 // 2 if self._directory.size > 1 else 1
+        room = count * 3 // 2
 
         def grown(array: np.ndarray) -> np.ndarray:
             larger = np.zeros((room, *array.shape[1:]), array.dtype)
-            larger[: self._count] = array[: self._count]
+            larger[:held] = array
             return larger
 
         self._rows = grown(self._rows)
         self._cells, self._raw = (Cells(*map(grown, c.arrays)) for c in (self._cells, self._raw))
 
 
-def _labels_or_zero(codes: LabelCodes) -> np.ndarray:
-    """Rows with no task, or no class, all have label 0."""
-    return codes.labels if len(codes.labels) else np.zeros(1, np.int64)
-
-
-@kernel
-def _number_cells(key: np.ndarray, directory: np.ndarray, count: int) -> tuple[np.ndarray, int]:
-    cell = np.empty(len(key), np.uint32)
-    for row in range(len(key)):
-        if directory[key[row]] < 0:
-            directory[key[row]] = count
-            count += 1
-        cell[row] = directory[key[row]]
-    return cell, count
+def _joined(parts: Sequence[_Coded]) -> _Coded:
+    if len(parts) == 1:
+        return parts[0]
+    matrices, Y, weights, cells = zip(*parts, strict=True)
+    if any(map(len, weights)):
+        weights = tuple(part.weight if len(part.weight) else np.ones(len(part.Y)) for part in parts)
+    return _Coded(
+        stacked(matrices),
+        frozen(np.concatenate(Y)),
+        frozen(np.concatenate(weights)),
+        np.concatenate(cells),
+    )

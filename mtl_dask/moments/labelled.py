@@ -48,9 +48,8 @@ class Moments:
         Cells.require_room(len(task), first.cells.width, first.n_features, copies=3)
         cells, start = Cells.zeros(len(task), first.cells.width), 0
         for part in parts:
-            moved = replace(part.cells, mean=part.cells.mean + (part.origin - first.origin))
-            cells.add(moved, target[start : start + len(moved)])
-            start += len(moved)
+            cells.add(part.cells_about(first.origin), target[start : start + len(part.cells)])
+            start += len(part.cells)
         rows = _sum_rows(target, np.concatenate([part.rows for part in parts]))
         whole = all(part.whole_weights for part in parts)
         return cls(
@@ -73,6 +72,12 @@ class Moments:
     @property
     def task_rows(self) -> np.ndarray:
         return _sum_rows(self.task, self.rows)
+
+    def cells_about(self, origin: np.ndarray) -> Cells:
+        """The cells, with their means taken from another origin."""
+        if np.array_equal(origin, self.origin):
+            return self.cells
+        return replace(self.cells, mean=self.cells.mean + (self.origin - origin))
 
     def feature_means(self) -> np.ndarray:
         return (self.origin + self.cells.overall_mean())[: self.n_features]

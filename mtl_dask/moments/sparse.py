@@ -104,7 +104,7 @@ def _centre(
     mean: np.ndarray,
     scatter: np.ndarray,
 ) -> None:
-    for cell in range(len(weight)):
+    for cell in np.flatnonzero(weight):
         for i in range(len(slot)):
             mean[cell, i] = (
                 dense_mean[cell, slot[i]] if slot[i] >= 0 else mean[cell, i] / weight[cell]

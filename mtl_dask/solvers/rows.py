@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 import scipy.sparse as sp
 
-from mtl_dask.block import Block, as_numbers
+from mtl_dask.block import Block, as_numbers, stacked
 from mtl_dask.labels import LabelCodes
 from mtl_dask.moments import Accumulator, Moments
 from mtl_dask.schema import Schema
@@ -61,9 +61,7 @@ class Rows:
                 block.weights,
             )
 
-        matrices = [block.X for block in blocks]
-        sparse = any(map(sp.issparse, matrices))
-        X = sp.vstack([*map(sp.csr_array, matrices)]) if sparse else np.concatenate(matrices)
+        X = stacked([block.X for block in blocks])
         targets, task, label, fold, weight = map(
             np.concatenate, zip(*map(columns, blocks), strict=True)
         )

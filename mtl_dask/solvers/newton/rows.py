@@ -1,7 +1,7 @@
 """Answer a question from rows: one sweep gives the loss, its gradient and its curvature."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -158,8 +158,7 @@ def _adder(
         accumulator = Accumulator(positional_names("x", X.shape[1]), ())
         accumulator.add(Block(X, np.zeros_like(codes), codes, weight))
         found = accumulator.result()
-        moved = replace(found.cells, mean=found.cells.mean + (found.origin - origin))
-        cells.add(moved, found.tasks[found.task])
+        cells.add(found.cells_about(origin), found.tasks[found.task])
 
     if sp.issparse(X):
         return add_sparse
