@@ -191,9 +191,10 @@ class Moments:
 
 
 def _distinct_keys(*keys: np.ndarray) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
-    shape = [int(key.max(initial=0)) + 1 for key in keys]
-    flat, target = np.unique(np.ravel_multi_index(keys, shape), return_inverse=True)
-    return np.unravel_index(flat, shape), target
+    """The sorted distinct combinations, and where each given one lies among them."""
+    present = np.zeros([int(key.max(initial=0)) + 1 for key in keys], bool)
+    present[keys] = True
+    return present.nonzero(), present.cumsum(dtype=np.int32).reshape(present.shape)[keys] - 1
 
 
 def _sum_rows(target: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -16,9 +16,13 @@ NEARLY_ONE = 0.99
 
 class Solved(NamedTuple):
     solutions: np.ndarray
-    log_determinants: np.ndarray
+    pivots: np.ndarray
     #: The sum of A⁻¹S over all systems, if it was asked for.
     kept: np.ndarray
+
+    @property
+    def log_determinants(self) -> np.ndarray:
+        return np.log(self.pivots).sum(axis=1)
 
 
 def solve_ridge(
@@ -27,7 +31,8 @@ def solve_ridge(
     """A⁻¹ side and log det A for each matrix, of which only the leading square counts."""
     count, rows, columns = matrices.shape
     positions = np.arange(rows * columns).reshape(rows, columns)[:, : len(ridge)]
-    return solve_packed(matrices.reshape(count, rows * columns), positions, ridge, sides)[:2]
+    solved = solve_packed(matrices.reshape(count, rows * columns), positions, ridge, sides)
+    return solved.solutions, solved.log_determinants
 
 
 def solve_packed(
@@ -46,7 +51,7 @@ def solve_packed(
     compiled = size <= LARGEST_COMPILED and count * 24 >= size
     inputs = frozen(entries), frozen(positions), frozen(np.maximum(ridge, rounding)), frozen(sides)
     (_by_lanes if compiled else _by_lapack)(*inputs, solutions, pivots, kept)
-    return Solved(solutions, np.log(pivots).sum(axis=1), kept)
+    return Solved(solutions, pivots, kept)
 
 
 def _by_lapack(*arrays: np.ndarray) -> None:
