@@ -33,6 +33,10 @@ class Settings:
             times.append(time.perf_counter() - start)
         return statistics.median(times), result
 
+    def time_slow(self, work: Callable):
+        """For a peer that takes so long that warming up makes no difference."""
+        return self.time(work, min(self.repeats, 3), warm_up=False)
+
 
 @dataclass(frozen=True)
 class Comparison:

@@ -14,7 +14,7 @@ import zarr
 from zarr.codecs import Crc32cCodec
 
 from benchmarks.harness import Comparison, case
-from benchmarks.workloads import MANY, TALL, local_cluster
+from benchmarks.workloads import MANY, TALL, Workload, local_cluster
 from mtl_dask import Dataset, MultiTaskPSVR, ingest
 from mtl_dask.data.scoring import score_files
 from mtl_dask.storage import Folder
@@ -160,7 +160,22 @@ def read_csv(settings):
     model = MultiTaskPSVR(nu=1, lam=1)
     ours, _ = settings.time(lambda: model.fit(Dataset.from_files(path, **ROLES)))
     theirs, _ = settings.time(lambda: pyarrow.csv.read_csv(path).num_rows)
-    yield Comparison(f"Fit from CSV, {workload}", "pyarrow reading it into RAM", ours, theirs)
+    yield Comparison(
+        f"Fit from CSV, {workload}", "pyarrow reading it into RAM", ours, theirs, within=2
+    )
+
+
+@case
+def small_files(settings):
+    (folder := settings.data / "small-files").mkdir(exist_ok=True)
+    table, files = as_table(*Workload("", 200_000, 16, 10).arrays()), settings.rows(1000)
+    for number in range(files):
+        pq.write_table(table.slice(200 * number % len(table), 200), folder / f"{number}.parquet")
+    model = MultiTaskPSVR(nu=1, lam=1)
+    ours, _ = settings.time(lambda: model.fit(Dataset.from_files(folder, **ROLES)))
+    theirs, _ = settings.time(lambda: pq.read_table(folder).num_rows)
+    work = f"Fit from {files:,} Parquet files of 200 rows"
+    yield Comparison(work, "pyarrow reading them into RAM", ours, theirs, within=2)
 
 
 @case(slow=True)

@@ -30,11 +30,11 @@ def against_same_model(settings, workload, ours, faster):
     X, y, task = part.arrays()
     paper = fixed(part, standardize=False, intercept="penalized")
     solve = partial(peers.same_model, X, y, task, NU, paper.lam)
-    theirs, slopes = settings.time(solve, repeats=1, warm_up=False)
+    theirs, slopes = settings.time_slow(solve)
     gap = np.abs(paper.fit(Dataset.from_arrays(X, y, task)).coef_ - slopes).max()
-    note = f"slopes differ by {gap:.0e}; peer run once"
+    note = f"slopes differ by {gap:.0e}"
     if part.rows < workload.rows:
-        note += f", on {part.rows / 1e6:.1f}M rows and scaled up"
+        note += f"; peer on {part.rows / 1e6:.1f}M rows and scaled up"
     theirs *= workload.rows / part.rows
     return Comparison(f"{workload}, zarr", "same model, in RAM", ours, theirs, faster, note=note)
 
@@ -46,8 +46,8 @@ def tall_at(settings, rows):
     yield Comparison(work, "floor", ours, settings.time(partial(peers.floor, path))[0], within=1.15)
     theirs, _ = settings.time(partial(peers.dask_gram, path))
     yield Comparison(work, "Dask `X.T @ X`", ours, theirs, faster=2)
-    theirs, _ = settings.time(partial(peers.dask_ml_pooled, path), 1, warm_up=rows < 1e7)
-    yield Comparison(work, "dask-ml lbfgs, pooled", ours, theirs, faster=10, note="peer run once")
+    theirs, _ = settings.time_slow(partial(peers.dask_ml_pooled, path))
+    yield Comparison(work, "dask-ml lbfgs, pooled", ours, theirs, faster=10)
     yield against_same_model(settings, workload, ours, faster=30)
 
     X, y, task = workload.arrays()
@@ -60,10 +60,8 @@ def many_at(settings, rows):
     workload = MANY.sized(settings.rows(rows))
     ours, _ = settings.time(partial(fit_zarr, fixed(workload), workload.zarr(settings.data)))
     ridges = partial(peers.ridge_per_task, *workload.arrays(), NU)
-    theirs, _ = settings.time(ridges, repeats=1, warm_up=False)
-    yield Comparison(
-        f"{workload}, zarr", "`Ridge` per task", ours, theirs, 60, note="peer run once"
-    )
+    theirs, _ = settings.time_slow(ridges)
+    yield Comparison(f"{workload}, zarr", "`Ridge` per task", ours, theirs, 60)
     yield against_same_model(settings, workload, ours, faster=25)
 
 

@@ -13,14 +13,14 @@ import polars as pl
 import scipy.sparse as sp
 import zarr
 from sklearn.compose import make_column_transformer
-from sklearn.linear_model import Ridge, RidgeClassifier
+from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier, RidgeCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
 from benchmarks import peers
 from benchmarks.harness import Comparison, case
 from benchmarks.workloads import Workload
-from mtl_dask import Dataset, MultiTaskPSVC, MultiTaskPSVR
+from mtl_dask import Dataset, MultiTaskLogistic, MultiTaskPSVC, MultiTaskPSVR
 
 PLAIN = Workload("plain", 2_000_000, 40, 1000)
 FIXED = {"nu": 1.0, "lam": 1000.0}
@@ -110,6 +110,24 @@ def sparse_and_categories(settings):
     peer = partial(make_pipeline(encoder, Ridge()).fit, frame.drop(columns="task"), y)
     ours, against = partial(model.fit, frame, y), "`OneHotEncoder`, pooled `Ridge`"
     yield compare(settings, "A category of 1,000 levels", ours, against, peer)
+
+
+@case(slow=True)
+def thousands_of_features(settings):
+    """Both choose their penalties, and the peer has only one to choose."""
+    X, y, task = Workload("", settings.rows(4000), 2000, 2).arrays()
+    data, peer = Dataset.from_arrays(X, y, task), RidgeCV(np.geomspace(0.1, 1e5, 25))
+    ours, _ = settings.time_slow(partial(MultiTaskPSVR().fit, data))
+    theirs, _ = settings.time_slow(partial(peer.fit, X.astype(float), y))
+    yield Comparison("2,000 features, ν and λ chosen", "pooled `RidgeCV`", ours, theirs, within=2)
+
+
+@case
+def logistic(settings):
+    X, y, task = Workload("", settings.rows(1e6), 20, 100).arrays()
+    peer = partial(LogisticRegression(solver="newton-cholesky").fit, X, y > 0)
+    ours = fit(X, y > 0, task, estimator=MultiTaskLogistic)
+    yield compare(settings, "Logistic, 1M × 20", ours, "pooled `LogisticRegression`", peer)
 
 
 @case
