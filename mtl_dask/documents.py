@@ -29,9 +29,9 @@ def dump(document: Any) -> tuple[Any, bytes]:
     return values, buffer.getvalue()
 
 
-def restore(values: Any, arrays: bytes) -> Any:
+def restore(values: Any, arrays: io.BytesIO) -> Any:
     """The inverse of `dump`."""
-    with np.load(io.BytesIO(arrays), allow_pickle=False) as archive:
+    with np.load(arrays, allow_pickle=False) as archive:
 
         def rich(fields: dict[str, Any]) -> Any:
             if fields.keys() == {"$array"}:

@@ -101,10 +101,10 @@ def union(groups: Sequence[np.ndarray], role: str) -> tuple[np.ndarray, list[np.
 def factorize(column: Column) -> tuple[np.ndarray, Any]:
     """As `pd.factorize`. A Categorical has been through that, unless some levels are unused."""
     if isinstance(column, pd.Categorical) and len(column.categories) <= len(column):
-        used = np.zeros(len(column.categories) + 1, bool)
-        used[column.codes] = True
+        codes, used = column.codes.astype(np.intp), np.zeros(len(column.categories) + 1, bool)
+        used[codes] = True
         if used[:-1].all():
-            return column.codes, column.categories
+            return codes, column.categories
     return pd.factorize(column)
 
 

@@ -1,6 +1,7 @@
 """Gaps, categories and dates, against designs that pandas builds."""
 
 import calendar
+import io
 import subprocess
 import sys
 import tracemalloc
@@ -255,7 +256,9 @@ def test_stored_summaries_merge_into_that_of_all_rows(monkeypatch):
     days = [sales(seed, 40, f"2024-0{seed + 1}-01")[0] for seed in range(3)]
     days[1] = days[1].assign(price=np.nan, colour="pink")
     stored = [documents.dump(summarise(Dataset.from_arrays(day)).to_document()) for day in days]
-    merged = Summary.merge([Summary.from_document(documents.restore(*pair)) for pair in stored])
+    merged = Summary.merge(
+        [Summary.from_document(documents.restore(v, io.BytesIO(a))) for v, a in stored]
+    )
     whole = pd.concat(days)
     steps = fit_encoder(Dataset.from_arrays(whole[:0]), summary=merged)
     pd.testing.assert_frame_equal(design(whole, steps), design(whole, fitted(whole)))

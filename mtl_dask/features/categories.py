@@ -38,7 +38,7 @@ class Counts:
     def of(cls, name: str, block: Block) -> Self:
         codes, values = factorize(block.columns[name])
         _require_few(name, len(values))
-        rows = np.bincount(codes.astype(np.intp) + 1)
+        rows = np.bincount(codes + 1)
         return cls(name, np.array(_as_text(values), object), rows[1:], int(rows[0]))
 
     @classmethod

@@ -1,6 +1,7 @@
 """A model on disk: model.json, written last, and the file of arrays that it names."""
 
 import hashlib
+import io
 import json
 import re
 from importlib.metadata import version
@@ -81,7 +82,7 @@ def read_model(folder: Folder) -> Model:
     except FileNotFoundError as error:
         raise StorageError(f"{folder}/{header['arrays']} is missing") from error
     require_intact(folder / header["arrays"], hashlib.sha256(arrays).hexdigest(), header["sha256"])
-    fields = documents.restore(header["model"], arrays)
+    fields = documents.restore(header["model"], io.BytesIO(arrays))
     if isinstance(weights := fields["parameters"].get("class_weight"), list):
         fields["parameters"]["class_weight"] = dict(weights)
     fields["encoder"] = Encoder.from_document(fields["encoder"])

@@ -1,5 +1,6 @@
 """Documents that can be computed again, so that a missing or damaged one only costs time."""
 
+import io
 import json
 import logging
 from collections.abc import Collection
@@ -8,7 +9,7 @@ from typing import Any
 from fastcrc.crc32 import iscsi as crc32c
 
 from mtl_dask import documents
-from mtl_dask.storage import Folder
+from mtl_dask.storage import Bytes, Folder
 
 log = logging.getLogger(__name__)
 
@@ -20,18 +21,17 @@ class Cache:
         self._folder, self._names = folder, set(folder.children())
 
     def get(self, name: str) -> Any:
-        try:
-            data = self._folder.read(name) if name in self._names else None
-        except FileNotFoundError:
-            data = None
-        if data is None:
+        if name not in self._names:
             return None
-        checksum, body = data[:8], data[8:]
-        if checksum != _checksum(body):
+        try:
+            data = self._folder.view(name)
+        except FileNotFoundError:
+            return None
+        if data[:8] != _checksum(data[8:]):
             log.warning("%s is damaged, and is computed again", self._folder / name)
             return None
-        values, _, arrays = body.partition(b"\n")
-        return documents.restore(json.loads(values), arrays)
+        body = io.BytesIO(data[8:])
+        return documents.restore(json.loads(body.readline()), body)
 
     def put(self, name: str, document: Any, at_most: int) -> None:
         """Keep a document, unless it takes more bytes than that."""
@@ -47,5 +47,5 @@ class Cache:
             self._names -= unused
 
 
-def _checksum(data: bytes) -> bytes:
+def _checksum(data: Bytes) -> bytes:
     return b"%08x" % crc32c(data)

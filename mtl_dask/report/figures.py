@@ -27,6 +27,8 @@ _STYLE: dict[Any, Any] = {
     "axes.edgecolor": "#b8bfc8",
     "axes.titlelocation": "left",
     "axes.titlesize": 10,
+    # Or each title is placed by measuring everything around it.
+    "axes.titley": 1,
     "axes.labelcolor": "#39424e",
     "xtick.color": GREY,
     "ytick.color": GREY,

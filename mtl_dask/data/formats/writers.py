@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ Writer = Callable[[Path, pa.Schema, Iterable[pa.Table]], None]
 ZARR_FORMAT = "mtl-dask scores"
 #: Of a row group or a chunk.
 GROUP_ROWS = 2**18
+SAMPLE_ROWS = 2**13
 
 
 def as_arrow(values: Any) -> pa.ChunkedArray:
@@ -31,10 +33,19 @@ def as_arrow(values: Any) -> pa.ChunkedArray:
 
 
 def write_parquet(path: Path, fields: pa.Schema, tables: Iterable[pa.Table]) -> None:
-    repeated = [field.name for field in fields if not pa.types.is_floating(field.type)]
+    groups = _regrouped(tables)
+    first = next(groups)
+    repeated = [name for name in fields.names if _repeats(first[name][:SAMPLE_ROWS])]
     with pq.ParquetWriter(path, fields, use_dictionary=repeated) as writer:
-        for table in _regrouped(tables):
+        for table in chain([first], groups):
             writer.write_table(table)
+
+
+def _repeats(sample: pa.ChunkedArray) -> bool:
+    """Whether a dictionary is worth its hashing, which can take longer than all else."""
+    if pa.types.is_integer(sample.type):
+        return bool(2 * pc.count_distinct(sample).as_py() < len(sample))
+    return not pa.types.is_floating(sample.type)
 
 
 def write_csv(
