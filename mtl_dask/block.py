@@ -11,10 +11,9 @@ from dask.sizeof import sizeof
 
 from mtl_dask.by_column import ByColumn
 from mtl_dask.errors import DataError, MissingValueError
+from mtl_dask.matrices import Matrix
 from mtl_dask.threads import slices
 
-#: A NumPy array, a `ByColumn` that acts as one, or a SciPy CSR array.
-Matrix: TypeAlias = Any
 #: A NumPy array, or a pandas Categorical, which spares hashing one string per row.
 Column: TypeAlias = Any
 
@@ -129,26 +128,3 @@ def as_numbers(values: Column, name: str) -> np.ndarray:
         return values.astype(np.float64)
     except ValueError as error:
         raise DataError(f"{name} must hold numbers: {error}") from error
-
-
-def dense(X: Matrix) -> np.ndarray:
-    return X.toarray() if sp.issparse(X) else np.asarray(X)
-
-
-def less_row(X: Matrix, row: np.ndarray) -> Matrix:
-    """X − row. A sparse X fills in only where the row is not zero."""
-    if sp.issparse(X):
-        return X - sp.csr_array(np.ones((X.shape[0], 1))) @ sp.csr_array(row[None])
-    return X - row
-
-
-def select_columns(X: Matrix, columns: Any) -> Matrix:
-    """X[:, columns]. NumPy would lay the result out by column, which the kernels would undo."""
-    return X[:, columns] if sp.issparse(X) or isinstance(columns, slice) else X.take(columns, 1)
-
-
-def stacked(matrices: Sequence[Matrix]) -> Matrix:
-    """Sparse if any of them is."""
-    if any(map(sp.issparse, matrices)):
-        return sp.vstack([*map(sp.csr_array, matrices)], "csr")
-    return np.concatenate(matrices)

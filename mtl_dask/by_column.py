@@ -17,6 +17,8 @@ from mtl_dask.compiled import inlined, intrinsic, kernel
 GROUP = 8
 #: The rows that it takes through all groups before it goes on.
 STRIP = 2048
+#: Below this many rows, handling each column costs more than copying the values.
+SHORT_ROWS = 4096
 
 
 class ByColumn(NDArrayOperatorsMixin):

@@ -182,9 +182,11 @@ def _direct_positions(known: np.ndarray) -> Positions | None:
         return None
     table = np.full(above - below + 1, -1)
     table[known - below] = np.arange(len(known))
-    # A label so far off that the difference wraps round still lands past one end.
-    return lambda labels: table.take(
-        (labels if labels.dtype.kind == "i" else labels.clip(max=2**63 - 1).astype(np.int64))
-        - below,
-        mode="clip",
-    )
+
+    def positions(labels: np.ndarray) -> np.ndarray:
+        if labels.dtype.kind == "u":
+            labels = labels.clip(max=2**63 - 1).astype(np.int64)
+        # A label so far off that the difference wraps round still lands past one end.
+        return table.take(labels - below, mode="clip")
+
+    return positions

@@ -4,14 +4,17 @@ import os
 import pickle
 import subprocess
 import sys
+from functools import partial
 
+import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
 
+from mtl_dask import MultiTaskPSVR, limits
 from mtl_dask.block import Block
 from mtl_dask.by_column import ByColumn
-from mtl_dask.errors import DataError
+from mtl_dask.errors import DataError, LimitError
 from mtl_dask.labels import LabelCodes
 from mtl_dask.model.products import Coefficients, row_scores
 from mtl_dask.moments import Accumulator, Moments
@@ -127,3 +130,27 @@ def test_integer_labels_are_found_whatever_their_range(known):
     for column in (np.array(asked), pd.Categorical(asked)):
         assert codes.find(column, block).tolist() == expected
     assert codes.find(np.array([2**64 - 3], np.uint64), block).tolist() == [-1]
+
+
+@pytest.mark.parametrize("position", [0, 4, 9])
+def test_a_column_major_array_gives_the_model_of_a_row_major_one(position):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(5000, 10)), rng.normal(size=5000)
+    X[:, position] = rng.integers(0, 7, 5000)
+    by_row, by_column = (MultiTaskPSVR(position).fit(each, y) for each in (X, X.copy("F")))
+    np.testing.assert_allclose(by_column.predict(X.copy("F")), by_row.predict(X), 0, 1e-12)
+
+
+def test_a_chunk_of_another_width_than_it_claims_is_refused():
+    X, y = np.eye(12, 4), np.arange(12.0)
+    short = da.from_array(X, (6, 4)).map_blocks(lambda chunk: chunk[:, :3], dtype=float)
+    for work in (partial(MultiTaskPSVR().fit, y=y), MultiTaskPSVR().fit(X, y).predict):
+        with pytest.raises(DataError, match="3 features, where 4"):
+            np.asarray(work(short))
+
+
+def test_too_many_tasks_are_refused_before_their_rows_pile_up(monkeypatch):
+    monkeypatch.setattr(limits, "memory_limit", lambda: 2**27)
+    accumulator = Accumulator(positional_names("x", 200), ["y"])
+    with pytest.raises(LimitError, match="1,000 cell"):
+        accumulator.add(Block(np.ones((1000, 200)), np.ones(1000), np.arange(1000)))

@@ -66,6 +66,7 @@ def interfaces(settings):
     joined, lazy = np.column_stack([X, task.astype("f4")]), dd.from_pandas(frame.assign(y=y), 8)
     forms = {
         "NumPy with a task column": (joined, y, -1),
+        "column-major NumPy": (np.asfortranarray(joined), y, -1),
         "pandas": (frame, y, "task"),
         "pandas, text ids": (frame.astype({"task": str}), y, "task"),
         "polars": (pl.from_pandas(frame), y, "task"),

@@ -10,10 +10,12 @@ import scipy.sparse as sp
 from dask.base import is_dask_collection
 
 from mtl_dask.block import BLOCK_BYTES, Block, as_numbers
+from mtl_dask.by_column import SHORT_ROWS, ByColumn
 from mtl_dask.data.chunks import fast_reader
 from mtl_dask.data.dask_chunks import as_dask_array, chunk_graph, is_zarr, with_known_chunks
 from mtl_dask.data.source import Part, Source
 from mtl_dask.errors import DataError
+from mtl_dask.matrices import Matrix
 from mtl_dask.schema import Schema, positional_names
 from mtl_dask.threads import slices, thread_count
 
@@ -96,10 +98,16 @@ def array_block(arrays: Mapping[str, Any], start: int, origin: str = "") -> Bloc
     if hasattr(X, "tocsr"):
         X = sp.csr_array(X.tocsr())
     # Objects wait until a task column has been taken out of them.
-    X = X if X.dtype == object else as_numbers(X, "X")
+    X = X if X.dtype == object else _in_its_layout(as_numbers(X, "X"))
     weight = as_numbers(arrays["weight"], "the sample weight") if "weight" in arrays else None
     positions = range(start, start + X.shape[0])
     return Block(X, arrays.get("y"), arrays.get("task"), weight, origin=origin, positions=positions)
+
+
+def _in_its_layout(X: Matrix) -> Matrix:
+    """An array that came out of a frame usually lies in memory column by column."""
+    by_column = isinstance(X, np.ndarray) and X.strides[0] == X.itemsize < X.strides[1]
+    return ByColumn(list(X.T)) if by_column and X.size and len(X) >= SHORT_ROWS else X
 
 
 def _read_rows(arrays: Mapping[str, Any], pieces: list[slice], origin: str = "") -> Iterator[Block]:

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from mtl_dask.block import Block, dense, select_columns
+from mtl_dask.block import Block
 from mtl_dask.data.source import Source, Step
 from mtl_dask.data.tables import require_columns
 from mtl_dask.errors import DataError, SettingsError
 from mtl_dask.features.settings import FeatureSettings
+from mtl_dask.matrices import column_of, select_columns
 from mtl_dask.schema import Schema
 
 
@@ -148,7 +149,7 @@ def _out_of_matrix(name: str, position: int, block: Block) -> Block:
     # Without the first column or the last, the others need no copy.
     ends = {0: slice(1, None), width - 1: slice(-1)}
     others = ends.get(position) or np.delete(np.arange(width), position)
-    columns = {**block.columns, name: dense(block.X[:, position : position + 1])[:, 0]}
+    columns = {**block.columns, name: column_of(block.X, position)}
     return replace(block, X=select_columns(block.X, others), columns=columns)
 
 
@@ -156,11 +157,13 @@ def _rearrange(
     order: list[int] | None, moved: dict[str, int], sides: dict[str, int], block: Block
 ) -> Block:
     X = block.X
-    columns = {name: X[:, position] for name, position in moved.items()} | dict(block.columns)
+    columns = {name: column_of(X, position) for name, position in moved.items()} | dict(
+        block.columns
+    )
     for name, position in moved.items():
-        rounded = np.abs(X[:, position]) >= 2.0 ** (np.finfo(X.dtype).nmant + 1)
+        rounded = np.abs(column_of(X, position)) >= 2.0 ** (np.finfo(X.dtype).nmant + 1)
         block.require(~rounded, f"category {name!r} was read as a number, and is too large for one")
-    arrays = {role: X[:, position] for role, position in sides.items()}
+    arrays: dict[str, Any] = {role: column_of(X, position) for role, position in sides.items()}
     return replace(
         block, X=X if order is None else select_columns(X, order), columns=columns, **arrays
     )

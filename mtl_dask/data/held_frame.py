@@ -9,15 +9,13 @@ import pandas as pd
 import pyarrow as pa
 from dask.base import is_dask_collection
 
-from mtl_dask.block import Block, Matrix, as_numbers
-from mtl_dask.by_column import ByColumn
+from mtl_dask.block import Block, as_numbers
+from mtl_dask.by_column import SHORT_ROWS, ByColumn
 from mtl_dask.data import arrays
 from mtl_dask.data.tables import require_columns, table_block, table_schema
 from mtl_dask.errors import DataError
+from mtl_dask.matrices import Matrix
 from mtl_dask.schema import Roles, Schema
-
-#: Below this many rows, handling each column costs more than copying the values.
-SHORT_ROWS = 4096
 
 
 def column_names(frame: Any) -> list[str]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import scipy.linalg
 
-from mtl_dask.block import Block, dense
+from mtl_dask.block import Block
 from mtl_dask.data.dask_chunks import with_known_chunks
 from mtl_dask.data.executor import current_client
 from mtl_dask.data.lazy import map_rows
@@ -15,6 +15,7 @@ from mtl_dask.errors import SettingsError, require_rows
 from mtl_dask.features.maps import FeatureMap
 from mtl_dask.features.settings import FeatureSettings, GaussianSettings, ReductionSettings
 from mtl_dask.limits import require_memory
+from mtl_dask.matrices import dense
 from mtl_dask.moments import Moments
 
 #: Up to so many columns, the directions come exactly from one pass that holds no rows.

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from mtl_dask.block import BLOCK_BYTES, Block, as_numbers, less_row
+from mtl_dask.block import BLOCK_BYTES, Block, as_numbers
 from mtl_dask.data.scan import scan
 from mtl_dask.data.source import Source, chained
 from mtl_dask.labels import LabelCodes
+from mtl_dask.matrices import less_row
 from mtl_dask.solvers.newton.questions import Each, Frame, Question, in_turn
 from mtl_dask.solvers.newton.rows import CodedRows, Sums
 from mtl_dask.threads import even_slices, slices, thread_count, thread_map

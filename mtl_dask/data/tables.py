@@ -9,9 +9,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mtl_dask.block import Block, Column, Matrix
+from mtl_dask.block import Block, Column
 from mtl_dask.by_column import ByColumn
 from mtl_dask.errors import DataError
+from mtl_dask.matrices import Matrix
 from mtl_dask.schema import Roles, Schema
 
 _FLOATS = (pa.float32(), pa.float64())

@@ -10,7 +10,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils._param_validation import Interval
 
 from mtl_dask import labels
-from mtl_dask.block import Block, dense
+from mtl_dask.block import Block
 from mtl_dask.data.encoding import encoded
 from mtl_dask.data.label_columns import columns_as_tasks, signed_columns
 from mtl_dask.data.scan import scan
@@ -20,6 +20,7 @@ from mtl_dask.estimators.base import MultiTaskClassifier, class_axis_first
 from mtl_dask.estimators.convergence import ConvergingEstimator
 from mtl_dask.features import Encoder
 from mtl_dask.limits import require_memory
+from mtl_dask.matrices import dense
 from mtl_dask.model import Model
 from mtl_dask.solvers.entropy import Task, select_features
 from mtl_dask.solvers.trace_norm import with_mean_task

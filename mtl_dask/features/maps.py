@@ -7,7 +7,8 @@ from typing import Literal
 import numpy as np
 import scipy.sparse as sp
 
-from mtl_dask.block import Block, Matrix
+from mtl_dask.block import Block
+from mtl_dask.matrices import Matrix
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,7 @@ import scipy.sparse as sp
 
 from mtl_dask.by_column import GROUP, ByColumn, column_group
 from mtl_dask.compiled import frozen, frozen_csr, frozen_rows, kernel, summing_kernel
+from mtl_dask.matrices import require_width
 from mtl_dask.vectors import ALL, LANES, first_lanes, load, prefetch, prefetch_row, total
 
 
@@ -24,6 +25,7 @@ class Coefficients(NamedTuple):
 
 def row_scores(X: Any, codes: np.ndarray, coefficients: Coefficients) -> np.ndarray:
     """Each row of X against the coefficients of its own task."""
+    require_width(X, coefficients.slopes.shape[2])
     codes, (slopes, intercepts) = frozen(codes, np.intp), map(frozen, coefficients)
     scores = np.empty((len(codes), intercepts.shape[1]))
     if sp.issparse(X):

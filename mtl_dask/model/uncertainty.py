@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from mtl_dask.block import dense
 from mtl_dask.compiled import frozen, frozen_floats, summing_kernel
+from mtl_dask.matrices import dense
 from mtl_dask.moments.cells import packed_size
 from mtl_dask.threads import slices
 

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse as sp
 
-from mtl_dask.block import Block, Matrix, as_numbers, dense, stacked
+from mtl_dask.block import Block, as_numbers
 from mtl_dask.by_column import ByColumn
 from mtl_dask.compiled import frozen, frozen_rows
 from mtl_dask.errors import DataError, LimitError
+from mtl_dask.matrices import Matrix, dense, require_width, stacked
 from mtl_dask.moments.cells import Cells
 from mtl_dask.moments.directory import Directory
 from mtl_dask.moments.kernel import add_rows, sort_by_cell
@@ -85,10 +86,15 @@ class Accumulator:
         return slices(rows, max(size, 20 * self._directory.count))
 
     def _coded(self, block: Block) -> _Coded:
-        Y, weight = self._target_columns(block), block.checked_weight()
+        require_width(block.X, len(self._features))
+        Y, weight, known = (
+            self._target_columns(block),
+            block.checked_weight(),
+            self._directory.count,
+        )
         cell = self._directory.cells_of(block, None if self._targets else block.y)
-        if Cells.projected_bytes(count := self._directory.count, self._width) > self._budget:
-            raise LimitError(f"{count:,} cells of moments are past the budget")
+        if (count := self._directory.count) > known:
+            self._require_room(count)
         if weight is not None:
             self._whole_weights &= bool((weight == np.rint(weight)).all())
         return _Coded(block.X, Y, frozen(np.empty(0) if weight is None else weight, float), cell)
@@ -107,6 +113,7 @@ class Accumulator:
             self._make_room()
         pieces: Iterable[_Coded] = [rows]
         if isinstance(X, ByColumn):
+            # Each piece is turned into rows just before the kernel reads it.
             cuts = self._pieces(len(X), max(2**19 // self._width, 2**12))
             pieces = (_Coded(X[cut], Y[cut], weight[cut], cell[cut]) for cut in cuts)
         if not all(self._add_rows(*piece) for piece in pieces):
@@ -139,12 +146,15 @@ class Accumulator:
         Y = as_numbers(block.y, "the target").reshape(len(block), -1)
         return frozen(Y if block.offset is None else Y - block.offset[:, None], np.float64)
 
-    def _make_room(self) -> None:
-        count, held = self._directory.count, len(self._cells)
+    def _require_room(self, count: int) -> None:
+        if Cells.projected_bytes(count, self._width) > self._budget:
+            raise LimitError(f"{count:,} cells of moments are past the budget")
         # Each thread has moments of its own, which are copied as they grow and merge.
         Cells.require_room(count, self._width, len(self._features), copies=2 + 2 * thread_count())
+
+    def _make_room(self) -> None:
         # Pages that are never written cost nothing, so spare room is free.
-        room = count * 3 // 2
+        room, held = self._directory.count * 3 // 2, len(self._cells)
 
         def grown(array: np.ndarray) -> np.ndarray:
             larger = np.zeros((room, *array.shape[1:]), array.dtype)

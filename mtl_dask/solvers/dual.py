@@ -14,7 +14,7 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.linalg import cho_solve, cholesky, solve_triangular
 
-from mtl_dask.block import less_row
+from mtl_dask.matrices import less_row
 from mtl_dask.model import Coefficients
 from mtl_dask.moments.sparse import filled_columns
 from mtl_dask.solvers.marginal import Marginal

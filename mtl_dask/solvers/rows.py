@@ -7,8 +7,9 @@ from typing import Any, Self
 import numpy as np
 import scipy.sparse as sp
 
-from mtl_dask.block import Block, as_numbers, stacked
+from mtl_dask.block import Block, as_numbers
 from mtl_dask.labels import LabelCodes
+from mtl_dask.matrices import stacked
 from mtl_dask.moments import Accumulator, Moments
 from mtl_dask.schema import Schema
 from mtl_dask.solvers.dual import Design, DualProblem

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from mtl_dask.block import Block, select_columns
+from mtl_dask.block import Block
 from mtl_dask.data.formats.input_file import InputFile
 from mtl_dask.data.formats.options import DEFAULTS, ReadOptions
 from mtl_dask.data.formats.source import FileSource
@@ -13,6 +13,7 @@ from mtl_dask.data.formats.table_files import table_source
 from mtl_dask.data.tables import require_columns
 from mtl_dask.data.zarr_groups import zarr_source
 from mtl_dask.errors import DataError
+from mtl_dask.matrices import select_columns
 from mtl_dask.schema import Roles, Schema
 from mtl_dask.storage import Folder
 

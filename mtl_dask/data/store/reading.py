@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import scipy.sparse as sp
 
-from mtl_dask.block import Block, Column, Matrix, as_numbers
+from mtl_dask.block import Block, Column, as_numbers
 from mtl_dask.data.formats.readers import as_positional
 from mtl_dask.data.formats.source import FileSource, file_block
 from mtl_dask.data.formats.svmlight import feature_names, first_index
@@ -18,6 +18,7 @@ from mtl_dask.data.source import Part, in_file_order
 from mtl_dask.data.store.manifest import Layout, Manifest, StoredFile
 from mtl_dask.data.store.segment import Segment, read_array, read_matrix
 from mtl_dask.errors import DataError, SettingsError
+from mtl_dask.matrices import Matrix
 from mtl_dask.schema import Roles, Schema
 from mtl_dask.storage import Folder
 

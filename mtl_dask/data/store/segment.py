@@ -13,8 +13,9 @@ import pandas as pd
 import scipy.sparse as sp
 from fastcrc.crc32 import iscsi as crc32c
 
-from mtl_dask.block import Column, Matrix
+from mtl_dask.block import Column
 from mtl_dask.errors import StorageError, require_intact
+from mtl_dask.matrices import Matrix
 from mtl_dask.storage import Folder
 
 GROUP = json.dumps({"zarr_format": 3, "node_type": "group"}).encode()

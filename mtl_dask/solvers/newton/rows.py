@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from mtl_dask.block import Block, Matrix, select_columns
+from mtl_dask.block import Block
 from mtl_dask.compiled import frozen, frozen_csr, frozen_floats, kernel
 from mtl_dask.limits import require_memory
+from mtl_dask.matrices import Matrix, select_columns
 from mtl_dask.model import Coefficients
 from mtl_dask.model.products import row_scores
 from mtl_dask.moments import Accumulator, Cells
