@@ -69,8 +69,11 @@ def with_roles(source: Source, settings: FeatureSettings) -> Source:
     roles = {role: name for role, name in roles.items() if getattr(given, role) is None}
     if not given.tabular and (roles or settings.drop or settings.categorical):
         raise SettingsError("features.drop, categorical, weight and offset need a table's columns")
-    require_columns([*settings.categorical, *settings.shared_only, *roles.values()], given.features)
+    if mentioned := [*settings.categorical, *settings.shared_only, *roles.values()]:
+        require_columns(mentioned, given.features)
     gone = {*settings.drop, *roles.values()}
+    if not gone and not settings.categorical:
+        return source
     named = {*settings.categorical, *given.categorical}
     schema = replace(
         given,

@@ -88,7 +88,8 @@ class Encoder:
     @property
     def shared_only(self) -> tuple[int, ...]:
         """The positions of the encoded features that have no per-task part."""
-        return tuple(j for j, origin in enumerate(self.origins) if origin in self.shared)
+        origins = self.origins if self.shared else ()
+        return tuple(j for j, origin in enumerate(origins) if origin in self.shared)
 
     @property
     def expands(self) -> bool:
