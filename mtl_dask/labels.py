@@ -9,6 +9,8 @@ import pandas as pd
 from mtl_dask.block import Block, Column
 from mtl_dask.errors import DataError
 
+Positions = Callable[[np.ndarray], np.ndarray]
+
 _KINDS = {"i": "integers", "u": "integers", "b": "booleans", "M": "dates", "O": "text"}
 
 
@@ -39,13 +41,14 @@ def canonical(labels: np.ndarray, role: str) -> np.ndarray:
     raise DataError(f"Unknown label type: {role} labels must be all text or all integers ({types})")
 
 
-def _exact_limit(floats: np.ndarray) -> float:
+def exact_limit(floats: np.ndarray) -> float:
+    """From here on, neighbouring integers round to the same float of this type."""
     return float(2.0 ** (np.finfo(floats.dtype).nmant + 1))
 
 
 def _are_exact_integers(floats: np.ndarray) -> bool:
     return bool(
-        np.abs(floats).max(initial=0) < _exact_limit(floats) and (floats == np.rint(floats)).all()
+        np.abs(floats).max(initial=0) < exact_limit(floats) and (floats == np.rint(floats)).all()
     )
 
 
@@ -58,7 +61,7 @@ def _require_whole(labels: np.ndarray, role: str) -> None:
         )
     if not _are_exact_integers(labels):
         raise DataError(
-            f"{role} labels of {_exact_limit(labels):.0f} or more are not exact as {labels.dtype}: "
+            f"{role} labels of {exact_limit(labels):.0f} or more are not exact as {labels.dtype}: "
             "pass them as integers or text"
         )
 
@@ -131,19 +134,18 @@ class LabelCodes:
 
     def find(self, column: Column, block: Block) -> np.ndarray:
         """The code of each row's label, or -1 for a new one."""
-        if (integers := self._as_integers(column)) is not None:
-            return self._positions(integers)
-        rows, labels = distinct(column, block, self.role)
-        _require_same_kind(labels, self.labels, self.role)
-        return self._positions(labels).take(rows)
+        return self._look_up(column, block, self._positions)
 
     def encode(self, column: Column, block: Block) -> np.ndarray:
         """The code of each row's label. New labels take the next codes."""
-        if (labels := self._as_integers(column)) is None:
-            rows, labels = distinct(column, block, self.role)
-            _require_same_kind(labels, self.labels, self.role)
-            return self._grown(labels).take(rows)
-        return self._grown(labels)
+        return self._look_up(column, block, self._grown)
+
+    def _look_up(self, column: Column, block: Block, positions: Positions) -> np.ndarray:
+        if (integers := self._as_integers(column)) is not None:
+            return positions(integers)
+        rows, labels = distinct(column, block, self.role)
+        _require_same_kind(labels, self.labels, self.role)
+        return positions(labels).take(rows)
 
     def _grown(self, labels: np.ndarray) -> np.ndarray:
         codes = self._positions(labels)
@@ -161,9 +163,6 @@ class LabelCodes:
         if column.dtype.kind == "f" and _are_exact_integers(column := np.ascontiguousarray(column)):
             return column.astype(np.int64)
         return column.astype(np.int64, copy=False) if column.dtype.kind == "i" else None
-
-
-Positions = Callable[[np.ndarray], np.ndarray]
 
 
 def _hashed_positions(known: np.ndarray) -> Positions:

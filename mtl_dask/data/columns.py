@@ -12,6 +12,7 @@ from mtl_dask.data.source import Source, Step
 from mtl_dask.data.tables import require_columns
 from mtl_dask.errors import DataError, SettingsError
 from mtl_dask.features.settings import FeatureSettings
+from mtl_dask.labels import exact_limit
 from mtl_dask.matrices import column_of, select_columns
 from mtl_dask.schema import Schema
 
@@ -160,12 +161,11 @@ def _rearrange(
     order: list[int] | None, moved: dict[str, int], sides: dict[str, int], block: Block
 ) -> Block:
     X = block.X
-    columns = {name: column_of(X, position) for name, position in moved.items()} | dict(
-        block.columns
-    )
-    for name, position in moved.items():
-        rounded = np.abs(column_of(X, position)) >= 2.0 ** (np.finfo(X.dtype).nmant + 1)
+    columns = {name: column_of(X, position) for name, position in moved.items()}
+    for name, column in columns.items():
+        rounded = np.abs(column) >= exact_limit(X)
         block.require(~rounded, f"category {name!r} was read as a number, and is too large for one")
+    columns.update(block.columns)
     arrays: dict[str, Any] = {role: column_of(X, position) for role, position in sides.items()}
     return replace(
         block, X=X if order is None else select_columns(X, order), columns=columns, **arrays

@@ -71,15 +71,20 @@ def split_solutions(
 def problem_solutions(
     problem: Problem, trained: np.ndarray, tasks: int, candidates: np.ndarray
 ) -> Iterator[Solutions]:
+    codes = codes_in_fit(trained, tasks)
     for rows, of_tasks in solve_grid(problem, *candidates.T):
-        yield Solutions(rows, for_all_tasks(of_tasks, trained, tasks))
+        yield Solutions(rows, recoded(of_tasks, codes))
 
 
-def for_all_tasks(of_tasks: OfTasks, trained: np.ndarray, tasks: int) -> OfTasks:
-    """For all codes below `tasks`, from a fit that had those in `trained`. The others are new."""
-    code, trained = np.full(tasks, -1), np.unique(trained)
-    code[trained] = np.arange(len(trained))
-    return lambda wanted: of_tasks(code[wanted])
+def codes_in_fit(trained: np.ndarray, tasks: int) -> np.ndarray:
+    """Each task's code in a fit that had only those in `trained`, or -1 if it is new to it."""
+    codes, trained = np.full(tasks, -1), np.unique(trained)
+    codes[trained] = np.arange(len(trained))
+    return codes
+
+
+def recoded(of_tasks: OfTasks, codes: np.ndarray) -> OfTasks:
+    return lambda wanted: of_tasks(codes[wanted])
 
 
 def held_out_errors(

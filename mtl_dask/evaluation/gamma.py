@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from mtl_dask.evaluation.cross_validation import (
+    codes_in_fit,
     each_against_the_rest,
-    for_all_tasks,
+    recoded,
     squared_errors,
 )
 from mtl_dask.moments import Moments
@@ -51,7 +52,8 @@ def _held_out_errors(
     training = moments.select(moments.fold != fold)
     held_out = with_targets(moments.select(moments.fold == fold)).collapsed()
     problem = moment_problem(training, structure)
+    codes = codes_in_fit(training.task, len(moments.tasks))
     for solutions in path(problem, gammas, TOLERANCE):
         fitted = in_original_units(problem, solutions)
-        of_tasks = for_all_tasks(fitted.of_tasks, training.task, len(moments.tasks))
+        of_tasks = recoded(fitted.of_tasks, codes)
         yield squared_errors(held_out, of_tasks, np.arange(len(held_out.cells))).sum()

@@ -24,8 +24,12 @@ def held_if_wide(sources: Sequence[Source]) -> list[Source] | None:
     schema = sources[0].schema
     if len(schema.numeric) <= WIDEST_MOMENTS or len(schema.target) > 1:
         return None
-    held = list(filter(None, map(if_wide, sources)))
-    return held if len(held) == len(sources) else None
+    held = []
+    for source in sources:
+        if (rows := if_wide(source)) is None:
+            return None
+        held.append(rows)
+    return held
 
 
 def without_features(source: Source) -> Source:
