@@ -7,7 +7,7 @@ import sklearn
 import zarr
 from sklearn.linear_model import Ridge
 
-from mtl_dask.threads import thread_count, thread_map
+from mtl_dask.core.threads import thread_count, thread_map
 
 
 def gram(rows):

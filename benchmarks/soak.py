@@ -17,10 +17,10 @@ import numpy as np
 import pandas as pd
 
 from mtl_dask import load
-from mtl_dask.data.files import open_files
+from mtl_dask.core.schema import Roles
+from mtl_dask.io.files import open_files
 from mtl_dask.pipeline.opening import open_workdir
-from mtl_dask.pipeline.pruning import prune
-from mtl_dask.schema import Roles
+from mtl_dask.pipeline.registry.pruning import prune
 from tests.files import as_frame
 from tests.nights import Chain, day, sales
 

@@ -7,7 +7,7 @@ import numpy as np
 import zarr
 from zarr.codecs import Crc32cCodec
 
-from mtl_dask.threads import thread_map
+from mtl_dask.core.threads import thread_map
 
 
 @dataclass(frozen=True)

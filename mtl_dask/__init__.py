@@ -4,8 +4,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mtl_dask.data.dataset import Dataset as Dataset
-    from mtl_dask.data.dataset import ingest as ingest
     from mtl_dask.estimators.base import load as load
     from mtl_dask.estimators.dirty import DirtyClassifier as DirtyClassifier
     from mtl_dask.estimators.dirty import DirtyRegressor as DirtyRegressor
@@ -19,16 +17,18 @@ if TYPE_CHECKING:
     from mtl_dask.estimators.proximal import MultiTaskPSVR as MultiTaskPSVR
     from mtl_dask.estimators.scoring import evaluate as evaluate
     from mtl_dask.estimators.search import MultiTaskSearchCV as MultiTaskSearchCV
+    from mtl_dask.io.dataset import Dataset as Dataset
+    from mtl_dask.io.dataset import ingest as ingest
 
 # Imported on first use, so that the command line starts at once.
 _MODULES = {
-    "Dataset": "data.dataset",
+    "Dataset": "io.dataset",
     "DirtyClassifier": "estimators.dirty",
     "DirtyRegressor": "estimators.dirty",
     "evaluate": "estimators.scoring",
     "GMTLFeat": "estimators.feature_learning",
     "GMTLFeatClassifier": "estimators.feature_learning",
-    "ingest": "data.dataset",
+    "ingest": "io.dataset",
     "load": "estimators.base",
     "MED": "estimators.med",
     "MTLFeat": "estimators.feature_learning",

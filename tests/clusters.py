@@ -20,10 +20,10 @@ from distributed import Client
 from typer.testing import CliRunner
 
 from mtl_dask.cli.app import app
-from mtl_dask.data.formats.pieces import SMALL_BYTES
+from mtl_dask.io.formats.pieces import SMALL_BYTES
 from mtl_dask.model import coefficient_table
 from mtl_dask.pipeline.opening import open_model
-from mtl_dask.storage import Folder
+from mtl_dask.storage.folder import Folder
 from tests.files import sales
 
 ROOT = Path(__file__).parents[1]

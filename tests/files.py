@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from mtl_dask.data.source import read_part
+from mtl_dask.engine.source import read_part
 
 
 def sales(rows=60, seed=0):

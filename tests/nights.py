@@ -18,7 +18,7 @@ from mtl_dask.cli import main
 from mtl_dask.estimators.base import as_estimator
 from mtl_dask.pipeline.loading import load_pipeline
 from mtl_dask.pipeline.opening import open_model, open_workdir
-from mtl_dask.pipeline.registry import Registry
+from mtl_dask.pipeline.registry.versions import Registry
 from mtl_dask.pipeline.runner import run_pipeline
 
 

@@ -15,11 +15,11 @@ from typer.testing import CliRunner
 
 from mtl_dask import Dataset, MultiTaskPSVC, MultiTaskPSVR, ingest
 from mtl_dask.cli.app import app
-from mtl_dask.data import output, streaming
-from mtl_dask.data.formats import pieces, writers
-from mtl_dask.data.scoring import score_files
 from mtl_dask.errors import DataError, NewTaskWarning, SettingsError, StorageError
-from mtl_dask.storage import Folder
+from mtl_dask.io import output, streaming
+from mtl_dask.io.formats import pieces, writers
+from mtl_dask.io.scoring import score_files
+from mtl_dask.storage.folder import Folder
 from tests.files import sales
 
 FRAME = sales(200)

@@ -15,8 +15,8 @@ from mtl_dask.cluster.checks import Places
 from mtl_dask.cluster.connection import connected
 from mtl_dask.cluster.settings import ClusterSettings
 from mtl_dask.errors import ClusterError, SettingsError
-from mtl_dask.pipeline import jobs
-from mtl_dask.storage import Folder
+from mtl_dask.pipeline.jobs import status as jobs
+from mtl_dask.storage.folder import Folder
 from tests.clusters import (
     PATIENCE,
     TlsCluster,

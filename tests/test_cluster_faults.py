@@ -21,10 +21,10 @@ from mtl_dask.cluster import connection, node
 from mtl_dask.cluster.checks import Places, check_nodes
 from mtl_dask.cluster.connection import connected
 from mtl_dask.cluster.settings import ClusterSettings
-from mtl_dask.data import retry
-from mtl_dask.data.executor import current_client
-from mtl_dask.data.scan import scan
-from mtl_dask.data.source import Part, Source
+from mtl_dask.engine import retry
+from mtl_dask.engine.executor import current_client
+from mtl_dask.engine.scan import scan
+from mtl_dask.engine.source import Part, Source
 from mtl_dask.errors import ClusterError, DataError
 from tests.clusters import (
     PATIENCE,

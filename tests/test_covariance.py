@@ -7,7 +7,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from mtl_dask import MultiTaskPSVC, MultiTaskPSVR, load
 from mtl_dask.errors import DataError, SettingsError
-from mtl_dask.solvers import covariance
+from mtl_dask.solvers.mixed import covariance
 from tests.oracles import assert_same, make_tasks
 
 PLAIN = {"covariance": "full", "shrinkage": 0}

@@ -8,7 +8,7 @@ import pytest
 
 from mtl_dask import Dataset, load
 from mtl_dask.pipeline.loading import load_pipeline
-from mtl_dask.pipeline.record import Outcome
+from mtl_dask.pipeline.registry.record import Outcome
 from mtl_dask.pipeline.runner import run_pipeline
 from tests.conftest import ROOT
 from tests.files import as_frame

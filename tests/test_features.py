@@ -11,13 +11,14 @@ import pandas as pd
 import pytest
 import scipy.sparse as sp
 
-from mtl_dask import Dataset, DirtyRegressor, MultiTaskPSVR, documents
-from mtl_dask.data import arrays, held_frame
-from mtl_dask.data.encoding import encoded, fit_encoder, summarise
-from mtl_dask.data.source import read_part
+from mtl_dask import Dataset, DirtyRegressor, MultiTaskPSVR
+from mtl_dask.engine.source import read_part
 from mtl_dask.errors import DataError, SettingsError
 from mtl_dask.features import Summary, categories, encoder
 from mtl_dask.features.carry import carry_matrix
+from mtl_dask.features.fitting import encoded, fit_encoder, summarise
+from mtl_dask.io.memory import arrays, held_frame
+from mtl_dask.storage import documents
 from tests.oracles import assert_same, expanded_ridge
 
 

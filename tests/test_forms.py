@@ -7,12 +7,13 @@ import scipy.sparse as sp
 import zarr
 
 from mtl_dask import Dataset, MultiTaskPSVC, MultiTaskPSVR, load
-from mtl_dask.data import shuffle, statistics
 from mtl_dask.errors import DataError, LimitError, SettingsError
 from mtl_dask.estimators.objective import Objective
-from mtl_dask.pipeline import training
+from mtl_dask.moments import scanning as statistics
+from mtl_dask.moments import shuffle
 from mtl_dask.pipeline.loading import build_pipeline
 from mtl_dask.pipeline.runner import run_pipeline
+from mtl_dask.pipeline.training import fitting as training
 from tests.oracles import assert_same, expanded_ridge, make_tasks, paper_dual
 
 SETTINGS = [

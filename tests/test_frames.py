@@ -9,9 +9,9 @@ import pyarrow as pa
 import pytest
 
 from mtl_dask import Dataset, MultiTaskPSVC, MultiTaskPSVR
-from mtl_dask.data import frames, held_frame
-from mtl_dask.data.source import read_part
+from mtl_dask.engine.source import read_part
 from mtl_dask.errors import DataError
+from mtl_dask.io.memory import frames, held_frame
 from tests.test_features import fixed, sales
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -10,11 +10,13 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from mtl_dask import MultiTaskPSVR, disk, storage
+from mtl_dask import MultiTaskPSVR
 from mtl_dask.errors import DataError
 from mtl_dask.estimators.base import as_estimator
-from mtl_dask.pipeline import intake
 from mtl_dask.pipeline.opening import open_model
+from mtl_dask.pipeline.training import intake
+from mtl_dask.storage import disk
+from mtl_dask.storage import folder as storage
 from tests.nights import Chain, assert_same_model, command, day, sales
 
 NO_GATE = {"enabled": False}

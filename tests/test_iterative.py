@@ -12,10 +12,10 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from mtl_dask import Dataset, DirtyClassifier, DirtyRegressor, MultiTaskLogistic, load
-from mtl_dask.block import Block
+from mtl_dask.core.block import Block
 from mtl_dask.errors import DataError
-from mtl_dask.evaluation import training
-from mtl_dask.evaluation.folds import row_fold
+from mtl_dask.selection import training
+from mtl_dask.selection.folds import row_fold
 from tests.newton_oracles import random_problem
 
 MODELS = {

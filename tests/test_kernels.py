@@ -11,16 +11,17 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from mtl_dask import MultiTaskPSVR, limits
-from mtl_dask.block import Block
-from mtl_dask.by_column import ByColumn
+from mtl_dask import MultiTaskPSVR
+from mtl_dask.core import limits
+from mtl_dask.core.block import Block
+from mtl_dask.core.by_column import ByColumn
+from mtl_dask.core.labels import LabelCodes
+from mtl_dask.core.schema import positional_names
 from mtl_dask.errors import DataError, LimitError
-from mtl_dask.labels import LabelCodes
+from mtl_dask.kernels.batched import solve_packed
 from mtl_dask.model.products import Coefficients, row_scores
 from mtl_dask.moments import Accumulator, Moments
-from mtl_dask.schema import positional_names
-from mtl_dask.solvers.batched import solve_packed
-from mtl_dask.solvers.marginal import Marginal
+from mtl_dask.solvers.mixed.marginal import Marginal
 
 WIDTHS = [*range(1, 19), 31, 64, 130]
 

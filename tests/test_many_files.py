@@ -10,9 +10,9 @@ import scipy.sparse as sp
 from sklearn.datasets import dump_svmlight_file
 
 from mtl_dask import Dataset, MultiTaskPSVC, MultiTaskPSVR, ingest
-from mtl_dask.data.files import FileChangedError
-from mtl_dask.data.formats import parquet, pieces
 from mtl_dask.errors import DataError, StorageError
+from mtl_dask.io.files import FileChangedError
+from mtl_dask.io.formats import parquet, pieces
 from tests.files import as_frame, assert_same_rows, sales
 
 ROLES = {"task": "store", "target": "units"}

@@ -11,8 +11,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import Normalizer, StandardScaler
 
 from mtl_dask import Dataset, MultiTaskPSVR, load
-from mtl_dask.data import mapping
 from mtl_dask.errors import DataError, SettingsError
+from mtl_dask.features import map_fitting as mapping
 
 MAPS = {
     "chi2": ({}, [Normalizer("l1"), AdditiveChi2Sampler()]),

@@ -9,7 +9,8 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.svm import SVC
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from mtl_dask import MED, Dataset, limits, load
+from mtl_dask import MED, Dataset, load
+from mtl_dask.core import limits
 from mtl_dask.errors import LimitError
 from tests.oracles import assert_same
 

@@ -9,8 +9,8 @@ from sklearn import metrics as oracle
 
 from mtl_dask import Dataset, MultiTaskPSVC, MultiTaskPSVR, evaluate
 from mtl_dask.errors import DataError, SettingsError
-from mtl_dask.evaluation import ranking
-from mtl_dask.evaluation.ranking import Ranking
+from mtl_dask.metrics import ranking
+from mtl_dask.metrics.ranking import Ranking
 
 pytestmark = pytest.mark.filterwarnings("ignore::mtl_dask.errors.NewTaskWarning")
 

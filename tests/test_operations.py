@@ -15,11 +15,12 @@ import pytest
 
 from mtl_dask import load
 from mtl_dask.errors import LockedError, StorageError
-from mtl_dask.pipeline import lock, retraining
-from mtl_dask.pipeline.schedule import fire_if_due, next_time
-from mtl_dask.pipeline.spec import Schedule
-from mtl_dask.pipeline.workdir import Workdir, write_document
-from mtl_dask.storage import Folder
+from mtl_dask.pipeline import retraining
+from mtl_dask.pipeline.config.spec import Schedule
+from mtl_dask.pipeline.jobs.schedule import fire_if_due, next_time
+from mtl_dask.pipeline.registry import lock
+from mtl_dask.pipeline.registry.workdir import Workdir, write_document
+from mtl_dask.storage.folder import Folder
 from tests.nights import Chain, command, day, sales
 
 ROOT = Path(__file__).parents[1]

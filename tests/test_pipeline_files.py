@@ -11,12 +11,12 @@ from sklearn.datasets import dump_svmlight_file
 
 import mtl_dask
 from mtl_dask import Dataset, MultiTaskPSVC, MultiTaskPSVR, load
-from mtl_dask.data import statistics
-from mtl_dask.data.files import ReadOptions
+from mtl_dask.io.files import ReadOptions
+from mtl_dask.moments import scanning as statistics
+from mtl_dask.pipeline.config.model_types import MODEL_TYPES
+from mtl_dask.pipeline.config.spec import Reading
 from mtl_dask.pipeline.loading import build_pipeline, load_pipeline
-from mtl_dask.pipeline.model_types import MODEL_TYPES
 from mtl_dask.pipeline.runner import run_pipeline
-from mtl_dask.pipeline.spec import Reading
 from tests.nights import Chain, assert_same_model, command, day, sales
 
 SMALLEST = """\

@@ -14,8 +14,8 @@ from mtl_dask import (
     evaluate,
     load,
 )
-from mtl_dask.evaluation.surface import likelihood_surface
 from mtl_dask.report import Section, render_report
+from mtl_dask.selection.surface import likelihood_surface
 
 pytestmark = pytest.mark.filterwarnings(
     "error::RuntimeWarning", "ignore::mtl_dask.estimators.search.GridEdgeWarning"

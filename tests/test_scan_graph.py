@@ -10,8 +10,8 @@ import zarr
 from dask.tokenize import tokenize
 
 from mtl_dask import Dataset
-from mtl_dask.data.scan import RUN_BYTES, add_reduction, plan_runs, run_graph, scan
-from mtl_dask.data.source import Part, Source
+from mtl_dask.engine.scan import RUN_BYTES, add_reduction, plan_runs, run_graph, scan
+from mtl_dask.engine.source import Part, Source
 
 
 class Cluster:

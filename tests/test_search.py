@@ -12,12 +12,12 @@ from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV, PredefinedSplit
 
 from mtl_dask import Dataset, MultiTaskPSVC, MultiTaskPSVR, MultiTaskSearchCV, evaluate, load
-from mtl_dask.block import Block
+from mtl_dask.core.block import Block
 from mtl_dask.errors import DataError, SettingsError
 from mtl_dask.estimators.search import GridEdgeWarning
-from mtl_dask.evaluation import cross_validation, periods, wide
-from mtl_dask.evaluation.folds import group_fold, row_fold, row_fraction
-from mtl_dask.evaluation.settings import SearchSettings
+from mtl_dask.selection import cross_validation, periods, wide
+from mtl_dask.selection.folds import group_fold, row_fold, row_fraction
+from mtl_dask.selection.settings import SearchSettings
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::mtl_dask.errors.NewTaskWarning"),

@@ -10,8 +10,9 @@ import zarr
 from dask.callbacks import Callback
 
 from mtl_dask import Dataset, MultiTaskPSVC, MultiTaskPSVR
-from mtl_dask.data import arrays, scan
+from mtl_dask.engine import scan
 from mtl_dask.errors import DataError, StorageError
+from mtl_dask.io.memory import arrays
 from tests.oracles import assert_same, expanded_ridge, make_tasks
 
 ROWS = 400

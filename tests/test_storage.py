@@ -3,7 +3,7 @@ import os
 import pytest
 
 from mtl_dask.errors import SettingsError
-from mtl_dask.storage import Folder
+from mtl_dask.storage.folder import Folder
 
 
 @pytest.fixture(params=["disk", "s3"])

@@ -13,13 +13,13 @@ import pytest
 import zarr
 
 from mtl_dask import Dataset, MultiTaskPSVR, ingest
-from mtl_dask.data.files import FileChangedError, ReadOptions, list_files, open_files
-from mtl_dask.data.formats import pieces
-from mtl_dask.data.store import ingest as ingesting
-from mtl_dask.data.store import prune, read_manifest, store_source, update_store
+from mtl_dask.core.schema import Roles
 from mtl_dask.errors import DataError, SettingsError, StorageError
-from mtl_dask.schema import Roles
-from mtl_dask.storage import Folder
+from mtl_dask.io.files import FileChangedError, ReadOptions, list_files, open_files
+from mtl_dask.io.formats import pieces
+from mtl_dask.io.store import ingest as ingesting
+from mtl_dask.io.store import prune, read_manifest, store_source, update_store
+from mtl_dask.storage.folder import Folder
 from tests.files import as_frame, assert_same_rows, sales
 
 ROLES = Roles("store", ("units",))

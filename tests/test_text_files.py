@@ -9,8 +9,8 @@ import pyarrow as pa
 import pytest
 
 from mtl_dask import Dataset, MultiTaskPSVR
-from mtl_dask.data.formats import pieces
 from mtl_dask.errors import DataError, SettingsError
+from mtl_dask.io.formats import pieces
 from tests.files import as_frame, assert_same_rows, sales
 
 FRAME = sales()

@@ -16,9 +16,9 @@ from zarr.codecs import Crc32cCodec
 from benchmarks.harness import Comparison, case
 from benchmarks.workloads import MANY, TALL, Workload, local_cluster
 from mtl_dask import Dataset, MultiTaskPSVR, ingest
-from mtl_dask.data.scoring import score_files
-from mtl_dask.storage import Folder
-from mtl_dask.threads import thread_map
+from mtl_dask.core.threads import thread_map
+from mtl_dask.io.scoring import score_files
+from mtl_dask.storage.folder import Folder
 
 ROLES = {"task": "task", "target": "y"}
 

@@ -11,7 +11,7 @@ from benchmarks import peers
 from benchmarks.harness import Comparison, case
 from benchmarks.workloads import HUGE, MILLION, TALL, local_cluster
 from mtl_dask import Dataset, MultiTaskPSVR
-from mtl_dask.threads import thread_count, thread_map
+from mtl_dask.core.threads import thread_count, thread_map
 
 
 def forget(path):

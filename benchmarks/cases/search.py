@@ -13,10 +13,10 @@ from benchmarks.harness import Comparison, case
 from benchmarks.peers import expanded_design
 from benchmarks.workloads import MANY, TALL
 from mtl_dask import Dataset, MultiTaskPSVC, MultiTaskPSVR, MultiTaskSearchCV, evaluate
-from mtl_dask.block import Block
+from mtl_dask.core.block import Block
+from mtl_dask.core.threads import thread_count
 from mtl_dask.estimators.search import GridEdgeWarning
-from mtl_dask.evaluation.folds import row_fold
-from mtl_dask.threads import thread_count
+from mtl_dask.selection.folds import row_fold
 
 PAPER = {"standardize": False, "intercept": "penalized"}
 AXIS = 2.0 ** np.arange(-2, 10)

@@ -27,7 +27,7 @@ from benchmarks.reproduce.protocol import (
 )
 from mtl_dask import MED, GMTLFeatClassifier, MTLFeatClassifier, MultiTaskPSVC
 from mtl_dask.datasets import fetch_office_caltech
-from mtl_dask.evaluation.ranking import ROOM, Ranking
+from mtl_dask.metrics.ranking import ROOM, Ranking
 
 METRIC = "mean_task_average_precision"
 PUBLISHED = {

@@ -19,7 +19,7 @@ from mtl_dask.cli.predict import predict
 from mtl_dask.cli.run import run
 from mtl_dask.cli.schedule import schedule
 from mtl_dask.errors import LockedError, MtlDaskError, one_line
-from mtl_dask.pipeline.record import Outcome
+from mtl_dask.pipeline.registry.record import Outcome
 
 app = typer.Typer(
     help="Multi-task linear models for data larger than memory.",

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from mtl_dask import progress
+from mtl_dask.core import progress
 
 Task = Annotated[str, typer.Option(metavar="COL", help="The column that names each row's task.")]
 Target = Annotated[str, typer.Option(metavar="COL", help="The column to predict.")]
@@ -42,7 +42,7 @@ def working(
             from mtl_dask.cluster.checks import Places
             from mtl_dask.cluster.connection import connected
             from mtl_dask.cluster.settings import ClusterSettings
-            from mtl_dask.storage import Folder
+            from mtl_dask.storage.folder import Folder
 
             places = Places([*map(Folder.at, reads)], [*map(Folder.at, writes)])
             stack.enter_context(connected(ClusterSettings().at(scheduler), places))

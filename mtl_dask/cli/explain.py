@@ -51,10 +51,10 @@ def explain(
 def _write(model: "Model", tasks: list[str] | None, location: str, out: str) -> int:
     import numpy as np
 
-    from mtl_dask.data.dataset import Dataset
-    from mtl_dask.data.output import require_apart, write_output
+    from mtl_dask.io.dataset import Dataset
+    from mtl_dask.io.output import require_apart, write_output
     from mtl_dask.model import coefficient_table
-    from mtl_dask.storage import Folder
+    from mtl_dask.storage.folder import Folder
 
     output, labels = Folder.at(out), np.array(tasks, object) if tasks else model.tasks
     require_apart(output, [location])

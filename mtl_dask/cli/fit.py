@@ -8,7 +8,7 @@ from mtl_dask.cli.common import Scheduler, names
 from mtl_dask.cli.reading import with_reading_flags
 from mtl_dask.cli.run import run_and_print
 from mtl_dask.errors import SettingsError
-from mtl_dask.pipeline.model_types import MODEL_TYPES
+from mtl_dask.pipeline.config.model_types import MODEL_TYPES
 
 
 def _flag(metavar: str, text: str, panel: str = "Columns", *spellings: str) -> Any:

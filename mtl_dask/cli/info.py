@@ -12,9 +12,9 @@ from mtl_dask.cli.common import Json, in_brief, working
 from mtl_dask.errors import StorageError
 
 if TYPE_CHECKING:
+    from mtl_dask.core.schema import Schema
     from mtl_dask.model import Model
-    from mtl_dask.schema import Schema
-    from mtl_dask.storage import Folder
+    from mtl_dask.storage.folder import Folder
 
 
 def info(
@@ -27,11 +27,11 @@ def info(
     as_json: Json = False,
 ) -> None:
     """Describe a store or a model."""
-    from mtl_dask.data.formats.input_file import is_zarr_group
+    from mtl_dask.io.formats.input_file import is_zarr_group
     from mtl_dask.model.archive import is_model
     from mtl_dask.pipeline.opening import open_model
-    from mtl_dask.pipeline.workdir import is_workdir
-    from mtl_dask.storage import Folder
+    from mtl_dask.pipeline.registry.workdir import is_workdir
+    from mtl_dask.storage.folder import Folder
 
     folder = Folder.at(location)
     if is_model(folder) or is_workdir(folder):
@@ -64,11 +64,11 @@ def _model_facts(model: "Model") -> dict[str, Any]:
 
 
 def _data_facts(folder: "Folder", verify: bool) -> dict[str, Any]:
-    from mtl_dask.data.files import open_files
-    from mtl_dask.data.scan import scan
-    from mtl_dask.data.source import chained
-    from mtl_dask.data.store import is_store, read_manifest
-    from mtl_dask.schema import Roles
+    from mtl_dask.core.schema import Roles
+    from mtl_dask.engine.scan import scan
+    from mtl_dask.engine.source import chained
+    from mtl_dask.io.files import open_files
+    from mtl_dask.io.store import is_store, read_manifest
 
     facts: dict[str, Any] = {"kind": "zarr group"}
     if is_store(folder):

@@ -34,11 +34,11 @@ def ingest(
     reading: dict[str, Any],
 ) -> None:
     """Copy new and changed files into a store, which is many times faster to read."""
-    from mtl_dask.data.files import ReadOptions, list_files
-    from mtl_dask.data.output import require_apart
-    from mtl_dask.data.store import prune, update_store
-    from mtl_dask.schema import Roles
-    from mtl_dask.storage import Folder
+    from mtl_dask.core.schema import Roles
+    from mtl_dask.io.files import ReadOptions, list_files
+    from mtl_dask.io.output import require_apart
+    from mtl_dask.io.store import prune, update_store
+    from mtl_dask.storage.folder import Folder
 
     options, store = ReadOptions(**reading), Folder.at(out)
     levels, kept = names(categorical) or (), names(keep) or ()

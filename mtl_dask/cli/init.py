@@ -22,8 +22,8 @@ def init(
     reading: dict[str, Any],
 ) -> None:
     """Write a starter pipeline file for some data."""
-    from mtl_dask.pipeline.starter import starter
-    from mtl_dask.storage import Folder
+    from mtl_dask.pipeline.config.starter import starter
+    from mtl_dask.storage.folder import Folder
 
     if out.exists():
         raise StorageError(f"{out} exists already: choose another --out")

@@ -11,7 +11,7 @@ from mtl_dask.cli.run import AsOf, PipelineFile
 from mtl_dask.errors import SettingsError
 
 if TYPE_CHECKING:
-    from mtl_dask.pipeline.jobs import Job, Status
+    from mtl_dask.pipeline.jobs.status import Job, Status
 
 Run = Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run's id.")]
 
@@ -21,7 +21,7 @@ _RECENT, _STOP_SECONDS = 100, 30
 
 def submit(file: PipelineFile, scheduler: Scheduler = None, as_of: AsOf = None) -> None:
     """Start a run that goes on without this command, and print its id."""
-    from mtl_dask.pipeline import launch
+    from mtl_dask.pipeline.jobs import launch
     from mtl_dask.pipeline.loading import load_pipeline
 
     run_id, host = launch.submit(load_pipeline(file), scheduler, as_of and as_of.date())
@@ -36,7 +36,7 @@ def status(
     json: Annotated[bool, typer.Option("--json", help="Print JSON, one run to a line.")] = False,
 ) -> None:
     """Show the state of one run, or of the latest runs."""
-    from mtl_dask.pipeline.workdir import as_json
+    from mtl_dask.pipeline.registry.workdir import as_json
 
     statuses = [job.status() for job in _jobs(where, run)[-last:]]
     for found in statuses:
@@ -53,7 +53,7 @@ def logs(
     ] = False,
 ) -> None:
     """Print the log of one run, or of the latest."""
-    from mtl_dask.pipeline import jobs
+    from mtl_dask.pipeline.jobs import status as jobs
 
     job = _jobs(where, run)[-1]
     for text in jobs.follow(job) if follow else [job.log()]:
@@ -65,7 +65,7 @@ def logs(
 
 def cancel(where: Where, run: Run = None) -> None:
     """Stop a run, or the only one that is running. What it has committed stays whole."""
-    from mtl_dask.pipeline.jobs import RUNNING
+    from mtl_dask.pipeline.jobs.status import RUNNING
 
     known = _jobs(where, run)[-_RECENT:]
     running = [job for job in known if job.status().state == RUNNING]
@@ -82,7 +82,7 @@ def cancel(where: Where, run: Run = None) -> None:
 
 def _jobs(where: str, run: str | None) -> list["Job"]:
     """The run that is named, or else all of them, oldest first."""
-    from mtl_dask.pipeline.jobs import Job
+    from mtl_dask.pipeline.jobs.status import Job
     from mtl_dask.pipeline.opening import open_workdir
 
     workdir = open_workdir(where)

@@ -8,7 +8,7 @@ import typer
 from mtl_dask.cli.common import Json, Where, in_brief, print_scores, print_table
 
 if TYPE_CHECKING:
-    from mtl_dask.pipeline.registry import Entry, Registry
+    from mtl_dask.pipeline.registry.versions import Entry, Registry
 
 models = typer.Typer(name="models", help="The versions in a work directory.", no_args_is_help=True)
 
@@ -25,7 +25,7 @@ def _optional(default: str) -> Any:
 @models.command("list")
 def list_versions(where: Where, as_json: Json = False) -> None:
     """List the versions, and mark the champion."""
-    from mtl_dask.pipeline.training import OURS
+    from mtl_dask.pipeline.training.fitting import OURS
 
     registry = _registry(where)
     state, rows = registry.state(), []
@@ -51,7 +51,7 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Show a version's lineage, once its checksums have been verified."""
-    from mtl_dask.pipeline.differences import flattened
+    from mtl_dask.pipeline.registry.differences import flattened
 
     registry = _registry(where)
     version = registry.find(number)
@@ -79,7 +79,7 @@ def diff(
     as_json: Json = False,
 ) -> None:
     """Compare two versions: settings, scores, files, tasks and coefficients."""
-    from mtl_dask.pipeline.differences import differences
+    from mtl_dask.pipeline.registry.differences import differences
 
     registry = _registry(where)
     versions = registry.find(old), registry.find(new)
@@ -147,8 +147,8 @@ def prune(
     ] = 90,
 ) -> None:
     """Delete old versions, segments and run records, but nothing that is in use."""
-    from mtl_dask.pipeline import pruning
     from mtl_dask.pipeline.opening import open_workdir
+    from mtl_dask.pipeline.registry import pruning
 
     periods = timedelta(hours=grace_hours), timedelta(history_days)
     versions, segments, runs = pruning.prune(open_workdir(where), keep, *periods)
@@ -157,7 +157,7 @@ def prune(
 
 def _registry(where: str) -> "Registry":
     from mtl_dask.pipeline.opening import open_workdir
-    from mtl_dask.pipeline.registry import Registry
+    from mtl_dask.pipeline.registry.versions import Registry
 
     return Registry(open_workdir(where).registry)
 
@@ -169,6 +169,6 @@ def _print_change(entry: "Entry") -> None:
 
 
 def _print_json(value: Any) -> None:
-    from mtl_dask.pipeline.workdir import as_json
+    from mtl_dask.pipeline.registry.workdir import as_json
 
     print(as_json(value, indent=1).decode())

@@ -28,10 +28,10 @@ def predict(
     reading: dict[str, Any],
 ) -> None:
     """Score rows with a model, and write the predictions in input order."""
-    from mtl_dask.data.files import ReadOptions
-    from mtl_dask.data.scoring import score_files
+    from mtl_dask.io.files import ReadOptions
+    from mtl_dask.io.scoring import score_files
     from mtl_dask.pipeline.opening import open_model
-    from mtl_dask.storage import Folder
+    from mtl_dask.storage.folder import Folder
 
     options, (fitted, number) = ReadOptions(**reading), open_model(model, version)
     constants = {} if number is None else {"model_version": number}

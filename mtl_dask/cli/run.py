@@ -11,7 +11,7 @@ from mtl_dask.cli.common import Scheduler, print_scores, working
 from mtl_dask.cli.messages import JsonLogs, log, show_logs
 
 if TYPE_CHECKING:
-    from mtl_dask.pipeline.spec import Pipeline
+    from mtl_dask.pipeline.config.spec import Pipeline
 
 PipelineFile = Annotated[Path, typer.Argument(metavar="PIPELINE.yaml", help="A pipeline file.")]
 AsOf = Annotated[
@@ -45,8 +45,8 @@ def run(
 def run_and_print(
     pipeline: "Pipeline", scheduler: str | None, as_of: date | None = None, json_logs: bool = False
 ) -> None:
-    from mtl_dask.pipeline.launch import launch
-    from mtl_dask.pipeline.workdir import as_json
+    from mtl_dask.pipeline.jobs.launch import launch
+    from mtl_dask.pipeline.registry.workdir import as_json
 
     with working():
         record = launch(pipeline, scheduler, as_of)
@@ -61,7 +61,7 @@ def run_and_print(
 def _print_preview(pipeline: "Pipeline", as_of: date | None) -> None:
     from dask.utils import format_bytes
 
-    from mtl_dask.limits import memory_limit
+    from mtl_dask.core.limits import memory_limit
     from mtl_dask.pipeline.preview import preview
 
     with working():

@@ -27,8 +27,8 @@ def schedule(
     json_logs: JsonLogs = False,
 ) -> None:
     """Run a pipeline at the times of its cron expression, until stopped."""
+    from mtl_dask.pipeline.jobs.schedule import fire_if_due, next_time, serve
     from mtl_dask.pipeline.loading import load_pipeline
-    from mtl_dask.pipeline.schedule import fire_if_due, next_time, serve
 
     show_logs(json_logs)
     pipeline, now = load_pipeline(file), datetime.now(UTC)

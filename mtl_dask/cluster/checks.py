@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from mtl_dask.cluster import node
-from mtl_dask.data.formats.listing import split_pattern
-from mtl_dask.disk import staging
 from mtl_dask.errors import ClusterError, first_line
-from mtl_dask.storage import Folder
+from mtl_dask.io.formats.listing import split_pattern
+from mtl_dask.storage.disk import staging
+from mtl_dask.storage.folder import Folder
 
 _NAMED = 3
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import obstore
 
 from mtl_dask.errors import first_line
-from mtl_dask.storage import Folder
+from mtl_dask.storage.folder import Folder
 
 #: How many parts of each version must agree, since objects of these libraries travel as pickles.
 AGREEMENT = {
@@ -46,7 +46,7 @@ async def describe() -> dict[str, str]:
 
 async def warm_up() -> None:
     """A scheduler unpickles tasks on its event loop, which their imports would hold for seconds."""
-    for module in ("mtl_dask.data.statistics", "mtl_dask.data.store"):
+    for module in ("mtl_dask.moments.scanning", "mtl_dask.io.store"):
         await asyncio.to_thread(import_module, module)
 
 

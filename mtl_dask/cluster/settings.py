@@ -13,8 +13,8 @@ from pydantic import (
     model_validator,
 )
 
+from mtl_dask.core.settings import Section
 from mtl_dask.errors import SettingsError
-from mtl_dask.settings import Section
 
 LOCAL = "local"
 

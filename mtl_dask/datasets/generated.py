@@ -15,11 +15,11 @@ from pydantic import (
 )
 from zarr.codecs import Crc32cCodec
 
-from mtl_dask.data.dataset import Dataset
+from mtl_dask.core.limits import require_memory
+from mtl_dask.core.settings import Section
 from mtl_dask.errors import SettingsError, StorageError
-from mtl_dask.limits import require_memory
-from mtl_dask.settings import Section
-from mtl_dask.storage import Folder, Location
+from mtl_dask.io.dataset import Dataset
+from mtl_dask.storage.folder import Folder, Location
 
 #: The entries in a chunk of X: 16 MB.
 CHUNK_ENTRIES = 4_000_000

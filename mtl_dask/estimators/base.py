@@ -13,18 +13,18 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted
 
 import mtl_dask
-from mtl_dask.data.arrays import as_array
-from mtl_dask.data.columns import conformed
-from mtl_dask.data.frames import frame_source, is_frame
-from mtl_dask.data.scoring import follow_labels
-from mtl_dask.data.source import Source
+from mtl_dask.engine.source import Source
 from mtl_dask.errors import DataError
 from mtl_dask.estimators.inputs import as_source, column_details, fit_encoded, require_trainable
 from mtl_dask.estimators.outputs import of_scores, outputs, probability_in_task
-from mtl_dask.evaluation.metrics import evaluate
 from mtl_dask.features import Encoder, FeatureSettings
+from mtl_dask.features.roles import conformed
+from mtl_dask.io.memory.arrays import as_array
+from mtl_dask.io.memory.frames import frame_source, is_frame
+from mtl_dask.io.scoring import follow_labels
+from mtl_dask.metrics.scores import evaluate
 from mtl_dask.model import Coefficients, Model, coefficient_table, read_model, write_model
-from mtl_dask.storage import Folder, Location
+from mtl_dask.storage.folder import Folder, Location
 
 #: The constraint on a penalty that may be left to the fit.
 PENALTY = [StrOptions({"auto"}), Interval(Real, 0, np.inf, closed="neither")]

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 from sklearn.utils._param_validation import Interval, StrOptions
 
-from mtl_dask.data.source import Source
+from mtl_dask.engine.source import Source
 from mtl_dask.errors import SettingsError
 from mtl_dask.estimators.base import (
     MultiTaskRegressor,
@@ -14,15 +14,15 @@ from mtl_dask.estimators.base import (
     class_axis_first,
 )
 from mtl_dask.estimators.iterative import IterativeEstimator
-from mtl_dask.evaluation.path import Candidate
-from mtl_dask.evaluation.training import Training
 from mtl_dask.features import Encoder
 from mtl_dask.model import Coefficients, Model
-from mtl_dask.solvers.newton.dirty import DirtyPenalty, by_task
-from mtl_dask.solvers.newton.losses import CERTAIN, Hinge, Logistic, Loss, RoundedHinge, Squared
-from mtl_dask.solvers.newton.minimise import Newton
-from mtl_dask.solvers.newton.questions import Question
-from mtl_dask.solvers.targets import ClassWeight
+from mtl_dask.selection.path import Candidate
+from mtl_dask.selection.training import Training
+from mtl_dask.solvers.mixed.targets import ClassWeight
+from mtl_dask.solvers.sparse.dirty import DirtyPenalty, by_task
+from mtl_dask.solvers.sparse.losses import CERTAIN, Hinge, Logistic, Loss, RoundedHinge, Squared
+from mtl_dask.solvers.sparse.minimise import Newton
+from mtl_dask.solvers.sparse.questions import Question
 
 _PENALTY = [StrOptions({"auto"}), Interval(Real, 0, np.inf, closed="right")]
 #: Each λ on a path, as a share of the least λ that leaves every weight at zero.

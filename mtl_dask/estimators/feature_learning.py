@@ -8,8 +8,9 @@ import numpy as np
 from sklearn.base import is_classifier
 from sklearn.utils._param_validation import Interval, StrOptions
 
-from mtl_dask.data.encoding import encoded
-from mtl_dask.data.source import Source
+from mtl_dask.core.labels import require_two_classes
+from mtl_dask.core.threads import serial_blas
+from mtl_dask.engine.source import Source
 from mtl_dask.errors import require_rows
 from mtl_dask.estimators.base import (
     PENALTY,
@@ -18,18 +19,15 @@ from mtl_dask.estimators.base import (
     class_axis_first,
 )
 from mtl_dask.estimators.convergence import ConvergingEstimator
-from mtl_dask.evaluation.cross_validation import FOLDS, fold_moments
-from mtl_dask.evaluation.folds import in_row_folds
-from mtl_dask.evaluation.gamma import validate_gamma
 from mtl_dask.features import Encoder
-from mtl_dask.labels import require_two_classes
+from mtl_dask.features.fitting import encoded
 from mtl_dask.model import Model
 from mtl_dask.moments import Moments
-from mtl_dask.solvers.grouping import minimise_in_groups
-from mtl_dask.solvers.problem import Structure
-from mtl_dask.solvers.proximal import MomentProblem
-from mtl_dask.solvers.targets import moment_problem
-from mtl_dask.solvers.trace_norm import (
+from mtl_dask.selection.cross_validation import FOLDS, fold_moments
+from mtl_dask.selection.folds import in_row_folds
+from mtl_dask.selection.gamma import validate_gamma
+from mtl_dask.solvers.comparison.grouping import minimise_in_groups
+from mtl_dask.solvers.comparison.trace_norm import (
     Errors,
     FeatureNorm,
     Minimum,
@@ -37,7 +35,9 @@ from mtl_dask.solvers.trace_norm import (
     TraceNorm,
     in_original_units,
 )
-from mtl_dask.threads import serial_blas
+from mtl_dask.solvers.mixed.problem import Structure
+from mtl_dask.solvers.mixed.proximal import MomentProblem
+from mtl_dask.solvers.mixed.targets import moment_problem
 
 
 class FeatureLearner(ConvergingEstimator):

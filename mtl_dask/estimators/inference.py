@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from dask.utils import format_bytes
 
+from mtl_dask.core.limits import require_memory
 from mtl_dask.errors import LimitError
 from mtl_dask.estimators.base import MultiTaskEstimator, class_axis_first
-from mtl_dask.limits import require_memory
 from mtl_dask.model import Uncertainty
 from mtl_dask.model.deferred import resolved
 

@@ -7,18 +7,17 @@ from typing import Any
 
 from sklearn.exceptions import DataConversionWarning
 
-from mtl_dask.block import Block, as_numbers
-from mtl_dask.data.arrays import array_source, as_array
-from mtl_dask.data.columns import column_at, with_roles, with_task_column
-from mtl_dask.data.encoding import fit_encoder, summarise
-from mtl_dask.data.frames import frame_source, is_frame
-from mtl_dask.data.held_frame import column_names
-from mtl_dask.data.source import Source
-from mtl_dask.data.tables import require_columns
+from mtl_dask.core.block import Block, as_numbers
+from mtl_dask.core.schema import Roles, require_columns
+from mtl_dask.engine.source import Source
 from mtl_dask.errors import DataError, MissingValueError, SettingsError
 from mtl_dask.features import Encoder, FeatureSettings
+from mtl_dask.features.fitting import fit_encoder, summarise
+from mtl_dask.features.roles import column_at, with_roles, with_task_column
+from mtl_dask.io.memory.arrays import array_source, as_array
+from mtl_dask.io.memory.frames import frame_source, is_frame
+from mtl_dask.io.memory.held_frame import column_names
 from mtl_dask.model import Model
-from mtl_dask.schema import Roles
 
 
 def as_source(

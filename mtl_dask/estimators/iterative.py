@@ -7,20 +7,20 @@ import numpy as np
 import pandas as pd
 from sklearn.base import is_classifier
 
-from mtl_dask.data.encoding import encoded
-from mtl_dask.data.source import Source
+from mtl_dask.core.labels import positive_classes
+from mtl_dask.core.threads import serial_blas
+from mtl_dask.engine.source import Source
 from mtl_dask.estimators.base import MultiTaskClassifier
 from mtl_dask.estimators.convergence import ConvergingEstimator
-from mtl_dask.evaluation.cross_validation import FOLDS
-from mtl_dask.evaluation.path import Candidate, validate_paths
-from mtl_dask.evaluation.training import Training
 from mtl_dask.features import Encoder
-from mtl_dask.labels import positive_classes
+from mtl_dask.features.fitting import encoded
 from mtl_dask.model import Coefficients, Model
-from mtl_dask.solvers.newton.minimise import Newton, Penalty
-from mtl_dask.solvers.newton.questions import together
-from mtl_dask.solvers.targets import ClassWeight
-from mtl_dask.threads import serial_blas
+from mtl_dask.selection.cross_validation import FOLDS
+from mtl_dask.selection.path import Candidate, validate_paths
+from mtl_dask.selection.training import Training
+from mtl_dask.solvers.mixed.targets import ClassWeight
+from mtl_dask.solvers.sparse.minimise import Newton, Penalty
+from mtl_dask.solvers.sparse.questions import together
 
 
 class IterativeEstimator(ConvergingEstimator):

@@ -6,14 +6,14 @@ import numpy as np
 
 from mtl_dask.estimators.base import PENALTY, ProbabilisticClassifier
 from mtl_dask.estimators.iterative import IterativeEstimator
-from mtl_dask.evaluation.path import Candidate
-from mtl_dask.evaluation.training import Training
 from mtl_dask.features import Encoder
 from mtl_dask.model import Coefficients
-from mtl_dask.solvers.newton.losses import Logistic
-from mtl_dask.solvers.newton.minimise import Newton
-from mtl_dask.solvers.newton.shared_mean import SharedMeanPenalty
-from mtl_dask.solvers.targets import ClassWeight
+from mtl_dask.selection.path import Candidate
+from mtl_dask.selection.training import Training
+from mtl_dask.solvers.mixed.targets import ClassWeight
+from mtl_dask.solvers.sparse.losses import Logistic
+from mtl_dask.solvers.sparse.minimise import Newton
+from mtl_dask.solvers.sparse.shared_mean import SharedMeanPenalty
 
 #: λ/T: how much more the shared weights vary than a task's departures from them.
 _RATIOS = (256.0, 32.0, 8.0, 2.0, 0.5)

@@ -9,22 +9,22 @@ import numpy as np
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils._param_validation import Interval
 
-from mtl_dask import labels
-from mtl_dask.block import Block
-from mtl_dask.data.encoding import encoded
-from mtl_dask.data.label_columns import columns_as_tasks, signed_columns
-from mtl_dask.data.scan import scan
-from mtl_dask.data.source import Source, chained
+from mtl_dask.core import labels
+from mtl_dask.core.block import Block
+from mtl_dask.core.limits import require_memory
+from mtl_dask.core.matrices import dense
+from mtl_dask.core.threads import serial_blas
+from mtl_dask.engine.label_columns import columns_as_tasks, signed_columns
+from mtl_dask.engine.scan import scan
+from mtl_dask.engine.source import Source, chained
 from mtl_dask.errors import SettingsError, require_rows
 from mtl_dask.estimators.base import MultiTaskClassifier, class_axis_first
 from mtl_dask.estimators.convergence import ConvergingEstimator
 from mtl_dask.features import Encoder
-from mtl_dask.limits import require_memory
-from mtl_dask.matrices import dense
+from mtl_dask.features.fitting import encoded
 from mtl_dask.model import Model
-from mtl_dask.solvers.entropy import Task, select_features
-from mtl_dask.solvers.trace_norm import with_mean_task
-from mtl_dask.threads import serial_blas
+from mtl_dask.solvers.comparison.entropy import Task, select_features
+from mtl_dask.solvers.comparison.trace_norm import with_mean_task
 
 
 class MED(MultiTaskClassifier, ConvergingEstimator):

@@ -7,22 +7,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mtl_dask.data.shards import Shards
+from mtl_dask.core.threads import serial_blas
 from mtl_dask.errors import LimitError
-from mtl_dask.evaluation.penalties import validate_penalties
-from mtl_dask.evaluation.wide import WIDEST_MOMENTS
 from mtl_dask.model import Coefficients, Uncertainty
 from mtl_dask.moments import Moments
-from mtl_dask.solvers.calibration import calibrate, calibrate_rows
-from mtl_dask.solvers.covariance import Learned, default_shrinkage, learn_covariance
-from mtl_dask.solvers.evidence import choose_penalties
-from mtl_dask.solvers.mixed import MixedProblem, isotropic_factor
-from mtl_dask.solvers.posterior import posterior
-from mtl_dask.solvers.problem import Problem, Structure
-from mtl_dask.solvers.proximal import MomentProblem
-from mtl_dask.solvers.rows import Rows
-from mtl_dask.solvers.targets import ClassWeight, moment_problem
-from mtl_dask.threads import serial_blas
+from mtl_dask.selection.penalties import validate_penalties
+from mtl_dask.selection.wide import WIDEST_MOMENTS
+from mtl_dask.solvers.mixed.calibration import calibrate, calibrate_rows
+from mtl_dask.solvers.mixed.covariance import Learned, default_shrinkage, learn_covariance
+from mtl_dask.solvers.mixed.evidence import choose_penalties
+from mtl_dask.solvers.mixed.mixed import MixedProblem, isotropic_factor
+from mtl_dask.solvers.mixed.posterior import posterior
+from mtl_dask.solvers.mixed.problem import Problem, Structure
+from mtl_dask.solvers.mixed.proximal import MomentProblem
+from mtl_dask.solvers.mixed.rows import Rows
+from mtl_dask.solvers.mixed.shards import Shards
+from mtl_dask.solvers.mixed.targets import ClassWeight, moment_problem
 
 
 class Solution(NamedTuple):

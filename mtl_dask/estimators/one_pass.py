@@ -7,19 +7,19 @@ from typing import Self
 
 import numpy as np
 
-from mtl_dask.data.encoding import encoded
-from mtl_dask.data.executor import current_client
-from mtl_dask.data.few_rows import if_wide
-from mtl_dask.data.label_columns import columns_as_tasks, signed_columns
-from mtl_dask.data.shards import Shards
-from mtl_dask.data.source import Source
-from mtl_dask.data.statistics import accumulation, scan_or_shard
-from mtl_dask.evaluation.cross_validation import FOLDS, fold_moments
-from mtl_dask.evaluation.folds import group_fold, in_row_folds
+from mtl_dask.engine.executor import current_client
+from mtl_dask.engine.few_rows import if_wide
+from mtl_dask.engine.label_columns import columns_as_tasks, signed_columns
+from mtl_dask.engine.source import Source
 from mtl_dask.features import Encoder
+from mtl_dask.features.fitting import encoded
 from mtl_dask.moments import Moments
-from mtl_dask.solvers.rows import Rows
-from mtl_dask.solvers.targets import ClassWeight
+from mtl_dask.moments.scanning import accumulation, scan_or_shard
+from mtl_dask.selection.cross_validation import FOLDS, fold_moments
+from mtl_dask.selection.folds import group_fold, in_row_folds
+from mtl_dask.solvers.mixed.rows import Rows
+from mtl_dask.solvers.mixed.shards import Shards
+from mtl_dask.solvers.mixed.targets import ClassWeight
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,10 @@ class OnePass:
         if source.in_memory or source.schema.task is None or not (client := current_client()):
             return self.moments()
         accumulate = accumulation(source, self.classifies, self.folds)
-        return scan_or_shard(
+        found = scan_or_shard(
             source, client, accumulate, partial(group_fold, column=attrgetter("task"))
         )
+        return found if isinstance(found, Moments) else Shards.of(client, found)
 
     def if_wide(self) -> Self | None:
         """The same pass over a copy of the rows in memory, if they are fewer than the features."""

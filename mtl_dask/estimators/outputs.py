@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from mtl_dask.block import Block
-from mtl_dask.data.lazy import map_rows
-from mtl_dask.data.scan import scan
-from mtl_dask.data.source import Source, chained
+from mtl_dask.core.block import Block
+from mtl_dask.engine.lazy import map_rows
+from mtl_dask.engine.scan import scan
+from mtl_dask.engine.source import Source, chained
 from mtl_dask.errors import NewTaskWarning
 from mtl_dask.model import Model
 

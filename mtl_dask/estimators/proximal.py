@@ -9,8 +9,8 @@ import numpy as np
 from sklearn.base import is_classifier
 from sklearn.utils._param_validation import Interval, StrOptions
 
-from mtl_dask.data.encoding import fit_encoder
-from mtl_dask.data.source import Source
+from mtl_dask.core.labels import canonical, require_two_classes
+from mtl_dask.engine.source import Source
 from mtl_dask.errors import SettingsError, require_rows
 from mtl_dask.estimators.base import (
     PENALTY,
@@ -27,12 +27,12 @@ from mtl_dask.estimators.objective import Objective, Solution
 from mtl_dask.estimators.one_pass import OnePass
 from mtl_dask.estimators.outputs import outputs, prediction_and_deviation
 from mtl_dask.features import Encoder
-from mtl_dask.labels import canonical, require_two_classes
+from mtl_dask.features.fitting import fit_encoder
 from mtl_dask.model import Deferred, Model
 from mtl_dask.moments import Moments
-from mtl_dask.solvers.frequencies import task_odds
-from mtl_dask.solvers.problem import Structure
-from mtl_dask.solvers.targets import ClassWeight
+from mtl_dask.solvers.mixed.frequencies import task_odds
+from mtl_dask.solvers.mixed.problem import Structure
+from mtl_dask.solvers.mixed.targets import ClassWeight
 
 
 class ProximalEstimator(InferentialEstimator):

@@ -5,12 +5,12 @@ from typing import Any, overload
 
 from sklearn.utils.validation import check_is_fitted
 
-from mtl_dask.data.source import Source
+from mtl_dask.engine.source import Source
 from mtl_dask.errors import SettingsError
 from mtl_dask.estimators.base import MultiTaskEstimator
 from mtl_dask.estimators.inputs import as_source
-from mtl_dask.evaluation import metrics
-from mtl_dask.evaluation.metrics import Scores
+from mtl_dask.metrics import scores as metrics
+from mtl_dask.metrics.scores import Scores
 
 
 @overload

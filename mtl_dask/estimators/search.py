@@ -12,18 +12,18 @@ from sklearn.base import BaseEstimator, MetaEstimatorMixin
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
-from mtl_dask.block import Block, Column
-from mtl_dask.data.columns import column_at, with_column_kept
-from mtl_dask.data.frames import frame_source, is_frame
-from mtl_dask.data.held_frame import column_names
-from mtl_dask.data.source import Source
+from mtl_dask.core.block import Block, Column
+from mtl_dask.core.schema import Roles
+from mtl_dask.engine.source import Source
 from mtl_dask.errors import DataError, SettingsError
 from mtl_dask.estimators.inputs import as_source, column_details
 from mtl_dask.estimators.tuning import require_searchable, tune
-from mtl_dask.evaluation.search import SearchResult
-from mtl_dask.evaluation.settings import SearchSettings
 from mtl_dask.features import FeatureSettings
-from mtl_dask.schema import Roles
+from mtl_dask.features.roles import column_at, with_column_kept
+from mtl_dask.io.memory.frames import frame_source, is_frame
+from mtl_dask.io.memory.held_frame import column_names
+from mtl_dask.selection.search import SearchResult
+from mtl_dask.selection.settings import SearchSettings
 
 
 class GridEdgeWarning(UserWarning):

@@ -4,15 +4,15 @@ from typing import Any
 
 from sklearn.base import clone, is_classifier
 
-from mtl_dask.data.encoding import fit_encoder
-from mtl_dask.data.source import Source
+from mtl_dask.engine.source import Source
 from mtl_dask.errors import SettingsError
 from mtl_dask.estimators.inputs import fit_encoded
 from mtl_dask.estimators.proximal import ProximalEstimator
-from mtl_dask.evaluation.search import Search, SearchResult
-from mtl_dask.evaluation.settings import SearchSettings
 from mtl_dask.features import Encoder
+from mtl_dask.features.fitting import fit_encoder
 from mtl_dask.model import Model
+from mtl_dask.selection.search import Search, SearchResult
+from mtl_dask.selection.settings import SearchSettings
 
 
 def tune(

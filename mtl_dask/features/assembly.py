@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import scipy.sparse as sp
 
-from mtl_dask.compiled import frozen, frozen_floats, kernel
+from mtl_dask.core.matrices import Matrix
 from mtl_dask.features.categories import GAP
-from mtl_dask.matrices import Matrix
+from mtl_dask.kernels.compilation import frozen, frozen_floats, kernel
 
 
 def assemble(

@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from mtl_dask.block import Block
+from mtl_dask.core.block import Block
+from mtl_dask.core.labels import factorize
 from mtl_dask.errors import DataError
-from mtl_dask.labels import factorize
 
 #: Counting stops here, which bounds the memory that it takes to find an identifier.
 LEVEL_LIMIT = 100_000

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from mtl_dask.block import Block
+from mtl_dask.core.block import Block
 
 _WAVES = ("sin", "cos", "sin2", "cos2")
 _PARTS = {

@@ -8,15 +8,15 @@ from typing import Any, Self
 import numpy as np
 import scipy.sparse as sp
 
-from mtl_dask.block import BLOCK_BYTES, Block
-from mtl_dask.compiled import frozen_floats
+from mtl_dask.core.block import BLOCK_BYTES, Block
+from mtl_dask.core.schema import Schema
 from mtl_dask.features.assembly import assemble, has_nan
 from mtl_dask.features.categories import Vocabulary
 from mtl_dask.features.dates import DATE_COLUMNS, chosen_columns, date_columns, distinct_days
 from mtl_dask.features.maps import FeatureMap
 from mtl_dask.features.settings import FeatureSettings
 from mtl_dask.features.summary import Summary
-from mtl_dask.schema import Schema
+from mtl_dask.kernels.compilation import frozen_floats
 
 #: By default a category has as many columns as keep the moments under this size, within bounds.
 MOMENT_BYTES = 2**29

@@ -7,8 +7,8 @@ from typing import Literal
 import numpy as np
 import scipy.sparse as sp
 
-from mtl_dask.block import Block
-from mtl_dask.matrices import Matrix
+from mtl_dask.core.block import Block
+from mtl_dask.core.matrices import Matrix
 
 
 @dataclass(frozen=True, eq=False)

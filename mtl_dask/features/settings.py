@@ -9,7 +9,7 @@ from pydantic import (
     PositiveInt,
 )
 
-from mtl_dask.settings import Section
+from mtl_dask.core.settings import Section
 
 DatePart = Literal["trend", "weekday", "season", "hour"]
 

@@ -7,13 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from mtl_dask import labels
-from mtl_dask.block import Block
-from mtl_dask.compiled import frozen, frozen_floats, kernel
+from mtl_dask.core import labels
+from mtl_dask.core.block import Block
+from mtl_dask.core.matrices import dense
+from mtl_dask.core.schema import Schema
 from mtl_dask.features.categories import Counts
 from mtl_dask.features.dates import DATE_COLUMNS, date_columns, distinct_days
-from mtl_dask.matrices import dense
-from mtl_dask.schema import Schema
+from mtl_dask.kernels.compilation import frozen, frozen_floats, kernel
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,14 +8,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from mtl_dask import documents
 from mtl_dask.errors import StorageError, require_intact, require_known_format
 from mtl_dask.features import Encoder
 from mtl_dask.model.deferred import resolved
 from mtl_dask.model.linear import Model
 from mtl_dask.model.products import Coefficients
 from mtl_dask.model.uncertainty import Uncertainty
-from mtl_dask.storage import Folder
+from mtl_dask.storage import documents
+from mtl_dask.storage.folder import Folder
 
 FORMAT, VERSION = "mtl-dask model", 1
 HEADER = "model.json"

@@ -9,14 +9,14 @@ from typing import Any, Self
 import numpy as np
 from scipy.special import expit, log_expit, softmax
 
-from mtl_dask.block import Block
+from mtl_dask.core.block import Block
+from mtl_dask.core.labels import LabelCodes
+from mtl_dask.core.schema import Schema
 from mtl_dask.errors import DataError, MissingValueError
 from mtl_dask.features import Encoder
-from mtl_dask.labels import LabelCodes
 from mtl_dask.model.deferred import Deferred, resolved
 from mtl_dask.model.products import Coefficients, row_scores
 from mtl_dask.model.uncertainty import Uncertainty
-from mtl_dask.schema import Schema
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse as sp
 
-from mtl_dask.by_column import GROUP, ByColumn, column_group
-from mtl_dask.compiled import frozen, frozen_csr, frozen_rows, kernel, summing_kernel
-from mtl_dask.matrices import require_width
-from mtl_dask.vectors import ALL, LANES, first_lanes, load, prefetch, prefetch_row, total
+from mtl_dask.core.by_column import GROUP, ByColumn, column_group
+from mtl_dask.core.matrices import require_width
+from mtl_dask.kernels.compilation import frozen, frozen_csr, frozen_rows, kernel, summing_kernel
+from mtl_dask.kernels.vectors import ALL, LANES, first_lanes, load, prefetch, prefetch_row, total
 
 
 class Coefficients(NamedTuple):

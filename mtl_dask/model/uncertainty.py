@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from mtl_dask.compiled import frozen, frozen_floats, summing_kernel
-from mtl_dask.matrices import dense
+from mtl_dask.core.matrices import dense
+from mtl_dask.core.threads import slices
+from mtl_dask.kernels.compilation import frozen, frozen_floats, summing_kernel
 from mtl_dask.moments.cells import packed_size
-from mtl_dask.threads import slices
 
 
 @dataclass(frozen=True)

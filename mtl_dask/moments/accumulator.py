@@ -6,17 +6,17 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse as sp
 
-from mtl_dask.block import Block, as_numbers
-from mtl_dask.by_column import ByColumn
-from mtl_dask.compiled import frozen, frozen_rows
+from mtl_dask.core.block import Block, as_numbers
+from mtl_dask.core.by_column import ByColumn
+from mtl_dask.core.matrices import Matrix, dense, require_width, stacked
+from mtl_dask.core.threads import slices, thread_count
 from mtl_dask.errors import DataError, LimitError
-from mtl_dask.matrices import Matrix, dense, require_width, stacked
+from mtl_dask.kernels.compilation import frozen, frozen_rows
 from mtl_dask.moments.cells import Cells
 from mtl_dask.moments.directory import Directory
 from mtl_dask.moments.kernel import add_rows, sort_by_cell
 from mtl_dask.moments.labelled import Moments
 from mtl_dask.moments.sparse import SparseColumns, canonical_csr
-from mtl_dask.threads import slices, thread_count
 
 #: Rows wait until there are so many for each cell, since a visit costs more than a row.
 ROWS_PER_VISIT = 4

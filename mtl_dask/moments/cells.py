@@ -7,10 +7,10 @@ from typing import Self
 
 import numpy as np
 
-from mtl_dask.compiled import frozen, kernel
-from mtl_dask.limits import require_memory
-from mtl_dask.threads import even_slices, thread_count, thread_map
-from mtl_dask.vectors import ALL, LANES, first_lanes, load, prefetch, store
+from mtl_dask.core.limits import require_memory
+from mtl_dask.core.threads import even_slices, thread_count, thread_map
+from mtl_dask.kernels.compilation import frozen, kernel
+from mtl_dask.kernels.vectors import ALL, LANES, first_lanes, load, prefetch, store
 
 
 def packed_size(width: int) -> int:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from mtl_dask.block import Block, Column
-from mtl_dask.compiled import frozen, kernel
-from mtl_dask.labels import LabelCodes
+from mtl_dask.core.block import Block, Column
+from mtl_dask.core.labels import LabelCodes
+from mtl_dask.kernels.compilation import frozen, kernel
 from mtl_dask.moments.labelled import Moments
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from mtl_dask.compiled import inlined, kernel
-from mtl_dask.vectors import (
+from mtl_dask.kernels.compilation import inlined, kernel
+from mtl_dask.kernels.vectors import (
     ALL,
     LANES,
     Vector,

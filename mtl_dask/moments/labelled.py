@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from mtl_dask import labels
-from mtl_dask.labels import positive_classes
+from mtl_dask.core import labels
+from mtl_dask.core.labels import positive_classes
 from mtl_dask.moments.cells import Cells
 
 

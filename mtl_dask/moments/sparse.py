@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from mtl_dask.compiled import frozen, frozen_csr, kernel
+from mtl_dask.kernels.compilation import frozen, frozen_csr, kernel
 from mtl_dask.moments.cells import Cells
 
 

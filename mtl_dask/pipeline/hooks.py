@@ -5,9 +5,9 @@ import os
 import signal
 import subprocess
 
-from mtl_dask.pipeline.record import Record
-from mtl_dask.pipeline.spec import Hooks
-from mtl_dask.pipeline.workdir import as_json
+from mtl_dask.pipeline.config.spec import Hooks
+from mtl_dask.pipeline.registry.record import Record
+from mtl_dask.pipeline.registry.workdir import as_json
 
 log = logging.getLogger(__name__)
 

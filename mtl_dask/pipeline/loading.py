@@ -9,7 +9,7 @@ from ruamel.yaml.constructor import DuplicateKeyError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from mtl_dask.errors import SettingsError, first_line
-from mtl_dask.pipeline.spec import Pipeline
+from mtl_dask.pipeline.config.spec import Pipeline
 
 
 def load_pipeline(path: Path | str) -> Pipeline:

@@ -3,9 +3,9 @@
 from mtl_dask.errors import SettingsError
 from mtl_dask.model import Model, read_model
 from mtl_dask.pipeline.loading import load_pipeline
-from mtl_dask.pipeline.registry import Registry
-from mtl_dask.pipeline.workdir import Workdir, is_workdir
-from mtl_dask.storage import Folder
+from mtl_dask.pipeline.registry.versions import Registry
+from mtl_dask.pipeline.registry.workdir import Workdir, is_workdir
+from mtl_dask.storage.folder import Folder
 
 
 def open_workdir(location: str) -> Workdir:

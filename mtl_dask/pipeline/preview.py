@@ -7,21 +7,21 @@ from datetime import date, datetime
 import numpy as np
 from sklearn.base import is_classifier
 
-from mtl_dask import labels
-from mtl_dask.block import BLOCK_BYTES, Block
-from mtl_dask.data import executor
-from mtl_dask.data.encoding import fit_encoder
-from mtl_dask.data.files import InputFile, list_files, open_files
-from mtl_dask.data.scan import scan
-from mtl_dask.data.store import read_manifest
+from mtl_dask.core import labels
+from mtl_dask.core.block import BLOCK_BYTES, Block
+from mtl_dask.core.schema import Schema
+from mtl_dask.engine import executor
+from mtl_dask.engine.scan import scan
+from mtl_dask.features.fitting import fit_encoder
+from mtl_dask.io.files import InputFile, list_files, open_files
+from mtl_dask.io.store import read_manifest
 from mtl_dask.moments import Cells
-from mtl_dask.pipeline import inputs
-from mtl_dask.pipeline.intake import given_store, pending
+from mtl_dask.pipeline.config import inputs
+from mtl_dask.pipeline.config.spec import Pipeline
+from mtl_dask.pipeline.registry.workdir import Workdir, require_room_for_workdir
 from mtl_dask.pipeline.runner import require_runnable
-from mtl_dask.pipeline.spec import Pipeline
-from mtl_dask.pipeline.window import first_day
-from mtl_dask.pipeline.workdir import Workdir, require_room_for_workdir
-from mtl_dask.schema import Schema
+from mtl_dask.pipeline.training.intake import given_store, pending
+from mtl_dask.pipeline.training.window import first_day
 
 
 @dataclass(frozen=True)

@@ -4,17 +4,17 @@ import logging
 from contextlib import suppress
 from typing import Any
 
-from mtl_dask.data.files import list_files
-from mtl_dask.data.output import require_apart, require_room_for_output
-from mtl_dask.data.scoring import score_files
 from mtl_dask.errors import StorageError
+from mtl_dask.io.files import list_files
+from mtl_dask.io.output import require_apart, require_room_for_output
+from mtl_dask.io.scoring import score_files
 from mtl_dask.model import Model, require_room_for_model, write_model
 from mtl_dask.model.archive import HEADER
-from mtl_dask.pipeline import inputs
-from mtl_dask.pipeline.registry import Registry, Version
-from mtl_dask.pipeline.spec import Pipeline
-from mtl_dask.pipeline.workdir import Workdir, digest, read_document, write_document
-from mtl_dask.storage import Folder
+from mtl_dask.pipeline.config import inputs
+from mtl_dask.pipeline.config.spec import Pipeline
+from mtl_dask.pipeline.registry.versions import Registry, Version
+from mtl_dask.pipeline.registry.workdir import Workdir, digest, read_document, write_document
+from mtl_dask.storage.folder import Folder
 
 log = logging.getLogger(__name__)
 

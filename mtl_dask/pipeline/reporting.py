@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 
-from mtl_dask.evaluation.metrics import Scores
-from mtl_dask.pipeline import inputs
-from mtl_dask.pipeline.record import Outcome, Record
-from mtl_dask.pipeline.spec import Pipeline
-from mtl_dask.pipeline.training import Trained
+from mtl_dask.metrics.scores import Scores
+from mtl_dask.pipeline.config import inputs
+from mtl_dask.pipeline.config.spec import Pipeline
+from mtl_dask.pipeline.registry.record import Outcome, Record
+from mtl_dask.pipeline.training.fitting import Trained
 from mtl_dask.report import Section, render_report
 
 

@@ -7,18 +7,18 @@ from datetime import date, datetime
 from typing import Any
 
 from mtl_dask.errors import DataError
-from mtl_dask.evaluation.metrics import Scores
-from mtl_dask.pipeline.cache import Cache
-from mtl_dask.pipeline.incremental import Totals
-from mtl_dask.pipeline.intake import take_in
-from mtl_dask.pipeline.judging import Champion, judge
-from mtl_dask.pipeline.lock import Confirm
-from mtl_dask.pipeline.record import Outcome, Record
-from mtl_dask.pipeline.registry import Registry, State, Version
-from mtl_dask.pipeline.spec import Pipeline
-from mtl_dask.pipeline.training import OURS, Trained, train
-from mtl_dask.pipeline.window import WindowRows, no_rows
-from mtl_dask.pipeline.workdir import Workdir, digest
+from mtl_dask.metrics.scores import Scores
+from mtl_dask.pipeline.config.spec import Pipeline
+from mtl_dask.pipeline.gate.judging import Champion, judge
+from mtl_dask.pipeline.registry.lock import Confirm
+from mtl_dask.pipeline.registry.record import Outcome, Record
+from mtl_dask.pipeline.registry.versions import Registry, State, Version
+from mtl_dask.pipeline.registry.workdir import Workdir, digest
+from mtl_dask.pipeline.training.cache import Cache
+from mtl_dask.pipeline.training.fitting import OURS, Trained, train
+from mtl_dask.pipeline.training.incremental import Totals
+from mtl_dask.pipeline.training.intake import take_in
+from mtl_dask.pipeline.training.window import WindowRows, no_rows
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ def retrain(
         trained = train(pipeline, source, totals, champion.model if champion else None)
     with record.stage("evaluate"):
         verdict = judge(pipeline, window, trained, champion)
-    record.describe(trained, verdict.scores)
+    trained.describe_in(record, verdict.scores)
     record.rows_accumulated = totals.rows_accumulated
     record.gate, record.drift = list(map(asdict, verdict.comparisons)), verdict.drift
     if verdict.drift:

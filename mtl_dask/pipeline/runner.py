@@ -4,21 +4,22 @@ import logging
 from contextlib import suppress
 from datetime import date
 
-from mtl_dask.data.files import open_files
-from mtl_dask.data.output import require_apart
 from mtl_dask.errors import LockedError, SettingsError, one_line
-from mtl_dask.evaluation.metrics import Scores
+from mtl_dask.io.files import open_files
+from mtl_dask.io.output import require_apart
+from mtl_dask.metrics.scores import Scores
 from mtl_dask.model import write_model
-from mtl_dask.pipeline import inputs, publishing
+from mtl_dask.pipeline import publishing
+from mtl_dask.pipeline.config import inputs
+from mtl_dask.pipeline.config.spec import Pipeline
+from mtl_dask.pipeline.gate.judging import held_out_scores
 from mtl_dask.pipeline.hooks import call_hooks
-from mtl_dask.pipeline.judging import held_out_scores
-from mtl_dask.pipeline.lock import locked
-from mtl_dask.pipeline.record import Outcome, Record, new_run_id, now
-from mtl_dask.pipeline.registry import Registry
+from mtl_dask.pipeline.registry.lock import locked
+from mtl_dask.pipeline.registry.record import Outcome, Record, new_run_id, now
+from mtl_dask.pipeline.registry.versions import Registry
+from mtl_dask.pipeline.registry.workdir import Workdir
 from mtl_dask.pipeline.retraining import retrain
-from mtl_dask.pipeline.spec import Pipeline
-from mtl_dask.pipeline.training import Trained, train
-from mtl_dask.pipeline.workdir import Workdir
+from mtl_dask.pipeline.training.fitting import Trained, train
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +88,7 @@ def _fit_once(pipeline: Pipeline, record: Record) -> None:
     record.rows, record.outcome = files.n_rows or 0, Outcome.SAVED
     with record.stage("evaluate"):
         scores = held_out_scores(trained.holdout.held(source), trained.trials)
-    record.describe(trained, scores)
+    trained.describe_in(record, scores)
     log.info("Saved a model of %s to %s", record.size, pipeline.out)
     if pipeline.scoring:
         record.scoring = publishing.score(pipeline, trained.model, {})

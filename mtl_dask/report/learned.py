@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mtl_dask.evaluation.search import SearchResult
-from mtl_dask.evaluation.surface import likelihood_surface
 from mtl_dask.model import Model, coefficient_table
 from mtl_dask.moments import Moments
 from mtl_dask.report import figures
 from mtl_dask.report.section import METRIC_NAMES, Bar, Section, counted, written
+from mtl_dask.selection.search import SearchResult
+from mtl_dask.selection.surface import likelihood_surface
 
 PENALTIES = {"nu": "ν", "lam": "λ", "lambda_b": "λ block", "lambda_s": "λ sparse"}
 MOST_COEFFICIENTS, MOST_NAMES = 40, 4

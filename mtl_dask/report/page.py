@@ -7,8 +7,7 @@ from typing import Any
 
 import jinja2
 
-from mtl_dask.evaluation.metrics import Scores
-from mtl_dask.evaluation.search import SearchResult
+from mtl_dask.metrics.scores import Scores
 from mtl_dask.model import Model
 from mtl_dask.moments import Moments
 from mtl_dask.report.learned import coefficient_sections, tuning_section
@@ -23,6 +22,7 @@ from mtl_dask.report.section import (
     numeric_columns,
     written,
 )
+from mtl_dask.selection.search import SearchResult
 
 _HEADLINES = ("rmse", "r2", "explained_variance", "auc", "mean_task_auc", "balanced_accuracy")
 

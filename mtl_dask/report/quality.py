@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import pandas as pd
 
-from mtl_dask.evaluation.metrics import LOSSES, Scores
+from mtl_dask.metrics.scores import LOSSES, Scores
 from mtl_dask.model import Model
 from mtl_dask.report import figures
 from mtl_dask.report.section import METRIC_NAMES, Best, Section, counted, written

@@ -1,0 +1,83 @@
+"""Which column plays which part."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from functools import lru_cache
+from typing import Any, Self
+
+from mtl_dask.errors import DataError
+
+
+@dataclass(frozen=True)
+class Roles:
+    """What the user says about a table's columns. Features default to all the others."""
+
+    task: str | None = None
+    target: tuple[str, ...] = ()
+    features: tuple[str, ...] | None = None
+    categorical: tuple[str, ...] = ()
+    weight: str | None = None
+    offset: str | None = None
+    #: Carried beside the rows without being features: keys, time, groups.
+    keep: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What the blocks of a source hold."""
+
+    #: The columns of `Block.X`.
+    numeric: tuple[str, ...]
+    #: Features that `Block.columns` holds until they are encoded.
+    categorical: tuple[str, ...] = ()
+    dates: tuple[str, ...] = ()
+    task: str | None = None
+    #: Several names mean a 2-D y.
+    target: tuple[str, ...] = ()
+    weight: str | None = None
+    offset: str | None = None
+    keep: tuple[str, ...] = ()
+    #: Tables have names of their own, and may have gaps. Arrays are matched by position.
+    tabular: bool = False
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        return self.numeric + self.categorical + self.dates
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """Every column that is read, once each."""
+        roles = (self.task, self.weight, self.offset)
+        names = (*self.features, *self.target, *self.keep, *(r for r in roles if r is not None))
+        return tuple(dict.fromkeys(names))
+
+    def for_scoring(self, keep: tuple[str, ...] = ()) -> Self:
+        """The columns that a model trained on this schema needs in order to predict."""
+        return replace(self, target=(), weight=None, keep=keep)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        values: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in fields.items()
+        }
+        return cls(**values)
+
+
+@lru_cache(maxsize=8)
+def positional_names(prefix: str, count: int) -> tuple[str, ...]:
+    return tuple(f"{prefix}{position}" for position in range(count))
+
+
+def require_columns(wanted: Iterable[str], present: Sequence[str], origin: str = "") -> None:
+    counts = Counter(present)
+    for name in wanted:
+        if counts[name] > 1:
+            raise DataError(f"{origin or 'the data'} has {counts[name]} columns called {name!r}")
+        if counts[name] == 0:
+            close = get_close_matches(name, present, n=1)
+            shown = ", ".join(present[:8]) + (", …" if len(present) > 8 else "")
+            hint = f"did you mean {close[0]!r}?" if close else f"it has {shown}"
+            raise DataError(f"{origin or 'the data'} has no column {name!r}: {hint}")

@@ -1,0 +1,1 @@
+"""Arrays, frames, files and stores as sources of rows, and scores as files."""

@@ -1,0 +1,203 @@
+"""Parquet and CSV files as one source, whatever the differences between them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import pyarrow as pa
+
+from mtl_dask.core.block import Block
+from mtl_dask.core.schema import Roles, Schema, require_columns
+from mtl_dask.engine.source import Part
+from mtl_dask.io.formats import text
+from mtl_dask.io.formats.delimited import TextFile, find_header
+from mtl_dask.io.formats.input_file import InputFile
+from mtl_dask.io.formats.names import essential, named, respell
+from mtl_dask.io.formats.options import ReadOptions
+from mtl_dask.io.formats.parquet import survey_parquet
+from mtl_dask.io.formats.pieces import FilePiece, SurveyedFile, is_small, spread
+from mtl_dask.io.formats.source import FileSource, complete_rows, file_block
+from mtl_dask.io.formats.text_survey import survey_text
+from mtl_dask.io.formats.widening import Columns, Types, conform, unify
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """How tables become blocks. All parts share one."""
+
+    schema: Schema
+    types: Types
+    kinds: Mapping[str, text.Kind]
+    options: ReadOptions
+
+
+@dataclass(frozen=True)
+class _File:
+    origin: str
+    #: The schema's name for each column that this file spells in another way.
+    spelling: Mapping[str, str]
+    absent: frozenset[str]
+    keys: Mapping[str, str | None]
+    is_text: bool
+
+
+def table_source(
+    files: Sequence[InputFile],
+    columns: Roles | Schema,
+    options: ReadOptions,
+    earlier: Iterable[str] = (),
+) -> FileSource:
+    """`earlier` are the columns of files read before, whose spelling these are to follow."""
+    small = is_small(files)
+    surveys, spellings = _survey(files, columns, options, small, earlier)
+    kinds = _decide(surveys, spellings, columns, options)
+    contents = {}
+    for survey, spelling in zip(surveys, spellings, strict=True):
+        untyped = frozenset(spelling[name] for name in spelling if name not in survey.types)
+        found = {
+            name: survey.types.get(own, kinds[name].type if name in kinds else pa.null())
+            for own, name in spelling.items()
+        }
+        contents[str(survey.file)] = Columns(str(survey.file), found, untyped)
+    filled = [contents[str(survey.file)] for survey in surveys if survey.pieces]
+    schema, types = unify(filled or contents.values(), columns)
+    plan = _Plan(schema, types, kinds, options)
+
+    jobs = []
+    for survey, spelling in zip(surveys, spellings, strict=True):
+        keys = {spelling[k]: v for k, v in survey.file.partition.items() if k not in survey.header}
+        file = _File(
+            origin=str(survey.file),
+            spelling={name: own for own, name in spelling.items() if own != name},
+            absent=frozenset(types.keys() - spelling.values()),
+            keys=keys,
+            is_text=survey.file.format == "csv",
+        )
+        start = 0
+        for piece in survey.pieces:
+            jobs.append((file, piece, start))
+            start += piece.rows
+    counts = [piece.rows for _, piece, _ in jobs]
+    if options.incomplete == "skip" and (schema.task or schema.target):
+        labels = Schema((), task=schema.task, target=schema.target)
+        counts = spread(partial(_count, replace(plan, schema=labels)), jobs, "Counting", small)
+    parts, set_aside = [], Counter[str]()
+    for (file, piece, start), count in zip(jobs, counts, strict=True):
+        parts.append(Part(partial(_read, plan, file, piece, start), piece.nbytes, count))
+        set_aside[file.origin] += piece.rows - count
+    return FileSource(
+        schema, parts, in_memory=small, files=tuple(files), contents=contents, set_aside=+set_aside
+    )
+
+
+def _survey(
+    files: Sequence[InputFile],
+    columns: Roles | Schema,
+    options: ReadOptions,
+    small: bool,
+    earlier: Iterable[str],
+) -> tuple[list[SurveyedFile], list[dict[str, str]]]:
+    """What each file holds, and the common name for each of its columns and partition keys."""
+    tops = spread(partial(_look_at, named(columns), options), files, "Opening", small)
+    known, spellings = dict.fromkeys([*named(columns), *earlier]), []
+    for top in tops:
+        own = [*filter(None, top.header)]
+        own += [key for key in top.file.partition if key not in own]
+        names = respell(own, known)
+        used = [name for name in names if _use(name, columns)] if len(set(names)) < len(own) else []
+        needed = named(columns) if isinstance(columns, Schema) else essential(columns)
+        is_empty = isinstance(top, SurveyedFile) and not top.pieces
+        require_columns([*used, *([] if is_empty else needed)], names, str(top.file))
+        known |= dict.fromkeys(names)
+        spellings.append(dict(zip(own, names, strict=True)))
+    use_of = {name: _use(name, columns) for name in known}
+    texts = [
+        (top, s)
+        for top, s in zip(tops, spellings, strict=True)
+        if not isinstance(top, SurveyedFile)
+    ]
+    uses = [
+        {own: use for own in top.header if own and (use := use_of[spelling[own]])}
+        for top, spelling in texts
+    ]
+    surveyed = iter(survey_text([top for top, _ in texts], uses, small))
+    return [top if isinstance(top, SurveyedFile) else next(surveyed) for top in tops], spellings
+
+
+def _look_at(
+    wanted: Sequence[str], options: ReadOptions, file: InputFile
+) -> SurveyedFile | TextFile:
+    return survey_parquet(file) if file.format == "parquet" else find_header(wanted, options, file)
+
+
+def _use(name: str, columns: Roles | Schema) -> text.Use | None:
+    """What a column is for, or None if it is not read."""
+    if name == columns.task:
+        return "id"
+    if name in columns.categorical:
+        return "level"
+    if name in columns.target:
+        return "target" if len(columns.target) == 1 else "number"
+    if name in (columns.weight, columns.offset):
+        return "number"
+    if isinstance(columns, Schema):
+        if name in columns.features:
+            return "date" if name in columns.dates else "number"
+    elif name in columns.features if columns.features is not None else name not in columns.keep:
+        return "feature"
+    return "kept" if name in columns.keep else None
+
+
+def _decide(
+    surveys: Sequence[SurveyedFile],
+    spellings: Sequence[Mapping[str, str]],
+    columns: Roles | Schema,
+    options: ReadOptions,
+) -> dict[str, text.Kind]:
+    """The types of the columns and partition keys that are text, from all files together."""
+    tallies: dict[str, Counter[str]] = defaultdict(Counter)
+    keys: dict[str, list[str | None]] = defaultdict(list)
+    origins: dict[str, str] = {}
+    for survey, spelling in zip(surveys, spellings, strict=True):
+        origins = dict.fromkeys(spelling.values(), str(survey.file)) | origins
+        for own, counts in survey.tallies.items():
+            tallies[spelling[own]].update(counts)
+        for own, value in survey.file.partition.items():
+            if own not in survey.header:
+                keys[spelling[own]].append(value)
+    for name, values in keys.items():
+        if use := _use(name, columns):
+            tallies[name].update(text.tally(pa.chunked_array([values], pa.string()), use, options))
+    return {
+        name: text.decide(name, use, found, options, origins[name])
+        for name, found in tallies.items()
+        if (use := _use(name, columns))
+    }
+
+
+def _count(plan: _Plan, job: tuple[_File, FilePiece, int]) -> int:
+    return sum(map(len, _read(plan, *job)))
+
+
+def _read(plan: _Plan, file: _File, piece: FilePiece, start: int) -> Iterator[Block]:
+    schema, origin = plan.schema, file.origin
+    types = {name: plan.types[name] for name in schema.columns}
+    stored = [name for name in types if name not in file.absent and name not in file.keys]
+    own = [file.spelling.get(name, name) for name in stored]
+    for table in piece.read(own):
+        rows = table.num_rows
+        values = dict(zip(stored, table.select(own).columns, strict=True))
+        for name in values if file.is_text else ():
+            kind = plan.kinds[name]
+            values[name] = text.convert(values[name], kind, plan.options, name, origin, start)
+        for name in file.keys.keys() & types.keys():
+            cell = pa.chunked_array([[file.keys[name]]], pa.string())
+            key = text.convert(cell, plan.kinds[name], plan.options, name, origin, start)
+            values[name] = pa.repeat(key[0], rows)
+        table = pa.table(conform(values, rows, types, origin))
+        start += rows
+        if rows:
+            yield complete_rows(
+                file_block(table, schema, origin, start - rows), schema, plan.options
+            )

@@ -1,0 +1,1 @@
+"""Arrays and frames, in this process or in Dask, as sources of rows."""

@@ -1,0 +1,136 @@
+"""Row blocks from Arrow tables, the form that every frame and table file passes through."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mtl_dask.core.block import Block, Column
+from mtl_dask.core.by_column import ByColumn
+from mtl_dask.core.matrices import Matrix
+from mtl_dask.core.schema import Roles, Schema, require_columns
+from mtl_dask.errors import DataError
+
+_FLOATS = (pa.float32(), pa.float64())
+_NUMBER_TESTS = (
+    pa.types.is_integer,
+    pa.types.is_floating,
+    pa.types.is_decimal,
+    pa.types.is_boolean,
+    pa.types.is_null,
+)
+_LEVELS = pa.dictionary(pa.int32(), pa.string())
+_CATEGORIES = {kind.id for kind in (_LEVELS, pa.string(), pa.large_string(), pa.string_view())}
+
+
+def is_number(kind: pa.DataType) -> bool:
+    return kind in _FLOATS or any(test(kind) for test in _NUMBER_TESTS)
+
+
+def is_date(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_timestamp(kind) or pa.types.is_date(kind))
+
+
+def is_category(kind: pa.DataType) -> bool:
+    return kind.id in _CATEGORIES
+
+
+def table_schema(fields: pa.Schema, roles: Roles, origin: str = "") -> Schema:
+    """Sort a table's feature columns into numbers, categories and dates by their types."""
+    single = [name for name in (roles.task, roles.weight, roles.offset) if name is not None]
+    taken = {*single, *roles.target}
+    features = roles.features
+    if features is None:
+        others = taken | (set(roles.keep) - set(roles.categorical))
+        features = tuple(name for name in fields.names if name not in others)
+    named = [*single, *roles.target, *roles.keep, *roles.categorical, *features]
+    require_columns(named, fields.names, origin)
+    if roles.task in roles.target:
+        raise DataError(f"column {roles.task!r} cannot be both the task and the target")
+    numeric, categorical, dates = [], [], []
+    for name in dict.fromkeys(features):
+        kind = fields.field(name).type
+        if name in roles.target or name == roles.task:
+            raise DataError(f"column {name!r} cannot be a feature as well as the task or target")
+        if name in roles.categorical or is_category(kind):
+            categorical.append(name)
+        elif is_date(kind):
+            dates.append(name)
+        elif is_number(kind):
+            numeric.append(name)
+        else:
+            raise DataError(
+                f"column {name!r} holds {kind}, not numbers, text or dates: convert or drop it"
+            )
+    return Schema(
+        numeric=tuple(numeric),
+        categorical=tuple(categorical),
+        dates=tuple(dates),
+        task=roles.task,
+        target=roles.target,
+        weight=roles.weight,
+        offset=roles.offset,
+        keep=roles.keep,
+        tabular=True,
+    )
+
+
+def table_block(table: pa.Table, schema: Schema, origin: str = "", start: int = 0) -> Block:
+    """The schema's columns of a table. Missing numbers become NaN."""
+    require_columns(schema.columns, table.column_names, origin)
+
+    def numbers(name: str | None) -> np.ndarray | None:
+        return None if name is None else _numbers(table, name, origin)
+
+    y = None
+    if len(schema.target) == 1:
+        y = as_column(table[schema.target[0]])
+    elif schema.target:
+        y = np.asarray(_matrix(table, schema.target, origin))
+    others = (*schema.categorical, *schema.dates, *schema.keep)
+    return Block(
+        X=_matrix(table, schema.numeric, origin),
+        y=y,
+        task=None if schema.task is None else as_column(table[schema.task]),
+        weight=numbers(schema.weight),
+        offset=numbers(schema.offset),
+        columns={name: as_column(table[name]) for name in others},
+        origin=origin,
+        positions=range(start, start + table.num_rows),
+    )
+
+
+def as_column(values: pa.ChunkedArray) -> Column:
+    """Values kept exact: text, and integers with gaps, as a Categorical; dates in local time."""
+    kind = values.type
+    if pa.types.is_timestamp(kind) and kind.tz:
+        values = pc.local_timestamp(values)
+    if is_date(kind):
+        return values.cast(pa.timestamp("us"), safe=False).to_numpy()
+    if pa.types.is_decimal(kind):
+        return as_column(values.cast(pa.int64() if kind.scale == 0 else pa.float64()))
+    if pa.types.is_null(kind):
+        return np.full(len(values), np.nan)
+    if pa.types.is_floating(kind) or (is_number(kind) and values.null_count == 0):
+        return values.to_numpy()
+    encoded = values.dictionary_encode().unify_dictionaries().combine_chunks()
+    codes = encoded.indices.cast(pa.int32()).fill_null(-1).to_numpy()
+    levels = encoded.dictionary.to_numpy(zero_copy_only=False)
+    return pd.Categorical.from_codes(codes, pd.Index(levels, levels.dtype), validate=False)
+
+
+def _numbers(table: pa.Table, name: str, origin: str) -> np.ndarray:
+    values = table[name]
+    if values.type not in _FLOATS:
+        if not is_number(values.type) and values.null_count < len(values):
+            where = f" of {origin}" if origin else ""
+            raise DataError(f"column {name!r}{where} holds {values.type}, where numbers are needed")
+        values = values.cast(pa.float64(), safe=False)
+    return values.to_numpy()
+
+
+def _matrix(table: pa.Table, names: Sequence[str], origin: str) -> Matrix:
+    columns = [_numbers(table, name, origin) for name in names]
+    return ByColumn(columns) if columns else np.empty((table.num_rows, 0), np.float32)

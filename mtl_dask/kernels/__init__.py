@@ -1,0 +1,1 @@
+"""What compiled code shares: compilation, vectors and batched solves."""

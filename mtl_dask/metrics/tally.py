@@ -1,0 +1,191 @@
+"""The pass that scores models: the moments of each row's losses, rankings, and a sample."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from mtl_dask.core import labels
+from mtl_dask.core.block import Block, as_numbers
+from mtl_dask.core.labels import LabelCodes
+from mtl_dask.engine.scan import scan
+from mtl_dask.engine.source import Source
+from mtl_dask.errors import DataError
+from mtl_dask.features.roles import conformer
+from mtl_dask.metrics import ranking
+from mtl_dask.metrics.ranking import Ranking
+from mtl_dask.model import Model
+from mtl_dask.moments import Accumulator, Moments
+
+SAMPLE_ROWS = 20_000
+
+
+def loss_names(model: Model) -> tuple[str, ...]:
+    """The losses that each row has under a model, the most telling first."""
+    if model.classes is None:
+        return ("squared_error", "absolute_error")
+    return ("error",) if model.calibration is None else ("log_loss", "error")
+
+
+class Judged(NamedTuple):
+    """One model on some rows. Each array has a column per task for a 2-D y, else one."""
+
+    losses: list[np.ndarray]
+    #: The prediction and y; for classes, a probability (else a score) and whether it came true.
+    predicted: np.ndarray
+    observed: np.ndarray
+    #: For each output, its scores and which rows are of its class.
+    ranked: list[tuple[np.ndarray, np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Tally:
+    tasks: np.ndarray
+    rows: int
+    #: By task and class. The columns are each model's losses, then y for a regression.
+    losses: Moments
+    #: The same under squared weights, which standard errors need.
+    spread: Moments
+    #: For a 2-D y, whose tasks share rows: the spread of each row's mean over the tasks.
+    row_spread: Moments | None
+    #: For each output of each model: over all rows, and by task.
+    overall: list[Ranking]
+    by_task: list[Ranking]
+    #: A random key, the weight, then `predicted` and `observed` of each model.
+    sample: np.ndarray
+
+    @classmethod
+    def merge(cls, parts: Sequence[Self]) -> Self:
+        tasks, codes = labels.union([part.tasks for part in parts], "task")
+        zeros = [np.zeros(1, np.intp)] * len(parts)
+        row_spreads = [part.row_spread for part in parts if part.row_spread]
+        return cls(
+            tasks,
+            sum(part.rows for part in parts),
+            Moments.merge([part.losses for part in parts]),
+            Moments.merge([part.spread for part in parts]),
+            Moments.merge(row_spreads) if row_spreads else None,
+            [Ranking.merge(r, zeros) for r in zip(*(p.overall for p in parts), strict=True)],
+            [Ranking.merge(r, codes) for r in zip(*(p.by_task for p in parts), strict=True)],
+            _least_keys(np.vstack([part.sample for part in parts])),
+        )
+
+
+def scan_tally(source: Source, models: Sequence[Model]) -> Tally:
+    columns = len(source.schema.target)
+    if not columns:
+        raise DataError("scoring needs the true y, but the data has no target")
+    for model in models:
+        if len(model.schema.target) != columns:
+            raise DataError(f"y has {columns} column(s), but the model {len(model.schema.target)}")
+        if (model.classes is None) != (models[0].classes is None):
+            raise DataError("a regressor and a classifier cannot be scored on the same y")
+    conformers = [conformer(source, model.schema) for model in models]
+    tally = partial(
+        _tally,
+        [model.for_workers() for model in models],
+        conformers,
+        source.schema.target,
+        ranking.ROOM,
+    )
+    return scan(source, tally, Tally.merge, "Evaluating")
+
+
+def output_count(model: Model) -> int:
+    """The rankings that a model has."""
+    return 0 if model.classes is None else int(model.coefficients.slopes.shape[1])
+
+
+def _tally(
+    models: Sequence[Model],
+    conformers: Sequence[Callable[[Block], Block]],
+    targets: Sequence[str],
+    room: int,
+    blocks: Iterator[Block],
+) -> Tally:
+    regression, tasks = models[0].classes is None, LabelCodes("task")
+    names = [name for model in models for name in loss_names(model)]
+    losses, spread, row_spread = (Accumulator(names, ["y"] * regression) for _ in range(3))
+    outputs = sum(map(output_count, models))
+    overall, by_task = ([Ranking(room // (2 * outputs)) for _ in range(outputs)] for _ in range(2))
+    sample, rows, weighted = np.empty((0, 2 + 2 * len(models))), 0, False
+
+    for block in filter(len, map(Block.counted, blocks)):
+        rows += len(block)
+        if regression:
+            block = replace(block, y=as_numbers(block.y, "the target"))
+            block.require_finite(block.y, targets)
+        judged = [_judge(model, own(block)) for model, own in zip(models, conformers, strict=True)]
+        values = np.stack([loss for each in judged for loss in each.losses], axis=2)
+        weight = block.weights
+        if len(targets) > 1:
+            row_spread.add(Block(values.mean(axis=1), np.zeros(len(block), int), None, weight**2))
+            task, y = np.tile(np.arange(len(targets)), len(block)), block.y.ravel()
+            weight = weight.repeat(len(targets))
+        else:
+            task, y = np.zeros(len(block), int) if block.task is None else block.task, block.y
+        code = tasks.encode(task, block)
+        flat = Block(values.reshape(len(code), -1), y, code)
+        losses.add(flat if block.weight is None else replace(flat, weight=weight))
+        if weighted := block.weight is not None:
+            spread.add(replace(flat, weight=weight**2))
+
+        ranked = [pair for each in judged for pair in each.ranked]
+        for (score, positive), together, apart in zip(ranked, overall, by_task, strict=True):
+            score, positive = score.ravel(), positive.ravel()
+            together.add(np.broadcast_to(0, len(code)), score, positive, weight)
+            apart.add(code, score, positive, weight)
+        sample = _with_sample_of(sample, weight, judged)
+
+    moments = [losses.result(), (spread if weighted else losses).result()]
+    if rows:
+        moments = [replace(each, tasks=tasks.labels[each.tasks]) for each in moments]
+    means = row_spread.result() if len(targets) > 1 else None
+    return Tally(tasks.labels, rows, moments[0], moments[1], means, overall, by_task, sample)
+
+
+def _judge(model: Model, block: Block) -> Judged:
+    scores, _ = model.score(block)
+    if model.classes is None:
+        y = block.y.reshape(len(block), -1)
+        error = scores - y
+        return Judged([error**2, np.abs(error)], scores, y, [])
+
+    multiclass = len(model.classes) > 2
+    if model.columns_are_tasks:
+        label = (block.y == model.classes[1]).astype(np.intp)
+    else:
+        label = LabelCodes("class", model.classes).find(block.y, block)[:, None]
+    if multiclass:
+        observed = correct = scores.argmax(axis=1)[:, None] == label
+        ranked = [(scores[:, k], label == k) for k in range(len(model.classes))]
+    else:
+        observed, correct = label == 1, (scores > 0) == label
+        ranked = [(scores, observed)]
+    losses, predicted = [1.0 - correct], scores.max(axis=1)[:, None] if multiclass else scores
+    if model.calibration is not None:
+        probability = model.probability(scores, model.task_codes(block))
+        if model.columns_are_tasks:
+            predicted, given = probability, np.where(observed, probability, 1 - probability)
+        else:
+            predicted = probability.max(axis=1)[:, None] if multiclass else probability[:, 1:]
+            # A class that the model has never seen has no probability.
+            given = np.take_along_axis(probability, label, axis=1) * (label >= 0)
+        losses.insert(0, -np.log(np.maximum(given, np.finfo(float).eps)))
+    return Judged(losses, predicted, observed, ranked)
+
+
+def _with_sample_of(sample: np.ndarray, weight: np.ndarray, judged: Sequence[Judged]) -> np.ndarray:
+    columns = [array.ravel() for each in judged for array in (each.predicted, each.observed)]
+    key = np.random.default_rng(columns[0][:8].view(np.uint64)).random(len(weight))
+    rows = np.flatnonzero(key < (sample[:, 0].max() if len(sample) == SAMPLE_ROWS else 1))
+    new = np.column_stack([column[rows] for column in (key, weight, *columns)])
+    return _least_keys(np.vstack([sample, new]))
+
+
+def _least_keys(sample: np.ndarray) -> np.ndarray:
+    if len(sample) <= SAMPLE_ROWS:
+        return sample
+    return sample[np.argpartition(sample[:, 0], SAMPLE_ROWS)[:SAMPLE_ROWS]]

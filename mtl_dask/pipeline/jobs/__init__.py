@@ -1,0 +1,1 @@
+"""Runs on a cluster, detached from their caller, or on a schedule."""

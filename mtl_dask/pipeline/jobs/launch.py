@@ -1,0 +1,146 @@
+"""Run a pipeline on its cluster, in this process or detached from it."""
+
+import logging
+import signal
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from datetime import date
+from functools import partial
+from typing import Any
+
+from mtl_dask.cluster.settings import ClusterSettings
+from mtl_dask.core import progress
+from mtl_dask.errors import ClusterError, MtlDaskError, SettingsError, one_line
+from mtl_dask.pipeline.config import inputs
+from mtl_dask.pipeline.config.spec import Pipeline
+from mtl_dask.pipeline.hooks import call_hooks
+from mtl_dask.pipeline.jobs.status import Job, Tracker
+from mtl_dask.pipeline.registry.record import Outcome, Record, new_run_id, now
+from mtl_dask.pipeline.runner import claim_workdir, require_runnable, run_pipeline
+from mtl_dask.storage.folder import Folder
+
+log = logging.getLogger("mtl_dask")
+
+
+def launch(pipeline: Pipeline, scheduler: str | None = None, as_of: date | None = None) -> Record:
+    """Run on the scheduler's cluster, else the pipeline's, else on threads. Main thread only."""
+    run_id, job = new_run_id(), None
+    with ExitStack() as stack:
+        with _reporting_failure(pipeline, run_id):
+            require_runnable(pipeline, as_of)
+            if pipeline.workdir:
+                job = Job(claim_workdir(pipeline), run_id)
+                stack.enter_context(Tracker(job).tracking())
+        return _run(pipeline, _cluster(pipeline, scheduler), as_of, run_id, job)
+
+
+def submit(
+    pipeline: Pipeline, scheduler: str | None = None, as_of: date | None = None
+) -> tuple[str, str]:
+    """Start a run that outlives this process. Returns its id and the host that drives it.
+
+    That is the scheduler's host if the cluster is running already, and otherwise this one.
+    """
+    from mtl_dask.cluster.detached import detach
+
+    if pipeline.workdir is None:
+        raise SettingsError("submit needs a pipeline with a workdir, where the run reports")
+    run_id, cluster = new_run_id(), _cluster(pipeline, scheduler)
+    with _reporting_failure(pipeline, run_id):
+        require_runnable(pipeline, as_of)
+        job = Job(claim_workdir(pipeline), run_id)
+    running = cluster if cluster and cluster.address else None
+    with _reporting_failure(pipeline, run_id, job), _on(pipeline, running, drives=True) as client:
+        job.beat("Starting")
+        try:
+            return run_id, detach(partial(_drive, pipeline, cluster, as_of, job), client)
+        except ClusterError as error:
+            job.end(error)
+            raise
+
+
+def _drive(
+    pipeline: Pipeline,
+    cluster: ClusterSettings | None,
+    as_of: date | None,
+    job: Job,
+    scheduler: str | None,
+) -> None:
+    """All that a detached run's process does."""
+    log.setLevel(logging.INFO)
+    warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
+    signal.signal(signal.SIGTERM, _terminated)
+    tracker = Tracker(job)
+    with tracker.tracking(), progress.listening(tracker.listen):
+        try:
+            _run(
+                pipeline,
+                cluster.at(scheduler) if cluster and scheduler else cluster,
+                as_of,
+                job.id,
+                job,
+            )
+        except Exception as error:
+            if not isinstance(error, MtlDaskError | OSError):
+                log.exception("unexpected %s", type(error).__name__)
+            raise
+
+
+def _terminated(*_: object) -> None:
+    raise SystemExit("its process was told to end")
+
+
+def _run(
+    pipeline: Pipeline,
+    cluster: ClusterSettings | None,
+    as_of: date | None,
+    run_id: str,
+    job: Job | None,
+) -> Record:
+    with ExitStack() as stack:
+        with _reporting_failure(pipeline, run_id, job):
+            if client := stack.enter_context(_on(pipeline, cluster)):
+                workers, address = len(client.nthreads()), client.scheduler.address
+                log.info("Running on %s worker(s) of %s", f"{workers:,}", address)
+        return run_pipeline(pipeline, run_id, as_of)
+
+
+def _cluster(pipeline: Pipeline, scheduler: str | None) -> ClusterSettings | None:
+    if scheduler is None:
+        return pipeline.cluster
+    return (pipeline.cluster or ClusterSettings()).at(scheduler)
+
+
+def _on(
+    pipeline: Pipeline, cluster: ClusterSettings | None, *, drives: bool = False
+) -> AbstractContextManager[Any]:
+    if cluster is None:
+        return nullcontext()
+    # Importing distributed takes longer than a small run on threads.
+    from mtl_dask.cluster.checks import Places
+    from mtl_dask.cluster.connection import connected
+
+    sources = [*pipeline.data.source, *(pipeline.scoring.source if pipeline.scoring else ())]
+    if pipeline.search and pipeline.search.validation:
+        sources.append(pipeline.search.validation)
+    options = inputs.read_options(pipeline).storage_options
+    writes = [inputs.folder(pipeline, pipeline.workdir)] if pipeline.workdir else []
+    places = Places([Folder.at(source, options) for source in sources], writes)
+    return connected(cluster, places, drives=drives)
+
+
+@contextmanager
+def _reporting_failure(pipeline: Pipeline, run_id: str, job: Job | None = None) -> Iterator[None]:
+    """A run that fails before the runner has it is recorded and announced like any other."""
+    record = Record(run_id, pipeline.name, outcome=Outcome.FAILED)
+    try:
+        yield
+    except BaseException as error:
+        record.reason, record.finished = one_line(error), now()
+        if job:
+            with suppress(OSError):
+                job.workdir.write_record(record)
+        if pipeline.hooks:
+            call_hooks(pipeline.hooks, record)
+        raise

@@ -1,0 +1,1 @@
+"""The work directory: its lock, its run records and its model versions."""

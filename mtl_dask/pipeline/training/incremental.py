@@ -1,0 +1,147 @@
+"""A window's summary and moments, at a cost that follows the rows that are new.
+
+Pieces are the leaves of a binary tree over days, and then files. A node is cached under a digest
+of its pieces, so nothing is ever subtracted or invalidated: a changed file gives the nodes above
+it new names. A night reads one leaf, and merges a number of nodes logarithmic in the window.
+"""
+
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+from mtl_dask.core import progress
+from mtl_dask.core.threads import thread_map
+from mtl_dask.engine import executor
+from mtl_dask.engine.source import Source
+from mtl_dask.features import Encoder
+from mtl_dask.pipeline.registry.workdir import RELEASE, VERSION, digest
+from mtl_dask.pipeline.training.cache import Cache
+from mtl_dask.pipeline.training.holdout import Halves, Holdout
+from mtl_dask.pipeline.training.sums import Accumulating, Surveying
+from mtl_dask.pipeline.training.window import Piece, WindowRows
+
+Total = TypeVar("Total")
+Pieces = Sequence[Piece]
+
+_FILE_BITS = 32
+
+
+class Kind(Protocol[Total]):
+    """Something that adds up over rows."""
+
+    #: All that it follows from, beside the rows.
+    name: str
+
+    def scan(self, source: Source) -> Total: ...
+
+    def merge(self, parts: Sequence[Total]) -> Total: ...
+
+    def scaled(self, total: Total, factor: float) -> Total: ...
+
+    def projected_bytes(self, rows: int) -> int: ...
+
+    def dump(self, total: Total) -> Any: ...
+
+    def restore(self, document: Any, pieces: Pieces) -> Total | None: ...
+
+
+class Totals:
+    def __init__(self, window: WindowRows, cache: Cache) -> None:
+        self._window, self._cache = window, cache
+        self._newest = max(piece.last for piece in window.pieces)
+        self._nodes, self._needed = list(_nodes(window.pieces)), set[str]()
+        self._surveying = Surveying(window.schema, window.time)
+        self.survey = self._total(self._surveying, "Surveying")[0]
+        self.rows_accumulated = 0
+
+    def halves(self, estimator: Any, encoder: Encoder, holdout: Holdout) -> Halves:
+        survey_of = partial(self._node, self._surveying, 1, lambda pieces, scanned: None)
+        kind = Accumulating(estimator, encoder, holdout, self.survey.tasks, survey_of)
+        halves, self.rows_accumulated = self._total(kind, "Accumulating")
+        return halves
+
+    def tidy(self) -> None:
+        """Drop what no later window can use."""
+        self._cache.keep_only(self._needed)
+
+    def _total(self, kind: Kind[Total], description: str) -> tuple[Total, int]:
+        """The total of the window as of its date, and the rows that were read for it."""
+        window, read = self._window, list[int]()
+        self._needed |= {self._name(kind, node) for node in self._nodes}
+        with progress.track(description, len(window.pieces)) as advance:
+
+            def done(pieces: Pieces, scanned: bool) -> None:
+                advance(len(pieces))
+                read.append(_rows(pieces) * scanned)
+
+            with progress.listening(lambda *_: nullcontext(lambda steps: None)):
+                threads = executor.parallelism(executor.current_client())
+                total = self._node(kind, threads, done, window.pieces)
+        return self._aged(kind, total, window.pieces, window.as_of), sum(read)
+
+    def _node(
+        self, kind: Kind[Total], threads: int, done: Callable[[Pieces, bool], None], pieces: Pieces
+    ) -> Total:
+        """The pieces' total, with weights as they are on the last of their days."""
+        name, last = self._name(kind, pieces), max(piece.last for piece in pieces)
+        document = self._cache.get(name)
+        if document is not None and (total := kind.restore(document, pieces)) is not None:
+            done(pieces, False)
+            return total
+        children = _children(pieces)
+        if any(kind.projected_bytes(_rows(child)) < _nbytes(child) for child in children):
+
+            def child_total(child: Pieces) -> Total:
+                share = round(threads * _rows(child) / _rows(pieces))
+                return self._aged(kind, self._node(kind, share, done, child), child, last)
+
+            each = thread_map if threads > 1 else map
+            total = kind.merge(list(each(child_total, children)))
+        else:
+            total = kind.scan(self._window.source(pieces, aged_to=last))
+            done(pieces, True)
+        if self._will_last(pieces):
+            self._cache.put(name, kind.dump(total), at_most=_nbytes(pieces))
+        return total
+
+    def _aged(self, kind: Kind[Total], total: Total, pieces: Pieces, day: int) -> Total:
+        factor = self._window.ageing(max(piece.last for piece in pieces), day)
+        return total if factor == 1 else kind.scaled(total, factor)
+
+    def _will_last(self, pieces: Pieces) -> bool:
+        """A node at either end of the window has other pieces tomorrow, so is not worth keeping."""
+        days = [piece.last for piece in pieces]
+        span = 2 ** (min(days) ^ max(days)).bit_length()
+        start = min(days) // span * span
+        return span == 1 or (start >= self._window.first_day and start + span <= self._newest + 1)
+
+    def _name(self, kind: Kind[Any], pieces: Pieces) -> str:
+        keys = sorted(piece.key for piece in pieces)
+        return digest(VERSION, RELEASE, self._window.reading, kind.name, keys)
+
+
+def _children(pieces: Pieces) -> list[list[Piece]]:
+    """Split at the highest bit in which the pieces' places differ. A leaf has no children."""
+    places = [p.last << _FILE_BITS | zlib.crc32(p.segment.file.encode()) for p in pieces]
+    if not (bits := (min(places) ^ max(places)).bit_length()):
+        return []
+    sides: list[list[Piece]] = [[], []]
+    for piece, place in zip(pieces, places, strict=True):
+        sides[place >> (bits - 1) & 1].append(piece)
+    return sides
+
+
+def _nodes(pieces: Pieces) -> Iterator[Pieces]:
+    yield pieces
+    for child in _children(pieces):
+        yield from _nodes(child)
+
+
+def _rows(pieces: Pieces) -> int:
+    return sum(piece.segment.rows for piece in pieces)
+
+
+def _nbytes(pieces: Pieces) -> int:
+    return sum(piece.segment.nbytes for piece in pieces)

@@ -1,0 +1,186 @@
+"""The rows of a store that a run trains on: which days, and with what weight."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import date
+from functools import partial
+from typing import Self
+
+import numpy as np
+
+from mtl_dask.core.block import Block
+from mtl_dask.engine.source import Part, Source
+from mtl_dask.errors import DataError
+from mtl_dask.io.files import FileSource
+from mtl_dask.io.formats.times import with_times
+from mtl_dask.io.store import Manifest, Segment, store_source
+from mtl_dask.pipeline.config import inputs
+from mtl_dask.pipeline.config.spec import Pipeline
+from mtl_dask.pipeline.registry.workdir import digest
+from mtl_dask.pipeline.training.intake import Intake
+
+#: Older rows weigh less than 1e-19, and are left out.
+HALF_LIVES = 64
+_EPOCH = date(1970, 1, 1).toordinal()
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The rows of a segment on some days, which are ordinals. Undated rows are of day 0."""
+
+    segment: Segment
+    #: A digest of the segment's values, which a file that is only touched or moved keeps.
+    content: str
+    first: int = 0
+    last: int = 0
+    excluded: tuple[int, ...] = ()
+
+    @property
+    def key(self) -> tuple[str, int, int, tuple[int, ...]]:
+        return self.content, self.first, self.last, self.excluded
+
+    def within(self, first: int, last: int, excluded: Iterable[int] = ()) -> list[Self]:
+        """What is left of it on those days: one piece, or none."""
+        first, last = max(first, self.first), min(last, self.last)
+        inside = sorted({day for day in (*self.excluded, *excluded) if first <= day <= last})
+        piece = replace(self, first=first, last=last, excluded=tuple(inside))
+        return [piece] if last - first + 1 > len(inside) else []
+
+
+class WindowRows:
+    """The pieces in a pipeline's window, and any choice of them as a source."""
+
+    def __init__(self, pipeline: Pipeline, intake: Intake, as_of: date, by_date: bool) -> None:
+        """`by_date` says that the date was asked for, and is not merely today's."""
+        self.intake, self.as_of = intake, as_of.toordinal()
+        self.half_life = pipeline.window.half_life_days
+        manifest, self._options = intake.manifest, inputs.read_options(pipeline)
+        if not manifest.rows:
+            raise DataError("the data has no rows")
+        self.time = _dated_by(pipeline, manifest, by_date)
+        self.first_day = first_day(pipeline, as_of)
+        self.pieces = [_whole(manifest, s, self.time is not None) for s in manifest.segments]
+        self.has_later_rows = any(piece.last > self.as_of for piece in self.pieces)
+        if self.time:
+            days = self.first_day, self.as_of, [d.toordinal() for d in pipeline.window.exclude]
+            self.pieces = [part for piece in self.pieces for part in piece.within(*days)]
+        if not self.pieces:
+            raise no_rows(pipeline, as_of)
+        segments = [piece.segment for piece in self.pieces]
+        # One source for all, since the files together settle each column's type.
+        stored = store_source(
+            intake.store, manifest, segments, inputs.roles(pipeline), grouped=True
+        )
+        self._source = inputs.training_rows(pipeline, stored)
+        self._parts = {s.id: part for s, part in zip(segments, stored.parts, strict=True)}
+        self.schema = self._source.schema
+        numeric = set(self.schema.numeric)
+        types = {
+            (name, alias)
+            for layout in {manifest.files[segment.file].layout for segment in segments}
+            for name, alias in layout.types
+            if name not in numeric and alias != "null"
+        }
+        #: With a piece's key, all that its blocks follow from.
+        self.reading = digest(self.schema, sorted(types), self.half_life)
+
+    def source(self, pieces: Sequence[Piece], aged_to: int | None = None) -> Source:
+        """With `aged_to`, rows have the weight of their age on that day."""
+        parts = [self._cut(self._parts[piece.segment.id], piece, aged_to) for piece in pieces]
+        return replace(self._source, parts=parts)
+
+    def clipped(self, files: FileSource, pieces: Sequence[Piece]) -> Source:
+        """The rows of the pieces' own files that are on the pieces' days."""
+        if self.time is None:
+            return files
+        days = defaultdict[str, list[int]](list)
+        for piece in pieces:
+            days[piece.segment.file] += set(range(piece.first, piece.last + 1)) - {*piece.excluded}
+        dated = with_times(files, self.time, self._options)
+        return dated.filter(partial(_on_days, self.time, dict(days)))
+
+    def _cut(self, part: Part, piece: Piece, aged_to: int | None = None) -> Part:
+        """A part's rows on a piece's days."""
+        if self.time is None:
+            return part
+        decay = None if aged_to is None or not self.half_life else (aged_to, self.half_life)
+        days = piece.first, piece.last, piece.excluded
+        whole = days == (*_days_of(piece.segment), ()) and self.time not in piece.segment.nulls
+        if whole and not decay:
+            return part
+        read = partial(_read, part.read, self.time, days, decay)
+        return replace(part, read=read, rows=part.rows if whole else None)
+
+    def ageing(self, day: int, to: int) -> float:
+        """The factor by which weights fall from one day to another."""
+        return float(2 ** ((day - to) / self.half_life)) if self.half_life else 1.0
+
+
+def first_day(pipeline: Pipeline, as_of: date) -> int:
+    window = pipeline.window
+    lengths = [window.days, window.half_life_days and math.ceil(HALF_LIVES * window.half_life_days)]
+    return as_of.toordinal() + 1 - int(min([as_of.toordinal(), *filter(None, lengths)]))
+
+
+def no_rows(pipeline: Pipeline, as_of: date) -> DataError:
+    first = first_day(pipeline, as_of)
+    start = f"from {date.fromordinal(first)} " if first > 1 else "up "
+    return DataError(f"the data has no rows {start}to {as_of}: see --as-of and window")
+
+
+def days_in(block: Block, time: str) -> np.ndarray:
+    """Each row's day. A missing one is far below any other."""
+    return np.asarray(block.columns[time]).astype("datetime64[D]").view(np.int64) + _EPOCH
+
+
+def _dated_by(pipeline: Pipeline, manifest: Manifest, by_date: bool) -> str | None:
+    """The column of dates. A column of numbers is carried along, but places no row in time."""
+    if (time := pipeline.data.time) is None:
+        return None
+    for segment in manifest.segments:
+        if time in segment.nulls and pipeline.data.incomplete != "skip":
+            raise DataError(
+                f"column {time!r} has no value in {segment.nulls[time]:,} row(s) of "
+                f"{segment.file}: set incomplete to 'skip' to leave such rows out"
+            )
+        if segment.time_range and not isinstance(segment.time_range[0], str):
+            if by_date or pipeline.goes_by_dates:
+                raise DataError(f"column {time!r} of {segment.file} holds numbers, not dates")
+            return None
+    return time
+
+
+def _whole(manifest: Manifest, segment: Segment, dated: bool) -> Piece:
+    layout = manifest.files[segment.file].layout
+    content = digest(layout, sorted(segment.columns.items()), sorted(segment.arrays.items()))
+    first, last = _days_of(segment) if dated else (0, 0)
+    return Piece(segment, content, first, last)
+
+
+def _days_of(segment: Segment) -> tuple[int, int]:
+    ends = np.array(segment.time_range or ("NaT", "NaT"), "datetime64[us]")
+    first, last = ends.astype("datetime64[D]").view(np.int64) + _EPOCH
+    return int(first), int(last)
+
+
+def _on_days(time: str, days: Mapping[str, list[int]], block: Block) -> np.ndarray:
+    return np.isin(days_in(block, time), days[block.origin])
+
+
+def _read(
+    read: Callable[[], Iterable[Block]],
+    time: str,
+    days: tuple[int, int, tuple[int, ...]],
+    decay: tuple[int, float] | None,
+) -> Iterator[Block]:
+    first, last, excluded = days
+    for block in read():
+        day = days_in(block, time)
+        if not (inside := (first <= day) & (day <= last) & ~np.isin(day, excluded)).all():
+            block, day = block.take(inside), day[inside]
+        if decay:
+            weight = np.exp2((day - decay[0]) / decay[1])
+            block = replace(block, weight=weight if block.weight is None else weight * block.weight)
+        yield block

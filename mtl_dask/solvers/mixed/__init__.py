@@ -1,0 +1,1 @@
+"""Linear mixed models, of which the proximal models are the simplest."""

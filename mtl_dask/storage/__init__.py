@@ -1,0 +1,1 @@
+"""Folders on disk and in object stores, and the documents that are kept in them."""
