@@ -6,6 +6,8 @@ from typing import Any, TypeVar, cast
 import numba.extending
 import numpy as np
 
+from mtl_dask.kernels.cache import enable_cache, file_digest
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 intrinsic: Any = numba.extending.intrinsic
@@ -14,17 +16,24 @@ _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {
 
 def kernel(function: Function) -> Function:
     """Compile on first use and cache on disk. Arithmetic keeps the order it is written in."""
-    return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
+    return _cached(function, _OPTIONS)
 
 
 def summing_kernel(function: Function) -> Function:
     """A `kernel` that may reorder arithmetic, which lets dot products use vector registers."""
-    options: dict[str, Any] = _OPTIONS | {"fastmath": {"contract", "reassoc"}}
-    return cast(Function, numba.njit(cache=True, **options)(function))
+    return _cached(function, _OPTIONS | {"fastmath": {"contract", "reassoc"}})
+
+
+def _cached(function: Function, options: dict[str, Any]) -> Function:
+    dispatcher = numba.njit(**options)(function)
+    if numba.extending.is_jitted(dispatcher):
+        enable_cache(dispatcher)
+    return cast(Function, dispatcher)
 
 
 def inlined(function: Function) -> Function:
     """A piece of a kernel that costs no call, counts no references, and so may not allocate."""
+    file_digest(function.__code__.co_filename)
     return numba.extending.register_jitable(forceinline=True, _nrt=False, **_OPTIONS)(function)
 
 
