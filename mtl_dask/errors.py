@@ -41,6 +41,14 @@ class NewTaskWarning(UserWarning):
     """Rows of tasks that were not in the training data got the shared model."""
 
 
+class NewLevelWarning(UserWarning):
+    """Rows with a level that was not in the training data got the category's training mean."""
+
+
+class SkippedFileWarning(UserWarning):
+    """A folder holds files that may be data, but were not read."""
+
+
 def first_line(error: BaseException) -> str:
     """Libraries go on to quote their arguments, which may be secrets."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
