@@ -30,6 +30,7 @@ def fit(
     features: Annotated[str | None, _flag("A,B", "Default: all the other columns.")] = None,
     drop: Annotated[str | None, _flag("A,B", "Columns that are no features.")] = None,
     categorical: Annotated[str | None, _flag("A,B", "Numbers that are only names.")] = None,
+    time: Annotated[str | None, _flag("COL", "Dates. Scores come from the latest.")] = None,
     weight: Annotated[str | None, _flag("COL", "The sample weights.")] = None,
     offset: Annotated[str | None, _flag("COL", "A known part of each prediction.")] = None,
     model: Annotated[str | None, _flag("TYPE", _TYPES, "Model")] = None,
@@ -50,7 +51,7 @@ def fit(
     """Fit a model on all rows, save it, and print held-out scores."""
     from mtl_dask.pipeline.loading import build_pipeline
 
-    columns = {"task": task, "target": names(target), "features": names(features)}
+    columns = {"task": task, "target": names(target), "features": names(features), "time": time}
     steps = {"drop": names(drop), "categorical": names(categorical)}
     parameters = {"type": model, "nu": nu, "lam": lam, "class_weight": class_weight}
     fields = {

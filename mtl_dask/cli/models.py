@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from mtl_dask.cli.common import Json, Where, in_brief, print_scores, print_table
+from mtl_dask.cli.run import print_period
 
 if TYPE_CHECKING:
     from mtl_dask.pipeline.registry.versions import Entry, Registry
@@ -69,6 +70,7 @@ def show(
         if value is not None:
             print(f"{name}: {in_brief(value) if isinstance(value, list) else value}")
     print_scores(lineage["scores"], lineage["held_out_rows"])
+    print_period(lineage.get("held_out_period", ""))
 
 
 @models.command()

@@ -55,7 +55,13 @@ def run_and_print(
         log.info("Finished", extra={"fields": {"record": json.loads(as_json(record))}})
     else:
         print_scores(record.scores, record.held_out_rows)
+        print_period(record.held_out_period)
     raise typer.Exit(record.outcome.exit_code)
+
+
+def print_period(period: str) -> None:
+    if period:
+        print(f"They are the latest, of {period}, predicted from the earlier rows.")
 
 
 def _print_preview(pipeline: "Pipeline", as_of: date | None) -> None:

@@ -15,7 +15,7 @@ from mtl_dask.pipeline.registry.record import Outcome, Record
 from mtl_dask.pipeline.registry.versions import Registry, State, Version
 from mtl_dask.pipeline.registry.workdir import Workdir, digest
 from mtl_dask.pipeline.training.cache import Cache
-from mtl_dask.pipeline.training.fitting import OURS, Trained, train
+from mtl_dask.pipeline.training.fitting import Trained, train
 from mtl_dask.pipeline.training.incremental import Totals
 from mtl_dask.pipeline.training.intake import take_in
 from mtl_dask.pipeline.training.window import WindowRows, no_rows
@@ -37,7 +37,7 @@ def retrain(
     if window.has_later_rows and as_of is None:
         log.warning("rows dated after today, %s, are left out: see --as-of", today)
     with record.stage("survey"):
-        totals = Totals(window, Cache(workdir.cache))
+        totals = Totals(window, Cache(workdir.cache), pipeline.holdout)
     _check(pipeline, totals.survey.days, day)
     record.rows = totals.survey.days.total()
 
@@ -47,7 +47,7 @@ def retrain(
         record.outcome, record.reason = Outcome.UNCHANGED, f"version {same.number} has these rows"
         lineage = registry.lineage(same)
         record.scores, record.held_out_rows = lineage["scores"], lineage["held_out_rows"]
-        record.tasks = lineage["tasks"]
+        record.tasks, record.held_out_period = lineage["tasks"], lineage.get("held_out_period", "")
         return None
 
     champion = _champion(registry, seen.champion) if seen.champion else None
@@ -63,7 +63,9 @@ def retrain(
         shown = [f"{name} ({index:.2f})" for name, index in verdict.drift.items()][:10]
         log.warning("features have drifted, by their stability index: %s", ", ".join(shown))
 
-    models = {"model": trained.model} | ({"trial": trained.trials[OURS]} if trained.trials else {})
+    models = {"model": trained.model} | (
+        {"trial": trained.gate_trial} if trained.gate_trial else {}
+    )
     lineage = _lineage(pipeline, window, totals, trained, record)
     with record.stage("save"):
         version = registry.write(models, lineage, inputs)
@@ -133,6 +135,7 @@ def _lineage(
         "first_day": first,
         "last_day": last,
         **{name: getattr(record, name) for name in facts},
+        "held_out_period": record.held_out_period,
         "holdout": pipeline.holdout,
         "time": pipeline.data.time,
         "settings": pipeline.recipe,

@@ -6,13 +6,13 @@ from datetime import date
 
 from mtl_dask.errors import LockedError, SettingsError, one_line
 from mtl_dask.io.files import open_files
+from mtl_dask.io.formats.times import with_times
 from mtl_dask.io.output import require_apart
 from mtl_dask.metrics.scores import Scores
 from mtl_dask.model import write_model
 from mtl_dask.pipeline import publishing
 from mtl_dask.pipeline.config import inputs
 from mtl_dask.pipeline.config.spec import Pipeline
-from mtl_dask.pipeline.gate.judging import held_out_scores
 from mtl_dask.pipeline.hooks import call_hooks
 from mtl_dask.pipeline.registry.lock import locked
 from mtl_dask.pipeline.registry.record import Outcome, Record, new_run_id, now
@@ -79,6 +79,8 @@ def _fit_once(pipeline: Pipeline, record: Record) -> None:
     """With nowhere to keep a store, the files are read where they are."""
     assert pipeline.out is not None
     files = open_files(pipeline.data.source, inputs.roles(pipeline), inputs.read_options(pipeline))
+    if pipeline.data.time:
+        files = with_times(files, pipeline.data.time, inputs.read_options(pipeline))
     if set_aside := sum(files.set_aside.values()):
         log.info("Set aside %s rows without a task or a target", f"{set_aside:,}")
     source = inputs.training_rows(pipeline, files)
@@ -87,7 +89,7 @@ def _fit_once(pipeline: Pipeline, record: Record) -> None:
     write_model(trained.model, inputs.folder(pipeline, pipeline.out))
     record.rows, record.outcome = files.n_rows or 0, Outcome.SAVED
     with record.stage("evaluate"):
-        scores = held_out_scores(trained.holdout.held(source), trained.trials)
+        scores = trained.scores()
     trained.describe_in(record, scores)
     log.info("Saved a model of %s to %s", record.size, pipeline.out)
     if pipeline.scoring:

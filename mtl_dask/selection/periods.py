@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -46,6 +47,25 @@ def even_cuts(source: Source, column: ColumnOf, periods: int) -> np.ndarray:
     return counts.index.to_numpy()[1:][np.unique(nearest)]
 
 
+def latest_period(source: Source, column: ColumnOf, share: float) -> tuple[Any, Any] | None:
+    """The first and last of the latest times, among the rows that have one."""
+    dated = source.filter(partial(_has_time, column))
+    counts = scan(dated, partial(_count_times, column), _merge_counts, "Reading times")
+    if len(counts) < 2:
+        return None
+    times = counts.index.to_numpy()
+    return times[first_of_latest(counts.to_numpy(), share)], times[-1]
+
+
+def first_of_latest(counts: np.ndarray, share: float) -> int:
+    """Where the latest times start that hold about a share of the rows: some, but never all."""
+    return 1 + int(np.abs(counts.cumsum()[:-1] / counts.sum() - (1 - share)).argmin())
+
+
+def _has_time(column: ColumnOf, block: Block) -> np.ndarray:
+    return ~pd.isna(column(block))
+
+
 def _times(block: Block, column: ColumnOf) -> np.ndarray:
     values = column(block)
     block.require(~pd.isna(values), "the time is missing")
@@ -66,4 +86,6 @@ def _merge_counts(parts: Sequence[pd.Series]) -> pd.Series:
     if len(counts) <= MOST_TIMES:
         return counts
     hashes = pd.util.hash_array(counts.index.to_numpy().astype(np.float64))
+    # The latest always stays, since it ends the latest period.
+    hashes[-1] = 0
     return counts.iloc[np.sort(np.argpartition(hashes, MOST_TIMES)[:MOST_TIMES])]

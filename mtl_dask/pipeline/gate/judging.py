@@ -20,7 +20,7 @@ from mtl_dask.pipeline.config.spec import Pipeline
 from mtl_dask.pipeline.gate.comparison import Comparison, compare, new_and_known
 from mtl_dask.pipeline.gate.drift import drifted
 from mtl_dask.pipeline.training.fitting import OURS, Trained
-from mtl_dask.pipeline.training.holdout import Holdout
+from mtl_dask.pipeline.training.holdout import RandomRows
 from mtl_dask.pipeline.training.window import Piece, WindowRows
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ def judge(
 ) -> Verdict:
     """With no champion to compare with, any model that has converged will do."""
     verdict, objection = None, ""
-    if champion and trained.trials:
+    if champion and trained.gate_trial:
         try:
             verdict = _contest(pipeline, window, trained, champion)
             objection = verdict.objection
@@ -65,9 +65,7 @@ def judge(
             objection = f"it cannot be compared with the champion: {error}"
     elif champion:
         objection = "there are too few rows to hold any out"
-    if verdict is None:
-        held = trained.holdout.held(window.source(window.pieces))
-        verdict = Verdict(held_out_scores(held, trained.trials))
+    verdict = replace(verdict or Verdict({}), scores=trained.scores())
     if not trained.model.details.get("converged", True):
         return replace(verdict, objection="its solver did not converge")
     return replace(verdict, objection=objection if pipeline.gate.enabled else "")
@@ -79,23 +77,17 @@ def _contest(
     gate, ours, theirs = pipeline.gate, trained.model.schema, champion.model.schema
     if (theirs.task, theirs.target) != (ours.task, ours.target):
         raise DataError("their task or target columns differ")
-    holdouts = [trained.holdout]
-    other = Holdout(champion.lineage["holdout"], theirs, champion.lineage["time"])
-    if champion.trial and other != trained.holdout:
-        holdouts.append(other)
+    assert trained.gate_trial is not None
+    trials, holdout = {OURS: trained.gate_trial}, RandomRows(pipeline.holdout)
 
     def held(pieces: Sequence[Piece]) -> Source:
-        source = _rows_for(pipeline, window, pieces, other)
-        for holdout in holdouts:
-            source = holdout.held(source)
-        return source
+        return holdout.held(_rows_for(pipeline, window, pieces, theirs))
 
     new, known = new_and_known(window, champion.lineage, gate.known_rows)
     rival = {CHAMPION: champion.trial or replace(champion.model, parameters={})}
-    scores = {"new": held_out_scores(held(new), trained.trials | rival)}
+    scores = {"new": held_out_scores(held(new), trials | rival)}
     if champion.trial:
-        models = {OURS: trained.trials[OURS]} if scores["new"] else trained.trials
-        scores["known"] = held_out_scores(held(known), models | rival)
+        scores["known"] = held_out_scores(held(known), trials | rival)
     balanced = trained.model.parameters.get("class_weight") == "balanced"
     comparisons = [
         compare(gate, rows, each[OURS], each[CHAMPION], balanced)
@@ -119,16 +111,16 @@ def _with_gaps(schema: Schema, block: Block) -> Block:
 
 
 def _rows_for(
-    pipeline: Pipeline, window: WindowRows, pieces: Sequence[Piece], champion: Holdout
+    pipeline: Pipeline, window: WindowRows, pieces: Sequence[Piece], theirs: Schema
 ) -> Source:
     """Columns that only the champion takes are not in the store, so are read from the files."""
-    ours, theirs = window.schema, champion.schema
-    others = [*theirs.categorical, *theirs.dates, *filter(None, [champion.time])]
+    ours = window.schema
+    others = [*theirs.categorical, *theirs.dates]
     if not pieces or (
         set(theirs.numeric) <= set(ours.numeric) and set(others) <= set(ours.columns)
     ):
         return window.source(pieces)
-    if not ours.tabular or champion.time not in (None, pipeline.data.time):
+    if not ours.tabular:
         raise DataError("their features or time columns differ")
     numeric = tuple(dict.fromkeys(ours.numeric + theirs.numeric))
     categorical = (name for name in ours.categorical + theirs.categorical if name not in numeric)

@@ -57,6 +57,8 @@ class Record:
     #: How many of the rows were read for their moments, and not taken from the cache.
     rows_accumulated: int = 0
     held_out_rows: int = 0
+    #: The times of those rows, if they are the latest and not random ones.
+    held_out_period: str = ""
     #: Each model's metrics on the held-out rows.
     scores: dict[str, dict[str, float]] = field(default_factory=dict)
     search: dict[str, Any] | None = None

@@ -64,7 +64,7 @@ class Workdir:
             document = read_document(self.runs / run_id, _RECORD)
         except FileNotFoundError:
             return None
-        fields = {name: document[name] for name in Record.__dataclass_fields__}
+        fields = {name: document[name] for name in Record.__dataclass_fields__ & document.keys()}
         fields["outcome"] = fields["outcome"] and Outcome(fields["outcome"])
         return Record(**fields)
 

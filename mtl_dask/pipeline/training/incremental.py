@@ -16,11 +16,12 @@ from mtl_dask.core.threads import thread_map
 from mtl_dask.engine import executor
 from mtl_dask.engine.source import Source
 from mtl_dask.features import Encoder
+from mtl_dask.moments import Moments
 from mtl_dask.pipeline.registry.workdir import RELEASE, VERSION, digest
 from mtl_dask.pipeline.training.cache import Cache
-from mtl_dask.pipeline.training.holdout import Halves, Holdout
+from mtl_dask.pipeline.training.holdout import Halves, Holdout, LatestPeriod
 from mtl_dask.pipeline.training.sums import Accumulating, Surveying
-from mtl_dask.pipeline.training.window import Piece, WindowRows
+from mtl_dask.pipeline.training.window import Piece, WindowRows, as_datetime
 
 Total = TypeVar("Total")
 Pieces = Sequence[Piece]
@@ -48,29 +49,46 @@ class Kind(Protocol[Total]):
 
 
 class Totals:
-    def __init__(self, window: WindowRows, cache: Cache) -> None:
+    def __init__(self, window: WindowRows, cache: Cache, share: float) -> None:
+        """`share` is about how many of the rows the latest period is to have."""
         self._window, self._cache = window, cache
         self._newest = max(piece.last for piece in window.pieces)
         self._nodes, self._needed = list(_nodes(window.pieces)), set[str]()
         self._surveying = Surveying(window.schema, window.time)
-        self.survey = self._total(self._surveying, "Surveying")[0]
+        self.survey = self._total(self._surveying, "Surveying", window.pieces)[0]
         self.rows_accumulated = 0
+        self.is_dated = window.time is not None
+        self.period: LatestPeriod | None = None
+        self._periods = [window.pieces]
+        if window.time and share and len(self.survey.days) > 1:
+            first, last = window.latest_days(self.survey.days, share)
+            self.period = LatestPeriod(window.time, *map(as_datetime, (first, last)))
+            self._periods = [window.within(0, first - 1), window.within(first, last)]
 
-    def halves(self, estimator: Any, encoder: Encoder, holdout: Holdout) -> Halves:
+    def period_sources(self) -> tuple[Source, Source]:
+        """The rows before the latest period, and those in it."""
+        earlier, latest = (self._window.source(p, self._window.as_of) for p in self._periods)
+        return earlier, latest
+
+    def halves(self, estimator: Any, encoder: Encoder, holdout: Holdout) -> tuple[Halves, Moments]:
+        """The window's halves, and the moments of all its rows before the latest period."""
         survey_of = partial(self._node, self._surveying, 1, lambda pieces, scanned: None)
         kind = Accumulating(estimator, encoder, holdout, self.survey.tasks, survey_of)
-        halves, self.rows_accumulated = self._total(kind, "Accumulating")
-        return halves
+        totals = [self._total(kind, "Accumulating", pieces) for pieces in self._periods]
+        periods = [total for total, _ in totals]
+        # A segment that lies in both periods is counted in both.
+        self.rows_accumulated = min(sum(read for _, read in totals), _rows(self._window.pieces))
+        return kind.merge(periods), Moments.merge(periods[0])
 
     def tidy(self) -> None:
         """Drop what no later window can use."""
         self._cache.keep_only(self._needed)
 
-    def _total(self, kind: Kind[Total], description: str) -> tuple[Total, int]:
-        """The total of the window as of its date, and the rows that were read for it."""
+    def _total(self, kind: Kind[Total], description: str, pieces: Pieces) -> tuple[Total, int]:
+        """The pieces' total as of the window's date, and the rows that were read for it."""
         window, read = self._window, list[int]()
         self._needed |= {self._name(kind, node) for node in self._nodes}
-        with progress.track(description, len(window.pieces)) as advance:
+        with progress.track(description, len(pieces)) as advance:
 
             def done(pieces: Pieces, scanned: bool) -> None:
                 advance(len(pieces))
@@ -78,8 +96,8 @@ class Totals:
 
             with progress.listening(lambda *_: nullcontext(lambda steps: None)):
                 threads = executor.parallelism(executor.current_client())
-                total = self._node(kind, threads, done, window.pieces)
-        return self._aged(kind, total, window.pieces, window.as_of), sum(read)
+                total = self._node(kind, threads, done, pieces)
+        return self._aged(kind, total, pieces, window.as_of), sum(read)
 
     def _node(
         self, kind: Kind[Total], threads: int, done: Callable[[Pieces, bool], None], pieces: Pieces
@@ -102,7 +120,7 @@ class Totals:
         else:
             total = kind.scan(self._window.source(pieces, aged_to=last))
             done(pieces, True)
-        if self._will_last(pieces):
+        if name in self._needed and self._will_last(pieces):
             self._cache.put(name, kind.dump(total), at_most=_nbytes(pieces))
         return total
 
@@ -118,13 +136,13 @@ class Totals:
         return span == 1 or (start >= self._window.first_day and start + span <= self._newest + 1)
 
     def _name(self, kind: Kind[Any], pieces: Pieces) -> str:
-        keys = sorted(piece.key for piece in pieces)
+        keys = sorted((piece.key, piece.name) for piece in pieces)
         return digest(VERSION, RELEASE, self._window.reading, kind.name, keys)
 
 
 def _children(pieces: Pieces) -> list[list[Piece]]:
     """Split at the highest bit in which the pieces' places differ. A leaf has no children."""
-    places = [p.last << _FILE_BITS | zlib.crc32(p.segment.file.encode()) for p in pieces]
+    places = [p.last << _FILE_BITS | zlib.crc32(p.name.encode(errors="replace")) for p in pieces]
     if not (bits := (min(places) ^ max(places)).bit_length()):
         return []
     sides: list[list[Piece]] = [[], []]

@@ -14,12 +14,16 @@ from mtl_dask.core.block import Block
 from mtl_dask.engine.source import Part, Source
 from mtl_dask.errors import DataError
 from mtl_dask.io.files import FileSource
+from mtl_dask.io.formats.listing import split_pattern
 from mtl_dask.io.formats.times import with_times
 from mtl_dask.io.store import Manifest, Segment, store_source
 from mtl_dask.pipeline.config import inputs
 from mtl_dask.pipeline.config.spec import Pipeline
 from mtl_dask.pipeline.registry.workdir import digest
 from mtl_dask.pipeline.training.intake import Intake
+from mtl_dask.selection.periods import first_of_latest
+from mtl_dask.selection.row_ids import with_file_row_ids
+from mtl_dask.storage.folder import Folder
 
 #: Older rows weigh less than 1e-19, and are left out.
 HALF_LIVES = 64
@@ -33,6 +37,8 @@ class Piece:
     segment: Segment
     #: A digest of the segment's values, which a file that is only touched or moved keeps.
     content: str
+    #: Its file's path below the data's source, which the ids of its rows follow from.
+    name: str
     first: int = 0
     last: int = 0
     excluded: tuple[int, ...] = ()
@@ -61,7 +67,10 @@ class WindowRows:
             raise DataError("the data has no rows")
         self.time = _dated_by(pipeline, manifest, by_date)
         self.first_day = first_day(pipeline, as_of)
-        self.pieces = [_whole(manifest, s, self.time is not None) for s in manifest.segments]
+        roots = [split_pattern(inputs.folder(pipeline, place))[0] for place in pipeline.data.source]
+        names = {address: _name_below(roots, address) for address in manifest.files}
+        dated = self.time is not None
+        self.pieces = [_whole(manifest, s, names[s.file], dated) for s in manifest.segments]
         self.has_later_rows = any(piece.last > self.as_of for piece in self.pieces)
         if self.time:
             days = self.first_day, self.as_of, [d.toordinal() for d in pipeline.window.exclude]
@@ -89,7 +98,22 @@ class WindowRows:
     def source(self, pieces: Sequence[Piece], aged_to: int | None = None) -> Source:
         """With `aged_to`, rows have the weight of their age on that day."""
         parts = [self._cut(self._parts[piece.segment.id], piece, aged_to) for piece in pieces]
+        parts = [with_file_row_ids(part, p.name) for part, p in zip(parts, pieces, strict=True)]
         return replace(self._source, parts=parts)
+
+    def within(self, first: int, last: int) -> list[Piece]:
+        return [part for piece in self.pieces for part in piece.within(first, last)]
+
+    def latest_days(self, rows_by_day: Mapping[int, int], share: float) -> tuple[int, int]:
+        """The first and last of the latest days, which hold about a share of the rows.
+
+        They start after a file that they would cut, if later days allow: a cut file is read again.
+        """
+        days, rows = np.array(sorted(rows_by_day.items())).T
+        wanted = first_of_latest(rows, share)
+        starts, ends = np.array([(piece.first, piece.last) for piece in self.pieces]).T
+        uncut = (day for day in days[wanted:] if not ((starts < day) & (day <= ends)).any())
+        return int(next(uncut, days[wanted])), int(days[-1])
 
     def clipped(self, files: FileSource, pieces: Sequence[Piece]) -> Source:
         """The rows of the pieces' own files that are on the pieces' days."""
@@ -130,6 +154,10 @@ def no_rows(pipeline: Pipeline, as_of: date) -> DataError:
     return DataError(f"the data has no rows {start}to {as_of}: see --as-of and window")
 
 
+def as_datetime(day: int) -> np.datetime64:
+    return np.datetime64(day - _EPOCH, "D")
+
+
 def days_in(block: Block, time: str) -> np.ndarray:
     """Each row's day. A missing one is far below any other."""
     return np.asarray(block.columns[time]).astype("datetime64[D]").view(np.int64) + _EPOCH
@@ -152,11 +180,19 @@ def _dated_by(pipeline: Pipeline, manifest: Manifest, by_date: bool) -> str | No
     return time
 
 
-def _whole(manifest: Manifest, segment: Segment, dated: bool) -> Piece:
+def _name_below(roots: Sequence[Folder], address: str) -> str:
+    """It stays the same when the data moves as a whole. With several sources, it says which."""
+    for number, root in enumerate(roots):
+        if f"{address}/".startswith(f"{root}/"):
+            return f"{number}:{address.removeprefix(str(root))}"
+    return address
+
+
+def _whole(manifest: Manifest, segment: Segment, name: str, dated: bool) -> Piece:
     layout = manifest.files[segment.file].layout
     content = digest(layout, sorted(segment.columns.items()), sorted(segment.arrays.items()))
     first, last = _days_of(segment) if dated else (0, 0)
-    return Piece(segment, content, first, last)
+    return Piece(segment, content, name, first, last)
 
 
 def _days_of(segment: Segment) -> tuple[int, int]:
