@@ -107,7 +107,7 @@ def test_a_challenger_with_fewer_features(chain, features, outcome):
     chain = Chain(chain.folder, {"features": features}, gate={"min_rows": 20})
     record = advance(chain, 3)
     assert record.outcome == outcome
-    assert record.gate[1]["count"] == pytest.approx(0.2 * 0.2 * 1200, rel=0.4)
+    assert record.gate[1]["count"] == pytest.approx(0.2 * 1200, rel=0.2)
 
 
 def test_another_target_needs_a_person(chain):
