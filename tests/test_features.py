@@ -119,10 +119,10 @@ def test_columns_with_no_values_change_nothing():
     np.testing.assert_allclose(fixed().fit(empty, y).predict(empty), expected, atol=1e-8)
 
 
-def test_new_levels_are_apart_from_gaps():
+def test_a_new_level_is_rare_or_else_the_mean():
     rows = pd.DataFrame({"c": ["b", "new", None]})
     gapless = fitted(pd.DataFrame({"c": list("abbb")}))
-    assert design(rows, gapless).to_numpy().tolist() == [[0, 1], [0, 0], [0.25, 0.75]]
+    assert design(rows, gapless).to_numpy().tolist() == [[0, 1], [0.25, 0.75], [0.25, 0.75]]
     capped = fitted(pd.DataFrame({"c": [*"abbc", None]}), max_levels=1)
     assert capped.names == ("c=b", "c (rare)", "c (missing)")
     assert (design(rows, capped).to_numpy() == np.eye(3)).all()

@@ -183,6 +183,6 @@ def test_a_model_from_csv_scores_the_same_rows_as_a_frame_and_as_parquet(shared_
     roles, frame = {"task": "school", "target": "score"}, pd.read_csv(shared_data / "school.csv")
     frame.to_parquet(tmp_path / "school.parquet")
     model = MultiTaskPSVR().fit(Dataset.from_files(shared_data / "school.csv", **roles))
-    scores = model.predict(Dataset.from_files(tmp_path / "school.parquet", **roles))
+    scores = model.predict(Dataset.from_files(tmp_path / "school.parquet", **roles)).compute()
     np.testing.assert_array_equal(scores, model.predict(frame))
     assert np.corrcoef(scores, frame.score)[0, 1] > 0.6

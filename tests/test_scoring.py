@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from mtl_dask import Dataset, MultiTaskPSVR
-from mtl_dask.errors import DataError, NewTaskWarning
+from mtl_dask.errors import DataError, NewLevelWarning, NewTaskWarning
 from mtl_dask.model import Coefficients
 from tests.test_features import fixed, sales
 
@@ -56,9 +56,11 @@ def test_a_new_task_gets_the_shared_model_and_one_counted_warning():
 
 def test_a_new_category_is_not_scored_as_a_gap(scored):
     model, frame, _ = scored
-    new, gap = model.predict(frame.iloc[[0, 0]].assign(colour=["pink", None]))
-    column = model.coef_names_.tolist().index("colour (missing)")
-    assert gap - new == pytest.approx(model.coef_[frame.store[0], column])
+    with pytest.warns(NewLevelWarning, match="^1 row.*'colour'"):
+        new, gap = model.predict(frame.iloc[[0, 0]].assign(colour=["pink", None]))
+    assert new == pytest.approx(
+        model.predict(frame.iloc[[0] * len(frame)].assign(colour=frame.colour.array)).mean()
+    )
     assert gap != new
 
 

@@ -56,7 +56,7 @@ AS_SAVED = {
     "other case in the header": CLEAN.replace("store", "Store").replace("units", "UNITS"),
     "day first": FRAME.to_csv(index=False, date_format="%d/%m/%Y"),
     "month first": FRAME.to_csv(index=False, date_format="%m/%d/%Y %H:%M"),
-    "month names": FRAME.to_csv(index=False, date_format="%d-%b-%y"),
+    "month names": FRAME.to_csv(index=False, date_format="%d-%b-%Y"),
     "zones": FRAME.to_csv(index=False, date_format="%Y-%m-%dT%H:%M:%S+02:00"),
 }
 

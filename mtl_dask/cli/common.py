@@ -25,6 +25,7 @@ SavedModel = Annotated[
     str, typer.Argument(metavar="MODEL", help="A saved model, or a work directory.")
 ]
 _SHOWN = 12
+_CELL_LENGTH = 200
 
 
 def names(text: str | None) -> tuple[str, ...] | None:
@@ -67,7 +68,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
     table = Table(box=None, pad_edge=False)
     for position, title in enumerate(header):
-        table.add_column(title, justify="right" if position else "left", overflow="fold")
+        table.add_column(printable(title), justify="right" if position else "left", overflow="fold")
     for row in rows:
         table.add_row(*map(_cell, row))
     # Users' labels are text, not markup.
@@ -78,7 +79,15 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 
 def _cell(value: object) -> str:
-    return "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return "" if value is None else printable(str(value))
+
+
+def printable(text: str) -> str:
+    """Users' text cut short, and with escapes for what a terminal would take as a command."""
+    text = text if len(text) <= _CELL_LENGTH else text[: _CELL_LENGTH - 1] + "…"
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def print_scores(scores: Mapping[str, Mapping[str, float | None]], rows: int) -> None:
@@ -91,4 +100,4 @@ def print_scores(scores: Mapping[str, Mapping[str, float | None]], rows: int) ->
 
 def in_brief(items: Sequence[object]) -> str:
     more = f", … ({len(items):,} in all)" if len(items) > _SHOWN else ""
-    return ", ".join(map(str, items[:_SHOWN])) + more
+    return ", ".join(printable(str(item)) for item in items[:_SHOWN]) + more

@@ -1,6 +1,7 @@
 """mtl-dask predict"""
 
 import warnings
+from collections import Counter
 from typing import Annotated, Any
 
 import typer
@@ -30,6 +31,7 @@ def predict(
     """Score rows with a model, and write the predictions in input order."""
     from mtl_dask.io.files import ReadOptions
     from mtl_dask.io.scoring import score_files
+    from mtl_dask.model.unseen import Unseen
     from mtl_dask.pipeline.opening import open_model
     from mtl_dask.storage.folder import Folder
 
@@ -43,3 +45,4 @@ def predict(
     if rows := scored.new_task_rows:
         message = f"{rows:,} row(s) of new tasks got the shared model: see the column new_task"
         warnings.warn(message, NewTaskWarning, stacklevel=1)
+    Unseen(0, Counter(scored.new_level_rows)).warn()

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
+from pyarrow.csv import ConvertOptions
 
 from mtl_dask.core.block import Block, Column
 from mtl_dask.errors import DataError
@@ -12,6 +14,8 @@ from mtl_dask.errors import DataError
 Positions = Callable[[np.ndarray], np.ndarray]
 
 _KINDS = {"i": "integers", "u": "integers", "b": "booleans", "M": "dates", "O": "text"}
+#: What files write in the place of a value.
+MISSING_MARKERS = frozenset([*ConvertOptions().null_values, "None", "<NA>", "NaT", "\\N"])
 
 
 def kind_of(labels: np.ndarray) -> str:
@@ -39,6 +43,19 @@ def canonical(labels: np.ndarray, role: str) -> np.ndarray:
             return labels.astype(np.int64)
     types = ", ".join(sorted({type(label).__name__ for label in labels}))
     raise DataError(f"Unknown label type: {role} labels must be all text or all integers ({types})")
+
+
+def normalized(texts: np.ndarray) -> np.ndarray:
+    """Text in the one form of all that look alike: composed, with single plain spaces within."""
+    # Most labels are in that form, which is far quicker to see for all at once.
+    joined = "|".join(texts)
+    if _normal_form(joined) == joined and " |" not in joined and "| " not in joined:
+        return texts
+    return np.array([_normal_form(text) for text in texts], object)
+
+
+def _normal_form(text: str) -> str:
+    return " ".join(normalize("NFC", text).split())
 
 
 def exact_limit(floats: np.ndarray) -> float:
@@ -111,26 +128,37 @@ def factorize(column: Column) -> tuple[np.ndarray, Any]:
     return pd.factorize(column)
 
 
-def distinct(column: Column, block: Block, role: str) -> tuple[np.ndarray, np.ndarray]:
-    """The code of each row among the distinct labels of a column, and those labels."""
+def distinct(
+    column: Column, block: Block, role: str, exact: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
+    """The code of each row among the distinct labels of a column, and those labels.
+
+    Text is normalised unless `exact`. Classes never are, since predictions must equal the user's y.
+    """
     codes, labels = factorize(column)
     block.require(codes >= 0, f"the {role} label is missing (NaN)")
-    return codes, canonical(np.asarray(labels), role)
+    labels = canonical(np.asarray(labels), role)
+    if exact or role == "class" or labels.dtype != object:
+        return codes, labels
+    if (normal := normalized(labels)) is labels:
+        return codes, labels
+    merged, labels = pd.factorize(normal)
+    return merged[codes], labels
 
 
 class LabelCodes:
     """A map from labels to their positions, which may grow as rows bring new ones."""
 
-    def __init__(self, role: str, labels: np.ndarray | None = None) -> None:
-        self.role = role
+    def __init__(self, role: str, labels: np.ndarray | None = None, exact: bool = False) -> None:
+        self.role, self.exact = role, exact
         self._set(np.empty(0, np.int64) if labels is None else labels)
 
     def _set(self, labels: np.ndarray) -> None:
         self.labels = labels
         self._positions = _direct_positions(labels) or _hashed_positions(labels)
 
-    def __reduce__(self) -> tuple[type, tuple[str, np.ndarray]]:
-        return type(self), (self.role, self.labels)
+    def __reduce__(self) -> tuple[type, tuple[str, np.ndarray, bool]]:
+        return type(self), (self.role, self.labels, self.exact)
 
     def find(self, column: Column, block: Block) -> np.ndarray:
         """The code of each row's label, or -1 for a new one."""
@@ -143,7 +171,7 @@ class LabelCodes:
     def _look_up(self, column: Column, block: Block, positions: Positions) -> np.ndarray:
         if (integers := self._as_integers(column)) is not None:
             return positions(integers)
-        rows, labels = distinct(column, block, self.role)
+        rows, labels = distinct(column, block, self.role, self.exact)
         _require_same_kind(labels, self.labels, self.role)
         return positions(labels).take(rows)
 

@@ -44,6 +44,31 @@ def require_width(X: Matrix, columns: int) -> None:
         raise DataError(f"some rows have {X.shape[1]} features, where {columns} were declared")
 
 
+def checked_csr(X: Any) -> Any:
+    """Any sparse matrix as CSR. SciPy and the kernels follow its indices without checking them."""
+    if X.ndim == 2 and X.format == "coo":
+        for indices, size in zip(X.coords, X.shape, strict=True):
+            _require_indices(indices, size)
+    elif X.ndim == 2 and X.format in ("csr", "csc", "bsr"):
+        lines, size = np.floor_divide(X.shape, getattr(X, "blocksize", 1))
+        lines, size = (size, lines) if X.format == "csc" else (lines, size)
+        bounds, stored = X.indptr, min(len(X.indices), len(X.data))
+        rises = len(bounds) == lines + 1 and (bounds[:-1] <= bounds[1:]).all()
+        if not rises or bounds[0] != 0 or bounds[-1] > stored:
+            raise DataError("the sparse matrix is damaged: its indptr does not fit its entries")
+        _require_indices(X.indices[: bounds[-1]], size)
+    return sp.csr_array(X)
+
+
+def _require_indices(indices: np.ndarray, size: int) -> None:
+    # Read as unsigned, a negative index is a huge one, so that one pass finds both.
+    if len(indices) and (unsigned := indices.view(f"u{indices.itemsize}")).max() >= size:
+        raise DataError(
+            f"the sparse matrix is damaged: it has the index {indices[unsigned.argmax()]}, "
+            f"where its shape allows 0 to {size - 1}"
+        )
+
+
 def stacked(matrices: Sequence[Matrix]) -> Matrix:
     """Sparse if any of them is."""
     if any(map(sp.issparse, matrices)):

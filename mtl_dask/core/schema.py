@@ -1,13 +1,17 @@
 """Which column plays which part."""
 
+import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any, Self
 
 from mtl_dask.errors import DataError
+
+#: What pandas and Dask call the row numbers that they save.
+_ROW_NUMBER = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_index__")
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,14 @@ class Schema:
     keep: tuple[str, ...] = ()
     #: Tables have names of their own, and may have gaps. Arrays are matched by position.
     tabular: bool = False
+    #: Each feature of times whose zone is known, and that zone: see `core.zones`.
+    zones: tuple[tuple[str, str], ...] = ()
+    #: How text files were read, so that later ones can be read alike: the `ReadOptions` that say
+    #: what a cell means, and the form that each column of dates had.
+    read_options: tuple[tuple[str, Any], ...] = field(default=(), compare=False)
+    date_formats: tuple[tuple[str, str], ...] = field(default=(), compare=False)
+    #: Models of format 1 match labels as written, and give an unseen level no column.
+    exact_labels: bool = False
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -59,11 +71,21 @@ class Schema:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        values: dict[str, Any] = {
-            name: tuple(value) if isinstance(value, list) else value
-            for name, value in fields.items()
-        }
-        return cls(**values)
+        return cls(**with_tuples({"exact_labels": True} | fields))
+
+
+def with_tuples(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Fields from JSON, with tuples in the place of lists."""
+
+    def frozen(value: Any) -> Any:
+        return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+    return {name: frozen(value) for name, value in fields.items()}
+
+
+def is_row_number(name: str) -> bool:
+    """Such a column is a feature only if it is asked for."""
+    return _ROW_NUMBER.fullmatch(name) is not None
 
 
 @lru_cache(maxsize=8)

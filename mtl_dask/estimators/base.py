@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted
@@ -19,9 +20,9 @@ from mtl_dask.estimators.inputs import as_source, column_details, fit_encoded, r
 from mtl_dask.estimators.outputs import of_scores, outputs, probability_in_task
 from mtl_dask.features import Encoder, FeatureSettings
 from mtl_dask.features.roles import conformed
+from mtl_dask.io.matching import as_trained
 from mtl_dask.io.memory.arrays import as_array
 from mtl_dask.io.memory.frames import frame_source, is_frame
-from mtl_dask.io.scoring import follow_labels
 from mtl_dask.metrics.scores import evaluate
 from mtl_dask.model import Coefficients, Model, coefficient_table, read_model, write_model
 from mtl_dask.storage.folder import Folder, Location
@@ -52,7 +53,7 @@ class MultiTaskEstimator(BaseEstimator):
         return self
 
     def predict(self, X: Any) -> Any:
-        """Predictions in row order: NumPy for rows in memory, else a lazy Dask array."""
+        """Predictions in row order: NumPy for arrays and frames in memory, else a Dask array."""
         return self._apply(X, Model.prediction)
 
     def save(self, location: Location, storage_options: Mapping[str, Any] | None = None) -> None:
@@ -146,7 +147,7 @@ class MultiTaskEstimator(BaseEstimator):
                 schema = replace(schema, weight=FeatureSettings.of(self.features).weight)
             return frame_source(X, schema, y=y, weight=weight)
         if not isinstance(X, Source):
-            X = X if is_frame(X) else as_array(X)
+            X = X if is_frame(X) or issparse(X) else as_array(X)
             if len(X.shape) == 2 and X.shape[1] != self.n_features_in_:
                 raise DataError(
                     f"X has {X.shape[1]} features, but {type(self).__name__} "
@@ -154,8 +155,9 @@ class MultiTaskEstimator(BaseEstimator):
                 )
             if isinstance(task_column, str) and hasattr(self, "feature_names_in_"):
                 task_column = list(self.feature_names_in_).index(task_column)
-        elif X.schema.task is not None:
-            X, task_column = follow_labels(X, self.model_), None
+        else:
+            X = as_trained(X, self.model_)
+            task_column = task_column if X.schema.task is None else None
         return conformed(as_source(X, y, weight, task_column), schema)
 
     def _apply(self, X: Any, function: Callable[[Model, np.ndarray], np.ndarray]) -> Any:
@@ -183,7 +185,7 @@ class MultiTaskRegressor(RegressorMixin, MultiTaskEstimator):
         """R². A `Dataset` brings its own y, and is scored out of core."""
         if isinstance(X, Source):
             return self._metric("r2", X, y, sample_weight)
-        return float(super().score(X, y, sample_weight))
+        return float(super().score(X, y, None if np.isscalar(sample_weight) else sample_weight))
 
 
 class MultiTaskClassifier(ClassifierMixin, MultiTaskEstimator):
@@ -205,7 +207,7 @@ class MultiTaskClassifier(ClassifierMixin, MultiTaskEstimator):
         """Accuracy. A `Dataset` brings its own y, and is scored out of core."""
         if isinstance(X, Source):
             return self._metric("accuracy", X, y, sample_weight)
-        return float(super().score(X, y, sample_weight))
+        return float(super().score(X, y, None if np.isscalar(sample_weight) else sample_weight))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

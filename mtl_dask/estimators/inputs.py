@@ -8,7 +8,7 @@ from typing import Any
 from sklearn.exceptions import DataConversionWarning
 
 from mtl_dask.core.block import Block, as_numbers
-from mtl_dask.core.schema import Roles, require_columns
+from mtl_dask.core.schema import Roles, is_row_number, require_columns
 from mtl_dask.engine.source import Source
 from mtl_dask.errors import DataError, MissingValueError, SettingsError
 from mtl_dask.features import Encoder, FeatureSettings
@@ -56,6 +56,7 @@ def _frame_roles(
     require_columns(settings.drop, names)
     task = None if task_column is None else column_at(names, task_column)
     others = {task, settings.weight, settings.offset, *settings.drop}
+    others |= set(filter(is_row_number, names)) - {*settings.categorical, *settings.shared_only}
     features = tuple(name for name in names if name not in others)
     return Roles(task, (), features, settings.categorical, settings.weight, settings.offset)
 

@@ -1,6 +1,5 @@
 """Something computed from each row's scores: at once for rows in memory, else lazily."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -12,19 +11,21 @@ from mtl_dask.core.block import Block
 from mtl_dask.engine.lazy import map_rows
 from mtl_dask.engine.scan import scan
 from mtl_dask.engine.source import Source, chained
-from mtl_dask.errors import NewTaskWarning
+from mtl_dask.io.files import FileSource
 from mtl_dask.model import Model
+from mtl_dask.model.unseen import Unseen
 
 Output = Callable[[Model, Block, np.ndarray], np.ndarray]
 
 
 def outputs(source: Source, model: Model, output: Output, empty: np.ndarray, **needed: Any) -> Any:
     """`empty` is the output of no rows. `needed` are fields that workers do not get otherwise."""
-    if not source.in_memory:
+    # Small files are held in memory too, but the type of the result must not depend on their size.
+    if not source.in_memory or (isinstance(source, FileSource) and source.files):
         model = replace(model.for_workers(), **needed)
         return map_rows(source, partial(_lazy_piece, model, output), empty)
     pieces = scan(source, partial(_pieces, model, output), chained, "Scoring")
-    _warn_of_new_tasks(sum(new for _, new in pieces))
+    Unseen.total(unseen for _, unseen in pieces).warn()
     return np.concatenate([empty, *(values for values, _ in pieces)])
 
 
@@ -40,22 +41,16 @@ def probability_in_task(model: Model, block: Block, scores: np.ndarray) -> np.nd
     return model.probability(scores, model.task_codes(block))
 
 
-def _piece(model: Model, output: Output, block: Block) -> tuple[np.ndarray, int]:
+def _piece(model: Model, output: Output, block: Block) -> tuple[np.ndarray, Unseen]:
     scores, new = model.score(block)
-    return output(model, block, scores), int(new.sum())
+    return output(model, block, scores), Unseen.of(model, block, new)
 
 
-def _pieces(model: Model, output: Output, blocks: Iterator[Block]) -> list[tuple[Any, int]]:
+def _pieces(model: Model, output: Output, blocks: Iterator[Block]) -> list[tuple[Any, Unseen]]:
     return [_piece(model, output, block) for block in blocks]
 
 
 def _lazy_piece(model: Model, output: Output, block: Block) -> np.ndarray:
-    values, new = _piece(model, output, block)
-    _warn_of_new_tasks(new)
+    values, unseen = _piece(model, output, block)
+    unseen.warn()
     return values
-
-
-def _warn_of_new_tasks(rows: int) -> None:
-    if rows:
-        message = f"{rows:,} row(s) of tasks that were not seen in fit got the shared model"
-        warnings.warn(message, NewTaskWarning, stacklevel=5)

@@ -37,10 +37,10 @@ def evaluate(estimators: Any, X: Any, y: Any = None, sample_weight: Any = None) 
     for estimator in fitted.values():
         check_is_fitted(estimator)
     first = next(iter(fitted.values()))
-    if isinstance(X, Source) and X.schema.task is not None:
-        source = as_source(X, y, sample_weight, None)
-    elif all(each.model_.schema == first.model_.schema for each in fitted.values()):
+    if all(each.model_.schema == first.model_.schema for each in fitted.values()):
         source = first._conformed_source(X, y, sample_weight)
+    elif isinstance(X, Source) and X.schema.task is not None:
+        source = as_source(X, y, sample_weight, None)
     else:
         columns = (each.task_column for each in fitted.values() if each.task_column is not None)
         source = as_source(X, y, sample_weight, next(columns, None))

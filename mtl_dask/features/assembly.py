@@ -18,11 +18,12 @@ def assemble(
     shares: Sequence[np.ndarray],
     sparse: bool,
 ) -> Matrix:
-    """[X with its gaps filled, extra, an indicator for each category's code]"""
+    """[X with its gaps filled, extra, an indicator for each category's code]
+
+    The code GAP takes the means of all its category's columns, which are the `shares`.
+    """
     rows, dense = len(X), X.shape[1] + extra.shape[1]
     starts = np.cumsum([dense, *map(len, shares)])
-    # A gap with no column of its own takes the means of all its category's columns.
-    sparse = sparse and all(code.min() > GAP for code in codes)
     values = np.zeros((rows, dense + len(codes) if sparse else starts[-1]))
     _fill(frozen_floats(X), frozen(fill), frozen(extra), values)
     if not sparse:
@@ -37,7 +38,12 @@ def assemble(
         values[:, dense + number] = code >= 0
         columns[:, dense + number] = starts[number] + np.maximum(code, 0)
     bounds = np.arange(0, values.size + 1, values.shape[1], dtype=np.int32)
-    return sp.csr_array((values.ravel(), columns.ravel(), bounds), shape=(rows, starts[-1]))
+    matrix = sp.csr_array((values.ravel(), columns.ravel(), bounds), shape=(rows, starts[-1]))
+    for start, code, share in zip(starts, codes, shares, strict=False):
+        if code.min() == GAP:
+            means = np.pad(share, (start, starts[-1] - start - len(share)))
+            matrix += sp.csr_array((code == GAP)[:, None]) @ sp.csr_array(means[None])
+    return matrix
 
 
 @kernel

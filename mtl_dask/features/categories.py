@@ -1,28 +1,22 @@
 """Categories as indicator columns, matched by value."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
 
 from mtl_dask.core.block import Block
-from mtl_dask.core.labels import factorize
+from mtl_dask.core.labels import MISSING_MARKERS, factorize
 from mtl_dask.errors import DataError
+from mtl_dask.features.levels import level_texts, level_value
 
 #: Counting stops here, which bounds the memory that it takes to find an identifier.
 LEVEL_LIMIT = 100_000
 #: What a row is coded as when no column stands for its value, or for its having none.
 NEW, GAP = -1, -2
-
-
-def _as_text(values: Any) -> list[str]:
-    """Levels are text, so that 7, 7.0 and "7" are one level whatever type a file gave them."""
-    array = np.asarray(values)
-    items = list(array.astype("datetime64[us]")) if array.dtype.kind == "M" else array.tolist()
-    return [str(int(v) if isinstance(v, float) and v.is_integer() else v) for v in items]
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +33,11 @@ class Counts:
         codes, values = factorize(block.columns[name])
         _require_few(name, len(values))
         rows = np.bincount(codes + 1)
-        return cls(name, np.array(_as_text(values), object), rows[1:], int(rows[0]))
+        texts = level_texts(values)
+        # A CSV file cannot tell empty text from a gap.
+        filled = texts != ""
+        gaps = int(rows[0] + rows[1:][~filled].sum())
+        return cls.merge([cls(name, texts[filled], rows[1:][filled], gaps)])
 
     @classmethod
     def merge(cls, parts: Sequence[Self]) -> Self:
@@ -69,8 +67,10 @@ class Vocabulary:
     levels: np.ndarray
     has_rare: bool
     has_gaps: bool
-    #: The mean of each column, which fills a gap if training had none.
+    #: The mean of each column, for a gap or a level that has no column.
     shares: np.ndarray
+    #: As `Schema.exact_labels`.
+    exact: bool = False
 
     @classmethod
     def from_counts(cls, counts: Counts, max_levels: int, min_count: int) -> Self:
@@ -96,13 +96,38 @@ class Vocabulary:
     def _positions(self) -> dict[str, int]:
         return {level: position for position, level in enumerate(self.levels)}
 
+    @cached_property
+    def _positions_by_value(self) -> dict[Hashable, int]:
+        values = ((level_value(level), position) for position, level in enumerate(self.levels))
+        return {value: position for value, position in values if value is not None}
+
     def columns_of(self, levels: Sequence[str] | np.ndarray) -> np.ndarray:
         """The column of each level and, last, that of a gap. New levels count as rare."""
         other = len(self.levels) if self.has_rare else NEW
         gap = len(self.shares) - 1 if self.has_gaps else GAP
-        return np.array([*(self._positions.get(level, other) for level in levels), gap], np.int32)
+
+        def column(level: str) -> int:
+            if level in self._positions or self.exact:
+                return self._positions.get(level, other)
+            if level in MISSING_MARKERS:
+                return gap
+            by_value = self._positions_by_value
+            return by_value.get(level_value(level), other) if by_value else other
+
+        return np.array([*map(column, levels), gap], np.int32)
 
     def codes(self, block: Block) -> np.ndarray:
-        """The column of each row, or NEW, or GAP."""
+        """The column of each row; GAP for the columns' means, or NEW for none of them."""
+        codes, columns = self._look_up(block)
+        return (columns if self.exact else np.where(columns == NEW, GAP, columns))[codes]
+
+    def unseen(self, block: Block) -> np.ndarray | None:
+        """Which rows get the columns' means for a level that training did not have, if any do."""
+        if self.has_rare or self.exact:
+            return None
+        codes, columns = self._look_up(block)
+        return (columns == NEW)[codes] if NEW in columns else None
+
+    def _look_up(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
         codes, values = factorize(block.columns[self.name])
-        return self.columns_of(_as_text(values))[codes]
+        return codes, self.columns_of(level_texts(values, self.exact))

@@ -115,6 +115,11 @@ class Encoder:
         for piece in block.split(rows) if len(block) > rows else [block]:
             yield replace(piece, X=self._encoded(piece, sparse))
 
+    def unseen_levels(self, block: Block) -> dict[str, np.ndarray]:
+        """For each category that has a new level, which rows get its training mean."""
+        masks = {vocabulary.name: vocabulary.unseen(block) for vocabulary in self.vocabularies}
+        return {name: mask for name, mask in masks.items() if mask is not None}
+
     def _has_gaps(self, X: Any) -> bool:
         return self.means is not None and not sp.issparse(X) and has_nan(frozen_floats(X))
 
@@ -146,12 +151,14 @@ class Encoder:
 
     @classmethod
     def from_document(cls, document: dict[str, Any]) -> Self:
+        schema = Schema.from_json(document["schema"])
+        exact = {"exact": schema.exact_labels}
         return cls(
-            Schema.from_json(document["schema"]),
+            schema,
             document["means"],
             tuple(document["flagged"]),
             tuple(document["date_parts"]),
-            tuple(Vocabulary(**fields) for fields in document["vocabularies"]),
+            tuple(Vocabulary(**fields | exact) for fields in document["vocabularies"]),
             document["map"] and FeatureMap(**document["map"]),
             tuple(document["shared"]),
         )

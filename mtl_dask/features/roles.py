@@ -11,6 +11,7 @@ from mtl_dask.core.block import Block
 from mtl_dask.core.labels import exact_limit
 from mtl_dask.core.matrices import column_of, select_columns
 from mtl_dask.core.schema import Schema, require_columns
+from mtl_dask.core.zones import conversions, convert_clocks, require_comparable
 from mtl_dask.engine.source import Source, Step
 from mtl_dask.errors import DataError, SettingsError
 from mtl_dask.features.settings import FeatureSettings
@@ -110,7 +111,20 @@ def conformed(source: Source, schema: Schema) -> Source:
         return source
     kinds = {kind: getattr(schema, kind) for kind in ("numeric", "categorical", "dates")}
     wanted = replace(given, **kinds, **roles)
-    return source if wanted == given else _rearranged(source, wanted)
+    return _in_zones(source if wanted == given else _rearranged(source, wanted), schema)
+
+
+def _in_zones(source: Source, schema: Schema) -> Source:
+    """With its features' times on the clocks of the schema."""
+    given = dict(source.schema.zones)
+    wanted = {name: zone for name, zone in schema.zones if name in schema.features}
+    for name, zone in wanted.items():
+        require_comparable(name, given.get(name), zone)
+    if not (changes := conversions(given, wanted)):
+        return source
+    zones = given | {name: wanted[name] for name in changes}
+    converted = replace(source.schema, zones=tuple(zones.items()))
+    return source.map(partial(convert_clocks, changes), converted)
 
 
 def conformer(source: Source, schema: Schema) -> Callable[[Block], Block]:

@@ -2,21 +2,19 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from mtl_dask.core.block import Block
-from mtl_dask.engine.source import Source
-from mtl_dask.errors import DataError, SettingsError
-from mtl_dask.io.files import FileSource, ReadOptions, open_files
+from mtl_dask.errors import SettingsError
+from mtl_dask.io.files import ReadOptions, open_files
 from mtl_dask.io.formats.options import DEFAULTS
 from mtl_dask.io.formats.source import VERBATIM
+from mtl_dask.io.matching import follow_labels
 from mtl_dask.io.output import require_room_for_output, write_output
 from mtl_dask.model import Model
 from mtl_dask.storage.folder import Folder, Location
@@ -27,6 +25,8 @@ class Scored(NamedTuple):
     new_task_rows: int
     #: Rows that have no score, because they have no task.
     set_aside: int
+    #: For each category, the rows whose level was not in training, and got the training mean.
+    new_level_rows: dict[str, int]
 
 
 def score_files(
@@ -45,57 +45,11 @@ def score_files(
 
     def count(table: pa.Table) -> None:
         if model.schema.task is not None:
-            counts["new"] += pc.sum(table["new_task"]).as_py()
+            counts["new_task"] += pc.sum(table["new_task"]).as_py()
 
     compute = partial(_columns, model.for_workers(), kept, constants or {})
     rows = write_output(source, compute, output, count)
-    return Scored(rows, counts["new"], sum(files.set_aside.values()))
-
-
-def follow_labels(source: Source, model: Model) -> Source:
-    """Give task ids from text files the type of the model's, since text has none of its own."""
-    if not isinstance(source, FileSource) or not source.is_untyped(source.schema.task):
-        return source
-    if model.tasks.dtype == object:
-        return source.map(partial(_text_ids, frozenset(model.tasks)))
-    if model.tasks.dtype.kind not in "iu":
-        return source
-    # Stands for every id that is no integer, and so is new.
-    unused = np.setdiff1d(np.arange(len(model.tasks) + 1), model.tasks)[0]
-    refuse = model.parameters.get("unknown_task") == "error"
-    return source.map(partial(_integer_ids, None if refuse else int(unused)))
-
-
-def _text_ids(known: frozenset[str], block: Block) -> Block:
-    def as_text(label: str | int | float) -> str:
-        # A column of floats held 7.0, and perhaps 7 too.
-        return (
-            str(int(label)) if isinstance(label, float) and str(label) not in known else str(label)
-        )
-
-    task = pd.Categorical(block.task)
-    labels = pd.Index(map(as_text, task.categories.tolist()), object)
-    return replace(block, task=task.rename_categories(labels))
-
-
-def _integer_ids(unused: int | None, block: Block) -> Block:
-    task = block.task
-    if not isinstance(task, pd.Categorical) or task.categories.dtype.kind in "iu":
-        return block
-    numbers = [_integer(text.removesuffix(".0")) for text in task.categories]
-    if unused is None and (new := pd.isna(numbers)[task.codes]).any():
-        row = int(new.argmax())
-        raise DataError(f"task {task[row]} in {block.place(row)} was not seen in fit")
-    known = [unused or 0 if number is None else number for number in numbers]
-    ids = np.array(known, np.uint64 if max(known) >= 2**63 else np.int64)
-    return replace(block, task=ids[task.codes], columns={**block.columns, VERBATIM: task})
-
-
-def _integer(text: str) -> int | None:
-    """The integer that is written in just this way: 1, but not 01."""
-    if len(text) <= 20 and text.removeprefix("-").isdecimal() and str(int(text)) == text:
-        return int(text) if -(2**63) <= int(text) < 2**64 else None
-    return None
+    return Scored(rows, counts["new_task"], sum(files.set_aside.values()), {})
 
 
 def _columns(

@@ -53,7 +53,7 @@ class Model:
 
     @cached_property
     def _codes(self) -> LabelCodes:
-        return LabelCodes("task", self.tasks)
+        return LabelCodes("task", self.tasks, self.schema.exact_labels)
 
     def task_codes(self, block: Block) -> np.ndarray:
         """Each row's position in `tasks`, or -1 for a new task."""

@@ -22,6 +22,8 @@ from mtl_dask.io.formats.options import ReadOptions
 _DELIMITERS = ",;\t|"
 #: The header is looked for in this many lines.
 _TOP_LINES = 50
+#: The longest row that is sure to be read. A wide header allows more.
+ROW_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -126,7 +128,7 @@ def parse(
         yield from pyarrow.csv.open_csv(
             stream,
             pyarrow.csv.ReadOptions(
-                use_threads=False, column_names=text.header, block_size=2**20 + 64 * text.start
+                use_threads=False, column_names=text.header, block_size=ROW_BYTES + 64 * text.start
             ),
             pyarrow.csv.ParseOptions(
                 delimiter=text.delimiter, newlines_in_values=True, invalid_row_handler=uneven
@@ -141,6 +143,11 @@ def parse(
     except pa.ArrowInvalid as error:
         if "invalid UTF8" in str(error):
             raise text.file.not_text(text.options.encoding) from error
+        if "straddl" in str(error):
+            raise DataError(
+                f"a row of {text.file} is longer than {ROW_BYTES // 2**20} MiB, the limit for "
+                "text, or a quote is never closed: correct the file, or save it as Parquet"
+            ) from error
         if match := re.search(r"Row #(\d+): Expected (\d+) columns, got (\d+): (.*)", str(error)):
             row, expected, got, line = match.groups()
             raise DataError(

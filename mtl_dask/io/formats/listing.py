@@ -2,14 +2,19 @@
 
 import glob
 import re
+import warnings
 from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path, PurePosixPath
 
 from fsspec.utils import glob_translate
 
-from mtl_dask.errors import DataError, StorageError
+from mtl_dask.core.threads import thread_map
+from mtl_dask.errors import DataError, SkippedFileWarning, StorageError
+from mtl_dask.io.formats.delta import LOG, table_files
 from mtl_dask.io.formats.input_file import CODECS, InputFile, fingerprint_of, is_visible
 from mtl_dask.io.formats.options import ReadOptions
+from mtl_dask.io.formats.table_formats import delta_tables
 from mtl_dask.storage.folder import Fingerprint, Folder, Location
 
 _FORMATS = {
@@ -19,6 +24,14 @@ _FORMATS = {
 }
 #: Tables when they are asked for by name, but more often notes when they lie in a folder.
 _PLAIN = (".txt", ".dat")
+#: How Athena, Hive and Trino name their files: with no extension, or only a number or a codec.
+_BARE = re.compile(r"(?i)(^|/)[^./]+(\.c\d+)?(\.(snappy|zstd))?$")
+_PARQUET_WITH_CODEC = re.compile(r"\.parquet\.(gzip|gz|snappy|zstd|zst|lz4|br|brotli)$")
+#: What lies beside data without being any.
+_NOTES = re.compile(
+    r"(?i)(^|/)(readme|license|licence|notes|makefile|thumbs\.db|desktop\.ini)[^/]*$"
+    r"|\.(md|rst|pdf|html?|docx?|png|jpe?g|svg|ya?ml|toml|py|ipynb|r|sh|sql|log|crc|md5|sha\d*)$"
+)
 _WILDCARD = re.compile(r"[*?\[]")
 
 
@@ -31,7 +44,9 @@ def list_files(
         place = Folder.at(location, options.storage_options)
         found = _files_at(place, options)
         if not found and not allow_empty:
-            if place.children():
+            if LOG in (children := place.children()):
+                raise DataError(f"the Delta table {place} has no rows")
+            if children:
                 raise DataError(f"{place} holds no Parquet, CSV or svmlight file: set format")
             raise StorageError(f"there is no data at {place}")
         files |= {str(file): file for file in found}
@@ -63,16 +78,49 @@ def _files_at(place: Folder, options: ReadOptions) -> list[InputFile]:
     if fingerprint := fingerprint_of(above, name):
         is_file = above.fingerprint(name) is not None
         form = options.format or _format(name, plain="csv") if is_file else "zarr"
-        if form is None:
+        file = InputFile(above, name, fingerprint, form or "parquet")
+        if form is None and not _is_parquet(file):
             raise DataError(f"{place} is not named as a Parquet, CSV or svmlight file: set format")
-        return [InputFile(above, name, fingerprint, form)]
+        return [file]
     root, pattern = split_pattern(place)
+    found = _matches(root, pattern)
+    # A pattern may take in a table's files and leave out its log.
+    parents = {str(path) for name in found if pattern for path in PurePosixPath(name).parents}
+    unlisted = ["" if path == "." else path for path in parents if "=" not in path.split("/")[-1]]
+    files: list[InputFile] = []
+    for table in delta_tables(root, found, unlisted):
+        files += [file for file in table_files(table) if would_list(place, str(file))]
+        found = {k: v for k, v in found.items() if not f"{root}/{k}".startswith(f"{table}/")}
     plain = "csv" if any(suffix in pattern for suffix in _PLAIN) else None
-    return [
-        InputFile(root, name, fingerprint, form)
-        for name, fingerprint in sorted(_matches(root, pattern).items())
-        if is_visible(name) and (form := options.format or _format(name, plain))
-    ]
+    others: list[InputFile] = []
+    for name, fingerprint in found.items():
+        if is_visible(name):
+            form = options.format or _format(name, plain)
+            (files if form else others).append(
+                InputFile(root, name, fingerprint, form or "parquet")
+            )
+    return sorted(files + _parquet_among(others, warn=bool(files)), key=str)
+
+
+def _parquet_among(others: Sequence[InputFile], warn: bool) -> list[InputFile]:
+    """Those that are Parquet under a name that does not say so. The rest are named in a warning."""
+    others = [file for file in others if file.size and not _NOTES.search(file.name)]
+    verdicts = thread_map(_is_parquet, others)
+    found = list(compress(others, verdicts))
+    skipped = [file for file, verdict in zip(others, verdicts, strict=True) if not verdict]
+    if skipped and (warn or found):
+        more = f" and {len(skipped) - 1:,} more file(s)" if len(skipped) > 1 else ""
+        message = f"passed over {skipped[0]}{more}: not named as Parquet, CSV or svmlight"
+        warnings.warn(message, SkippedFileWarning, stacklevel=2)
+    return found
+
+
+def _is_parquet(file: InputFile) -> bool:
+    # A name such as a.parquet.tmp or a.bak is that of a copy.
+    if not _BARE.search(file.name) or file.size < 12:
+        return False
+    with file.open() as raw:
+        return bool(raw.read_at(4, 0) == b"PAR1")
 
 
 def _matches(root: Folder, pattern: str) -> dict[str, Fingerprint]:
@@ -92,6 +140,8 @@ def _matches(root: Folder, pattern: str) -> dict[str, Fingerprint]:
 
 
 def _format(name: str, plain: str | None) -> str | None:
+    if _PARQUET_WITH_CODEC.search(name.lower()):
+        return "parquet"
     path = PurePosixPath(name.lower())
     suffix = (path.with_suffix("") if path.suffix in CODECS else path).suffix
     return _FORMATS.get(suffix, plain if suffix in _PLAIN or path.suffix in CODECS else None)

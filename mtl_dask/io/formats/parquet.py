@@ -1,32 +1,51 @@
 """Parquet files: the footer tells the types and row groups, and rows stream in batches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mtl_dask.core.block import BLOCK_BYTES
+from mtl_dask.core.schema import is_row_number
+from mtl_dask.io.formats.delta import DeltaFile
 from mtl_dask.io.formats.input_file import InputFile
 from mtl_dask.io.formats.pieces import FilePiece, SurveyedFile
-from mtl_dask.io.tables import is_category
+from mtl_dask.io.tables import is_category, is_wide_integer
+
+#: Spark's and Hive's timestamps would wrap round outside 1677 to 2262 as nanoseconds.
+_open = partial(pq.ParquetFile, coerce_int96_timestamp_unit="us")
 
 
 def survey_parquet(file: InputFile) -> SurveyedFile:
     with file.open() as raw:
-        reader = pq.ParquetFile(raw)
+        reader = _open(raw)
         metadata, fields = reader.metadata, reader.schema_arrow
     groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
     empty = _empty_columns(groups)
-    # pandas saves an index without a name as a column, which is no feature.
-    types = {
-        field.name: pa.null() if field.name in empty else field.type
-        for field in fields
-        if not field.name.startswith(("__index_level_", "__null_dask_index__"))
-    }
-    row_bytes = max(1, 8 * len(types) - 4 * list(types.values()).count(pa.float32()))
+    types = {field.name: pa.null() if field.name in empty else field.type for field in fields}
+    places = {metadata.schema.column(j).path: j for j in range(metadata.num_columns)}
+
+    def chunks(name: str) -> list[pq.ColumnChunkMetaData]:
+        return [group.column(places[name]) for group in groups]
+
+    read_types = [kind for name, kind in types.items() if not is_row_number(name)]
+    row_bytes = max(1, 8 * len(read_types) - 4 * read_types.count(pa.float32()))
     batch = max(1, BLOCK_BYTES // row_bytes)
-    text = [name for name, kind in types.items() if is_category(kind)]
+    # Arrow reads text as a dictionary several times as fast, but not from the delta encodings.
+    text = [
+        name
+        for name, kind in types.items()
+        if is_category(kind)
+        and not any("DELTA" in "".join(chunk.encodings) for chunk in chunks(name))
+    ]
+    wide = frozenset(
+        name
+        for name, kind in types.items()
+        if pa.types.is_decimal(kind) and is_wide_integer(kind, _extremes(chunks(name)))
+    )
     pieces, first, rows = [], 0, 0
     for stop, group in enumerate(groups, 1):
         rows += group.num_rows
@@ -37,7 +56,42 @@ def survey_parquet(file: InputFile) -> SurveyedFile:
             read = partial(_read, file, range(first, stop), even, buffer, text)
             pieces.append(FilePiece(read, rows, rows * row_bytes))
             first, rows = stop, 0
-    return SurveyedFile(file, tuple(name for name in fields.names if name in types), pieces, types)
+    survey = SurveyedFile(file, tuple(fields.names), pieces, types, wide=wide)
+    return _as_in_table(survey, file) if isinstance(file, DeltaFile) else survey
+
+
+def _extremes(chunks: Sequence[pq.ColumnChunkMetaData]) -> list[Any]:
+    known = [each for chunk in chunks if (each := chunk.statistics) and each.has_min_max]
+    return [end for statistics in known for end in (statistics.min, statistics.max)]
+
+
+def _as_in_table(survey: SurveyedFile, file: DeltaFile) -> SurveyedFile:
+    """With the columns that its Delta table has now, under their present names."""
+    stored = {name: own for own, name in file.names.items() if own in survey.types}
+    stored = {name: own for name, own in stored.items() if name not in file.constants}
+    types = dict.fromkeys(file.names.values(), pa.null())
+    types |= {name: survey.types[own] for name, own in stored.items()}
+    types |= {name: value.type for name, value in file.constants.items()}
+    pieces = [
+        replace(piece, read=partial(_read_in_table, piece.read, stored, file.constants))
+        for piece in survey.pieces
+    ]
+    wide = frozenset(name for name, own in stored.items() if own in survey.wide)
+    return SurveyedFile(file, tuple(types), pieces, types, wide=wide)
+
+
+def _read_in_table(
+    read: Callable[[Sequence[str]], Iterator[pa.Table]],
+    stored: Mapping[str, str],
+    constants: Mapping[str, pa.Scalar],
+    columns: Sequence[str],
+) -> Iterator[pa.Table]:
+    for table in read([stored[name] for name in columns if name in stored]):
+        values = [
+            table[stored[name]] if name in stored else pa.repeat(constants.get(name), len(table))
+            for name in columns
+        ]
+        yield pa.table(values, names=columns)
 
 
 def _empty_columns(groups: Sequence[pq.RowGroupMetaData]) -> set[str]:
@@ -63,7 +117,7 @@ def _read(
     columns: Sequence[str],
 ) -> Iterator[pa.Table]:
     with file.open() as raw:
-        reader = pq.ParquetFile(
+        reader = _open(
             raw,
             read_dictionary=text,
             buffer_size=buffer,

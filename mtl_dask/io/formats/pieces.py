@@ -46,6 +46,8 @@ class SurveyedFile:
     types: dict[str, pa.DataType] = field(default_factory=dict)
     #: Of the columns that are text until all files have been seen.
     tallies: dict[str, Counter[str]] = field(default_factory=dict)
+    #: The columns of whole decimals that go past int64, and so are text where they are ids.
+    wide: frozenset[str] = frozenset()
 
 
 def text_bytes(file: InputFile) -> int:

@@ -1,6 +1,6 @@
 """From listed files to a source, by the reader that they call for."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -12,7 +12,7 @@ from mtl_dask.io.formats.input_file import InputFile
 from mtl_dask.io.formats.options import DEFAULTS, ReadOptions
 from mtl_dask.io.formats.source import FileSource
 from mtl_dask.io.formats.svmlight import svmlight_source
-from mtl_dask.io.formats.table_files import table_source
+from mtl_dask.io.formats.table_files import NO_COLUMNS, table_source
 from mtl_dask.io.formats.zarr_groups import zarr_source
 from mtl_dask.storage.folder import Folder
 
@@ -21,7 +21,7 @@ def read_files(
     files: Sequence[InputFile],
     columns: Roles | Schema,
     options: ReadOptions = DEFAULTS,
-    earlier: Iterable[str] = (),
+    earlier: Schema = NO_COLUMNS,
 ) -> FileSource:
     """The rows of listed files. Reading one that has changed since is a `FileChangedError`."""
     sparse = [file.format == "svmlight" for file in files]

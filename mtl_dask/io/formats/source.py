@@ -1,7 +1,8 @@
 """A source that knows which files it reads."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ import pyarrow as pa
 
 from mtl_dask.core.block import Block
 from mtl_dask.core.schema import Schema
+from mtl_dask.core.zones import conversions, convert_clocks
 from mtl_dask.engine.source import Source
 from mtl_dask.errors import DataError
 from mtl_dask.io.formats.input_file import InputFile
@@ -27,10 +29,25 @@ class FileSource(Source):
     contents: Mapping[str, Columns] = field(default_factory=dict)
     #: How many rows of each file were left out for lack of a task or a target.
     set_aside: Mapping[str, int] = field(default_factory=dict)
+    #: Gives the same table files as a model's schema would read them, without another survey.
+    reread: "Callable[[Schema], FileSource] | None" = None
 
     def is_untyped(self, name: str | None) -> bool:
         """Whether a column comes from text, where nothing says whether 1 is a number."""
         return any(name in columns.untyped for columns in self.contents.values())
+
+
+def in_schema_zones(source: FileSource) -> FileSource:
+    """For a store, which holds each file's times on the clock of the day it was ingested."""
+    wanted, changes = dict(source.schema.zones), {}
+    for address, columns in source.contents.items() if wanted else ():
+        if change := conversions(dict(columns.zones), wanted):
+            changes[address] = change
+    return source.map(partial(_convert_clocks, changes)) if changes else source
+
+
+def _convert_clocks(changes: Mapping[str, Mapping[str, tuple[str, str]]], block: Block) -> Block:
+    return convert_clocks(changes.get(block.origin, {}), block)
 
 
 def file_block(table: pa.Table, schema: Schema, origin: str, start: int) -> Block:

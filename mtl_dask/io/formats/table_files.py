@@ -5,13 +5,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 import pyarrow as pa
 
 from mtl_dask.core.block import Block
 from mtl_dask.core.schema import Roles, Schema, require_columns
+from mtl_dask.core.zones import zone_of
 from mtl_dask.engine.source import Part
 from mtl_dask.io.formats import text
 from mtl_dask.io.formats.delimited import TextFile, find_header
+from mtl_dask.io.formats.delta import DeltaFile
 from mtl_dask.io.formats.input_file import InputFile
 from mtl_dask.io.formats.names import essential, named, respell
 from mtl_dask.io.formats.options import ReadOptions
@@ -20,6 +23,10 @@ from mtl_dask.io.formats.pieces import FilePiece, SurveyedFile, is_small, spread
 from mtl_dask.io.formats.source import FileSource, complete_rows, file_block
 from mtl_dask.io.formats.text_survey import survey_text
 from mtl_dask.io.formats.widening import Columns, Types, conform, unify
+from mtl_dask.io.tables import in_zones
+
+NO_COLUMNS = Schema(())
+_UNREAD = text.Kind(pa.null())
 
 
 @dataclass(frozen=True)
@@ -40,26 +47,40 @@ class _File:
     absent: frozenset[str]
     keys: Mapping[str, str | None]
     is_text: bool
+    #: The numbers of the rows that a Delta table has deleted.
+    deleted: Sequence[int] | np.ndarray = ()
 
 
 def table_source(
     files: Sequence[InputFile],
     columns: Roles | Schema,
     options: ReadOptions,
-    earlier: Iterable[str] = (),
+    earlier: Schema = NO_COLUMNS,
 ) -> FileSource:
-    """`earlier` are the columns of files read before, whose spelling these are to follow."""
-    small = is_small(files)
-    surveys, spellings = _survey(files, columns, options, small, earlier)
-    kinds = _decide(surveys, spellings, columns, options)
-    contents = {}
-    for survey, spelling in zip(surveys, spellings, strict=True):
-        untyped = frozenset(spelling[name] for name in spelling if name not in survey.types)
-        found = {
-            name: survey.types.get(own, kinds[name].type if name in kinds else pa.null())
-            for own, name in spelling.items()
-        }
-        contents[str(survey.file)] = Columns(str(survey.file), found, untyped)
+    """`earlier` has the columns of files read before, whose names and forms these are to follow."""
+    surveys, spellings = _survey(
+        files, columns, _options_for(columns, options), is_small(files), earlier.columns
+    )
+    return _source(surveys, spellings, options, earlier, columns)
+
+
+def _options_for(columns: Roles | Schema, options: ReadOptions) -> ReadOptions:
+    return options.with_remembered(columns.read_options if isinstance(columns, Schema) else ())
+
+
+def _source(
+    surveys: Sequence[SurveyedFile],
+    spellings: Sequence[Mapping[str, str]],
+    given: ReadOptions,
+    earlier: Schema,
+    columns: Roles | Schema,
+) -> FileSource:
+    files, options = tuple(survey.file for survey in surveys), _options_for(columns, given)
+    small, kinds = is_small(files), _decide(surveys, spellings, columns, options, earlier)
+    contents = {
+        str(survey.file): _columns_of(survey, spelling, columns, kinds, options)
+        for survey, spelling in zip(surveys, spellings, strict=True)
+    }
     filled = [contents[str(survey.file)] for survey in surveys if survey.pieces]
     schema, types = unify(filled or contents.values(), columns)
     plan = _Plan(schema, types, kinds, options)
@@ -74,20 +95,56 @@ def table_source(
             keys=keys,
             is_text=survey.file.format == "csv",
         )
+        deleted = survey.file.deleted if isinstance(survey.file, DeltaFile) else None
         start = 0
         for piece in survey.pieces:
+            if deleted is not None:
+                first, stop = deleted.searchsorted([start, start + piece.rows])
+                file = replace(file, deleted=deleted[first:stop])
             jobs.append((file, piece, start))
             start += piece.rows
-    counts = [piece.rows for _, piece, _ in jobs]
+    counts = present = [piece.rows - len(file.deleted) for file, piece, _ in jobs]
     if options.incomplete == "skip" and (schema.task or schema.target):
         labels = Schema((), task=schema.task, target=schema.target)
         counts = spread(partial(_count, replace(plan, schema=labels)), jobs, "Counting", small)
     parts, set_aside = [], Counter[str]()
-    for (file, piece, start), count in zip(jobs, counts, strict=True):
+    for (file, piece, start), rows, count in zip(jobs, present, counts, strict=True):
         parts.append(Part(partial(_read, plan, file, piece, start), piece.nbytes, count))
-        set_aside[file.origin] += piece.rows - count
+        set_aside[file.origin] += rows - count
     return FileSource(
-        schema, parts, in_memory=small, files=tuple(files), contents=contents, set_aside=+set_aside
+        schema,
+        parts,
+        in_memory=small,
+        files=files,
+        contents=contents,
+        set_aside=+set_aside,
+        reread=partial(_source, surveys, spellings, given, earlier),
+    )
+
+
+def _columns_of(
+    survey: SurveyedFile,
+    spelling: Mapping[str, str],
+    columns: Roles | Schema,
+    kinds: Mapping[str, text.Kind],
+    options: ReadOptions,
+) -> Columns:
+    typed = {spelling[own]: kind for own, kind in survey.types.items() if own in spelling}
+    wide = (spelling[own] for own in survey.wide)
+    typed |= {name: pa.string() for name in wide if _use(name, columns) in ("id", "level", "kept")}
+    untyped = {name: kinds.get(name, _UNREAD) for name in spelling.values() if name not in typed}
+    types = {
+        name: typed[name] if name in typed else untyped[name].type for name in spelling.values()
+    }
+    zones = {name: zone_of(kind) for name, kind in typed.items()}
+    zones |= {name: kind.zone for name, kind in untyped.items()}
+    return Columns(
+        str(survey.file),
+        types,
+        frozenset(untyped),
+        tuple((name, zone) for name, zone in zones.items() if zone is not None),
+        options.remembered if untyped else (),
+        tuple((name, kind.date_format) for name, kind in untyped.items() if kind.date_format),
     )
 
 
@@ -154,13 +211,12 @@ def _decide(
     spellings: Sequence[Mapping[str, str]],
     columns: Roles | Schema,
     options: ReadOptions,
+    earlier: Schema,
 ) -> dict[str, text.Kind]:
     """The types of the columns and partition keys that are text, from all files together."""
     tallies: dict[str, Counter[str]] = defaultdict(Counter)
     keys: dict[str, list[str | None]] = defaultdict(list)
-    origins: dict[str, str] = {}
     for survey, spelling in zip(surveys, spellings, strict=True):
-        origins = dict.fromkeys(spelling.values(), str(survey.file)) | origins
         for own, counts in survey.tallies.items():
             tallies[spelling[own]].update(counts)
         for own, value in survey.file.partition.items():
@@ -169,8 +225,9 @@ def _decide(
     for name, values in keys.items():
         if use := _use(name, columns):
             tallies[name].update(text.tally(pa.chunked_array([values], pa.string()), use, options))
+    known = columns if isinstance(columns, Schema) else earlier
     return {
-        name: text.decide(name, use, found, options, origins[name])
+        name: text.decide(name, use, found, options, known, known is columns)
         for name, found in tallies.items()
         if (use := _use(name, columns))
     }
@@ -195,9 +252,11 @@ def _read(plan: _Plan, file: _File, piece: FilePiece, start: int) -> Iterator[Bl
             cell = pa.chunked_array([[file.keys[name]]], pa.string())
             key = text.convert(cell, plan.kinds[name], plan.options, name, origin, start)
             values[name] = pa.repeat(key[0], rows)
-        table = pa.table(conform(values, rows, types, origin))
-        start += rows
+        table = in_zones(pa.table(conform(values, rows, types, origin)), schema)
         if rows:
-            yield complete_rows(
-                file_block(table, schema, origin, start - rows), schema, plan.options
-            )
+            block = file_block(table, schema, origin, start)
+            if len(file.deleted):
+                block = block.take(~np.isin(np.arange(start, start + rows), file.deleted))
+            if len(block):
+                yield complete_rows(block, schema, plan.options)
+        start += rows

@@ -3,23 +3,30 @@
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
-from itertools import product
 from typing import Literal
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 
+from mtl_dask.core.labels import MISSING_MARKERS
+from mtl_dask.core.schema import Schema
+from mtl_dask.core.zones import UTC, is_named
 from mtl_dask.errors import DataError
 from mtl_dask.io.formats.options import ReadOptions
+from mtl_dask.io.formats.text_dates import (
+    best_forms,
+    choose_form,
+    parse_dates,
+    tally_dates,
+    zone_in,
+)
 
 #: What a column is for. Ids and levels are never numbers, since 01 and 1 differ.
 Use = Literal["feature", "number", "date", "target", "id", "level", "kept"]
 
-_MARKERS = (*pyarrow.csv.ConvertOptions().null_values, "None", "<NA>", "NaT", "\\N")
+#: So few whole numbers may be grades or sizes, if there are words among them.
+FEW_NUMBERS = 20
 _INTEGER = r"^(0|-?[1-9]\d*)$"
 #: How pandas saves integers on a day when one is missing.
 _WHOLE = r"^(0|-?[1-9]\d{0,14})(\.0)?$"
@@ -31,16 +38,7 @@ _NUMBER_LIKE = (
     r"([eE][-+]?\d+)?\pZ?[%\p{Sc})-]?$"
 )
 _BOOLEAN = r"(?i)^(true|false)$"
-_ISO = "ISO8601"
-_ISO_DATE = r"^\d{4}-\d\d?-\d\d?([T ]\d|$)"
-_ZONE = r"(:\d\d(?:\.\d+)?) ?(?:Z|UTC|[-+]\d\d(?::?\d\d)?)$"
-_DATE_LIKE = r"^(\d{1,4}[-/. ]\w{1,9}[-/. ]|\pL{3,9} \d\d?, )\d{1,4}( \d.*)?$"
-_DAYS = (
-    *(f"%{dm[0]}{s}%{dm[1]}{s}%{y}" for dm, s, y in product(("dm", "md"), "/-.", "Yy")),
-    *("%Y/%m/%d", "%Y.%m.%d", "%d-%b-%Y", "%d-%b-%y", "%d %b %Y", "%d %B %Y"),
-    *("%b %d, %Y", "%B %d, %Y"),
-)
-_TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
+_WORD = r"[\pL\pN]"
 
 
 @dataclass(frozen=True)
@@ -49,12 +47,15 @@ class Kind:
     date_format: str | None = None
     #: Ids such as NA, which is North America, are not missing unless `null_values` says so.
     literal: bool = False
+    zone: str | None = None
+    #: Why it cannot be read. That is an error only on reading, since a model may yet settle it.
+    doubt: str | None = None
 
 
 def tally(cells: pa.ChunkedArray, use: Use, options: ReadOptions) -> Counter[str]:
     """How many cells read as each type. The tallies of a column's pieces add up."""
     filled = len(cells) - cells.null_count
-    if is_numeric(cells, use):
+    if use == "number" or _are_measurements(_leading_numbers(cells[:64], use), use):
         return numbers_tally(filled)
     counted = cells.drop_null().value_counts()
     values, rows = _cleaned(counted.field(0), options), counted.field(1)
@@ -66,74 +67,85 @@ def tally(cells: pa.ChunkedArray, use: Use, options: ReadOptions) -> Counter[str
         return pc.match_substring_regex(values, pattern)
 
     found = Counter(cells=filled, filled=count(values.is_valid()))
-    if use in ("feature", "kept", "date"):
-        for form in _date_formats(values, options):
-            found[f"date {form}"] = count(_dates(values, form).is_valid())
-        found["timed"] = count(matching(":"))
     if use in ("id", "level"):
         found["whole"] = count(matching(_WHOLE))
+    integers, is_integer = matching(_INTEGER), False
     with suppress(pa.ArrowInvalid):
-        if pc.all(matching(_INTEGER), min_count=0).as_py():
-            values.cast(pa.int64())
-            return found + Counter(dict.fromkeys(("integer", "exact", "number"), found["filled"]))
+        if pc.all(integers, min_count=0).as_py():
+            is_integer = values.cast(pa.int64()) is not None
+    if use in ("feature", "kept", "date") and (options.date_format or not is_integer):
+        found += tally_dates(values, count, options.date_format)
+    if use in ("feature", "target"):
+        found += _few_integers(values.filter(integers))
+    if is_integer:
+        return found + Counter(dict.fromkeys(("integer", "exact", "number"), found["filled"]))
     if use in ("id", "level"):
         return found
-    numbers = matching(_NUMBER_LIKE)
+    numbers, booleans = matching(_NUMBER_LIKE), matching(_BOOLEAN)
     found.update(
         number=count(numbers),
         exact=count(matching(_EXACT_NUMBER)),
-        boolean=count(matching(_BOOLEAN)),
+        boolean=count(booleans),
+        word=count(pc.and_not(matching(_WORD), pc.or_(numbers, booleans))),
         distinct=len(values) - values.null_count,
         distinct_number=numbers.true_count,
+        measured=numbers.true_count - integers.true_count,
     )
     return found
 
 
+def _few_integers(integers: pa.Array) -> Counter[str]:
+    if len(integers) > FEW_NUMBERS:
+        return Counter(measured=1)
+    return Counter(f"value {integer}" for integer in integers.to_pylist())
+
+
 def numbers_tally(count: int) -> Counter[str]:
-    return Counter(filled=count, number=count)
+    return Counter(filled=count, number=count, measured=count)
 
 
 def is_numeric(cells: pa.ChunkedArray, use: Use) -> bool:
-    """Whether the first cells settle it. A later one that is no number is an error when read."""
+    """Whether a large file's first cells settle it. A later word is an error when it is read."""
+    numbers = _leading_numbers(cells, use)
+    return use == "number" or bool(len(numbers) if use == "feature" else (numbers % 1).any())
+
+
+def _leading_numbers(cells: pa.ChunkedArray, use: Use) -> np.ndarray:
+    """None of them, unless all the cells are numbers."""
     if use in ("feature", "target"):
         with suppress(pa.ArrowInvalid):
-            first = cells[:64].cast(pa.float64()).drop_null().to_numpy()
-            first = first[np.isfinite(first)]
-            # A target of integers may be classes, which have to stay integers.
-            return bool(len(first) if use == "feature" else (first % 1).any())
-    return use == "number"
+            numbers = cells.cast(pa.float64()).drop_null().to_numpy()
+            return numbers[np.isfinite(numbers)]
+    return np.empty(0)
 
 
-def _date_formats(values: pa.Array, options: ReadOptions) -> set[str]:
-    forms = {options.date_format} if options.date_format else set()
-    if pc.any(pc.match_substring_regex(values, _ISO_DATE)).as_py():
-        forms.add(_ISO)
-    elif not forms:
-        examples = values.filter(pc.match_substring_regex(values, _DATE_LIKE))[:2].to_pylist()
-        for example, day, time in product(examples, _DAYS, _TIMES):
-            with suppress(ValueError):
-                datetime.strptime(example, day + time)
-                forms.add(day + time)
-    return forms
+def _are_measurements(numbers: np.ndarray, use: Use) -> bool:
+    # A target of integers may be classes, which have to stay integers.
+    return bool((numbers % 1).any()) or (use == "feature" and len(set(numbers)) > FEW_NUMBERS)
 
 
-def decide(name: str, use: Use, found: Counter[str], options: ReadOptions, origin: str) -> Kind:
-    """The type that a column's tally calls for. Most cells decide, and the others are errors."""
-    filled, is_id = found["filled"], use in ("id", "kept") and options.null_values is None
-    text = Kind(pa.string(), literal=is_id)
+def decide(
+    name: str, use: Use, found: Counter[str], options: ReadOptions, known: Schema, scoring: bool
+) -> Kind:
+    """The type that a column's tally calls for. Most cells decide, and the others are errors.
+
+    `known` is the schema of the model that is `scoring`, or else that of the files read before.
+    """
+    filled = found["filled"]
+    # A model knows which of its levels are called NA, and that 1.0 is its level 1.
+    as_written = use == "level" and scoring and not known.exact_labels
+    literal = (use in ("id", "kept") or as_written) and options.null_values is None
+    text = Kind(pa.string(), literal=literal)
     if not filled:
-        return text if use == "id" and is_id and found["cells"] else Kind(pa.null())
-    forms = {key[5:]: count for key, count in found.items() if key.startswith("date ")}
-    dates = max(forms.values(), default=0)
-    if use == "date" or (2 * dates >= filled and use in ("feature", "kept")):
-        best = sorted(form for form in forms if forms[form] == dates) or [_ISO]
-        # May is its own abbreviation.
-        if len({form.replace("%B", "%b") for form in best}) > 1 and not options.date_format:
-            raise DataError(
-                f"the dates in column {name!r} of {origin} could have the day or the month first: "
-                f"set date_format to {best[0]!r} or {best[1]!r}"
-            )
-        return Kind(pa.timestamp("us") if found["timed"] else pa.date32(), best[0])
+        return text if use != "kept" and literal and found["cells"] else Kind(pa.null())
+    if use == "number":
+        return Kind(pa.float64())
+    if use == "date" or (2 * best_forms(found)[1] >= filled and use in ("feature", "kept")):
+        return _date_kind(name, found, options, known)
+    if as_written:
+        return Kind(pa.int64()) if found["integer"] == found["cells"] > 0 else text
+    if use == "feature" and name in known.categorical:
+        return Kind(pa.int64()) if found["integer"] == filled else text
     if found["integer"] == filled and use != "feature":
         return Kind(pa.int64())
     if use in ("id", "level"):
@@ -145,7 +157,30 @@ def decide(name: str, use: Use, found: Counter[str], options: ReadOptions, origi
         return Kind(pa.float64()) if exact else text
     mostly = 2 * (found["number"] + found["boolean"]) >= filled
     varied = 2 * found["distinct_number"] > found["distinct"]
-    return Kind(pa.float64()) if mostly or varied else text
+    is_numbers = (mostly or varied) and (name in known.numeric or not _are_grades(found))
+    return Kind(pa.float64()) if is_numbers else text
+
+
+def _are_grades(found: Counter[str]) -> bool:
+    """Whether it holds a few whole numbers, and words that are too frequent to be slips."""
+    words, filled = found["word"], found["filled"]
+    is_few = not found["measured"] and sum(k.startswith("value ") for k in found) <= FEW_NUMBERS
+    is_frequent = 5 * words >= filled or (words > 1 and 100 * words >= filled)
+    return is_few and is_frequent and found["number"] + words == filled
+
+
+def _date_kind(name: str, found: Counter[str], options: ReadOptions, known: Schema) -> Kind:
+    earlier = dict(known.date_formats).get(name)
+    form, doubt = choose_form(best_forms(found)[0], options.date_format, earlier)
+    if not (found["timed"] or "%H" in form or "%I" in form):
+        return Kind(pa.date32(), form, doubt=doubt)
+    zone = zone_in(found)
+    if 0 < found["zoned"] < found["timed"] and not known.exact_labels:
+        doubt = "have a time zone in some rows, and none in others: write them all alike"
+    in_utc = zone == UTC or (found["zoned"] and is_named(dict(known.zones).get(name)))
+    if in_utc:
+        return Kind(pa.timestamp("us", UTC), form, zone=UTC, doubt=doubt)
+    return Kind(pa.timestamp("us"), form, zone=zone, doubt=doubt)
 
 
 def convert(
@@ -154,6 +189,8 @@ def convert(
     """Cells as their column's type, or an error naming the first that is not of it."""
     if kind.type == pa.null():
         return pa.nulls(len(cells))
+    if kind.doubt:
+        raise DataError(f"the dates in column {name!r} of {origin} {kind.doubt}")
     plain = options.decimal == "." and not options.thousands and not options.null_values
     if plain and kind.type in (pa.float64(), pa.int64()):
         with suppress(pa.ArrowInvalid):
@@ -161,7 +198,7 @@ def convert(
     encoded = cells.dictionary_encode().combine_chunks()
     values = _cleaned(encoded.dictionary, options, kind.literal)
     if kind.date_format:
-        parsed = _dates(values, kind.date_format).cast(kind.type, safe=False)
+        parsed = parse_dates(values, kind.date_format, kind.zone == UTC).cast(kind.type, safe=False)
     elif kind.type == pa.float64():
         parsed = _numbers(values, options)
     else:
@@ -171,7 +208,7 @@ def convert(
         row = pc.index(bad, True).as_py()
         cell = cells[row].as_py()
         raise DataError(
-            f"column {name!r} holds {cell!r} in row {start + row} of {origin}, "
+            f"column {name!r} holds {cell[:60]!r} in row {start + row} of {origin}, "
             + _remedy(cell, kind, options)
         )
     return parsed.take(encoded.indices)
@@ -188,9 +225,13 @@ def _remedy(cell: str, kind: Kind, options: ReadOptions) -> str:
 
 def _cleaned(values: pa.Array, options: ReadOptions, literal: bool = False) -> pa.Array:
     """Without the spaces around them, and null where they mean missing."""
-    markers = _MARKERS if options.null_values is None else options.null_values
+    markers = MISSING_MARKERS if options.null_values is None else options.null_values
     values = pc.utf8_trim_whitespace(values)
     return pc.if_else(pc.is_in(values, pa.array([""] if literal else ["", *markers])), None, values)
+
+
+def numbers_or_nulls(cells: pa.ChunkedArray, options: ReadOptions) -> pa.ChunkedArray:
+    return _numbers(_cleaned(cells, options), options)
 
 
 def _numbers(values: pa.Array, options: ReadOptions) -> pa.Array:
@@ -205,12 +246,3 @@ def _numbers(values: pa.Array, options: ReadOptions) -> pa.Array:
     for old, new in {options.decimal: ".", "−": "-", "true": "1", "false": "0"}.items():
         values = pc.replace_substring(pc.ascii_lower(values), old, new)
     return pc.if_else(pc.match_substring_regex(values, _NUMBER), values, None).cast(pa.float64())
-
-
-def _dates(values: pa.Array, form: str) -> pa.Array:
-    """As the clock showed them, whatever the zone. Null where a value is not such a date."""
-    if form == _ISO:
-        values = pc.if_else(pc.match_substring_regex(values, _ISO_DATE), values, None)
-    local = pc.replace_substring_regex(values, _ZONE, r"\1").to_pandas()
-    parsed = pd.to_datetime(local, format=form.replace("%z", "").strip(), errors="coerce", utc=True)
-    return pa.array(parsed.dt.tz_localize(None)).cast(pa.timestamp("us"), safe=False)

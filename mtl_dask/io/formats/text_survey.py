@@ -14,6 +14,7 @@ from mtl_dask.io.formats import pieces
 from mtl_dask.io.formats.delimited import TextFile, parse, read_cells, without_blank_rows
 from mtl_dask.io.formats.pieces import FilePiece, SurveyedFile
 from mtl_dask.io.formats.text import Use, is_numeric, numbers_tally, tally
+from mtl_dask.io.formats.total_row import is_total_label, require_no_total
 
 
 class _MayBeBlankError(Exception):
@@ -24,6 +25,8 @@ class _MayBeBlankError(Exception):
 class Tallied:
     piece: FilePiece
     tallies: dict[str, Counter[str]]
+    #: The label of the last row, if it is one such as Total.
+    total: str | None
 
 
 def survey_text(
@@ -44,12 +47,15 @@ def survey_text(
     # A range may have begun inside quotes. From the top, that cannot happen, and rows are counted.
     found |= survey({number: [None] for number in found if None in found[number]})
     surveys = []
-    for text, results in zip(texts, found.values(), strict=True):
+    for text, used, results in zip(texts, uses, found.values(), strict=True):
         tallies: dict[str, Counter[str]] = defaultdict(Counter)
         for result in filter(None, results):
             for name, counts in result.tallies.items():
                 tallies[name].update(counts)
-        filled = [result.piece for result in results if result and result.piece.rows]
+        with_rows = [result for result in results if result and result.piece.rows]
+        filled = [result.piece for result in with_rows]
+        if with_rows and (label := with_rows[-1].total):
+            require_no_total(text, filled, used, label)
         surveys.append(
             SurveyedFile(text.file, tuple(filter(None, text.header)), filled, {}, tallies)
         )
@@ -92,11 +98,15 @@ def _tally(
     """With `settled` columns, only the others are looked at, and blank rows cannot be told."""
     tallies: dict[str, Counter[str]] = {name: Counter() for name in uses}
     needed = [name for name in uses if name not in (settled or ())] or list(uses)[:1]
-    held, rows, narrow = [], 0, settled is not None
+    held, rows, narrow, total = [], 0, settled is not None, None
+    labels = [name for name in needed if uses.get(name) == "id"]
     for table in read_cells(text, span, narrow, needed):
         if narrow and without_blank_rows(table).num_rows < table.num_rows:
             raise _MayBeBlankError
         rows += table.num_rows
+        if table.num_rows:
+            cells = (table[name][-1].as_py() for name in labels)
+            total = next(filter(is_total_label, cells), None)
         for name, use in uses.items():
             looked = name in needed
             tallies[name].update(
@@ -106,7 +116,7 @@ def _tally(
             held.append(table)
     read = partial(_held, held) if hold else partial(read_cells, text, span, narrow)
     nbytes = span.stop - span.start if span else pieces.text_bytes(text.file)
-    return Tallied(FilePiece(read, rows, nbytes), tallies)
+    return Tallied(FilePiece(read, rows, nbytes), tallies, total)
 
 
 def _held(tables: Sequence[pa.Table], columns: Sequence[str]) -> Iterator[pa.Table]:

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from mtl_dask.core.block import Block
+from mtl_dask.core.schema import Schema
 from mtl_dask.io.formats import text
 from mtl_dask.io.formats.options import ReadOptions
 from mtl_dask.io.formats.source import FileSource
@@ -28,7 +29,7 @@ def with_times(source: FileSource, time: str, options: ReadOptions) -> FileSourc
 
 def _parse_times(time: str, options: ReadOptions, block: Block) -> Block:
     cells = pa.chunked_array([pa.array(block.columns[time]).cast(pa.string())])
-    kind = text.decide(time, "date", text.tally(cells, "date", options), options, block.origin)
+    kind = text.decide(time, "date", text.tally(cells, "date", options), options, Schema(()), False)
     start = int(np.asarray(block.positions)[0])
     times = pa.chunked_array([text.convert(cells, kind, options, time, block.origin, start)])
     return replace(block, columns={**block.columns, time: as_column(times)})

@@ -1,6 +1,7 @@
 """Row blocks from NumPy, SciPy sparse, zarr and Dask arrays."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,13 +12,14 @@ from dask.base import is_dask_collection
 
 from mtl_dask.core.block import BLOCK_BYTES, Block, as_numbers
 from mtl_dask.core.by_column import SHORT_ROWS, ByColumn
-from mtl_dask.core.matrices import Matrix
+from mtl_dask.core.matrices import Matrix, checked_csr
 from mtl_dask.core.schema import Schema, positional_names
 from mtl_dask.core.threads import slices, thread_count
 from mtl_dask.engine.dask_chunks import as_dask_array, chunk_graph, is_zarr, with_known_chunks
 from mtl_dask.engine.source import Part, Source
 from mtl_dask.errors import DataError
 from mtl_dask.io.formats.zarr_chunks import fast_reader
+from mtl_dask.io.memory.packing import Packing, Unpacked, unmasked
 
 #: Below this, a second thread costs more than it saves.
 SMALL_BYTES = 2**22
@@ -25,6 +27,8 @@ SMALL_BYTES = 2**22
 
 def array_source(X: Any, y: Any = None, task: Any = None, weight: Any = None) -> Source:
     """The rows of arrays that may each be of another type, and chunked in any way."""
+    if np.isscalar(weight):
+        return with_one_weight(array_source(X, y, task), weight)
     given = {"X": X, "y": y, "task": task, "weight": weight}
     arrays = {name: as_array(array) for name, array in given.items() if array is not None}
     schema = array_schema(arrays)
@@ -42,6 +46,16 @@ def array_source(X: Any, y: Any = None, task: Any = None, weight: Any = None) ->
     return Source(schema, parts, in_memory=True)
 
 
+def with_one_weight(source: Source, weight: Any) -> Source:
+    """The same weight for every row."""
+    value = float(as_numbers(np.asarray(weight), "the sample weight"))
+    return source.map(partial(_weighted, value), replace(source.schema, weight="weight"))
+
+
+def _weighted(weight: float, block: Block) -> Block:
+    return replace(block, weight=np.full(len(block), weight))
+
+
 def memory_slices(rows: int, nbytes: int) -> list[slice]:
     """Cut rows held in memory into blocks, equally many for each thread."""
     threads = thread_count() if nbytes > SMALL_BYTES else 1
@@ -52,7 +66,10 @@ def memory_slices(rows: int, nbytes: int) -> list[slice]:
 def as_array(array: Any) -> Any:
     """One of the kinds of array that blocks are cut from."""
     if sp.issparse(array):
-        return sp.csr_array(array)
+        return checked_csr(array)
+    if hasattr(type(array), "dims"):
+        # xarray wraps the array that holds the values.
+        return as_array(array.data)
     if is_dask_collection(array):
         return array.to_dask_array() if hasattr(array, "to_dask_array") else array
     if is_zarr(array):
@@ -60,7 +77,7 @@ def as_array(array: Any) -> Any:
     if isinstance(getattr(array, "dtype", None), pd.CategoricalDtype | pd.StringDtype):
         codes, labels = pd.factorize(array)
         return pd.Categorical.from_codes(codes, np.asarray(labels))
-    return np.asarray(array)
+    return np.asarray(unmasked(array))
 
 
 def require_same_length(arrays: Mapping[str, Any]) -> None:
@@ -95,8 +112,6 @@ def array_schema(arrays: Mapping[str, Any]) -> Schema:
 
 def array_block(arrays: Mapping[str, Any], start: int, origin: str = "") -> Block:
     X = arrays["X"]
-    if hasattr(X, "tocsr"):
-        X = sp.csr_array(X.tocsr())
     # Objects wait until a task column has been taken out of them.
     X = X if X.dtype == object else _in_its_layout(as_numbers(X, "X"))
     weight = as_numbers(arrays["weight"], "the sample weight") if "weight" in arrays else None
@@ -124,7 +139,7 @@ def zarr_parts(arrays: Mapping[str, Any], origin: str = "") -> list[Part]:
     rows, columns = arrays["X"].shape
     row_bytes = max(1, columns * arrays["X"].dtype.itemsize)
     heights = {name: array.chunks[0] for name, array in arrays.items() if is_zarr(array)}
-    arrays = {name: fast_reader(a) if is_zarr(a) else a for name, a in arrays.items()}
+    arrays = {name: zarr_reader(a) if is_zarr(a) else a for name, a in arrays.items()}
     chunk = heights.get("X", 1)
     step = chunk * max(1, 2 * SMALL_BYTES // (chunk * row_bytes))
     pieces = [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
@@ -139,8 +154,21 @@ def zarr_parts(arrays: Mapping[str, Any], origin: str = "") -> list[Part]:
     return parts
 
 
+def zarr_reader(array: Any) -> Any:
+    """Gives the values that a slice of a zarr array's rows stands for."""
+    packing = Packing.of(array)
+    return fast_reader(array) if packing is None else Unpacked(fast_reader(array), packing)
+
+
+def as_lazy(array: Any) -> Any:
+    """A Dask array of the values that an array stands for."""
+    packing = Packing.of(array) if is_zarr(array) else None
+    lazy = as_dask_array(array)
+    return lazy if packing is None else lazy.map_blocks(packing.unpack, dtype=np.float64)
+
+
 def _dask_source(arrays: Mapping[str, Any], schema: Schema) -> Source:
-    lazy = {name: as_dask_array(array) for name, array in arrays.items()}
+    lazy = {name: as_lazy(array) for name, array in arrays.items()}
     if len(lazy) > 1:
         lazy = {name: with_known_chunks(array) for name, array in lazy.items()}
         require_same_length(lazy)
@@ -159,4 +187,10 @@ def _dask_source(arrays: Mapping[str, Any], schema: Schema) -> Source:
 
 
 def _read_chunks(names: tuple[str, ...], start: int, origin: str, *chunks: Any) -> Iterator[Block]:
-    yield array_block(dict(zip(names, chunks, strict=True)), start, origin)
+    yield array_block(dict(zip(names, map(_checked_chunk, chunks), strict=True)), start, origin)
+
+
+def _checked_chunk(chunk: Any) -> Any:
+    if hasattr(chunk, "tocsr"):
+        return checked_csr(chunk if sp.issparse(chunk) else chunk.tocsr())
+    return unmasked(chunk)

@@ -1,5 +1,6 @@
 """Row blocks from pandas, polars, Arrow and Dask frames."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -8,15 +9,20 @@ from typing import Any
 
 import dask
 import numpy as np
+import pandas as pd
 from dask.base import is_dask_collection
 
 from mtl_dask.core.block import BLOCK_BYTES, Block
 from mtl_dask.core.schema import Roles, Schema
 from mtl_dask.core.threads import slices
-from mtl_dask.engine.dask_chunks import as_dask_array, chunk_graph, with_known_chunks
+from mtl_dask.engine.dask_chunks import chunk_graph, with_known_chunks
 from mtl_dask.engine.source import Part, Source
+from mtl_dask.errors import DataError
 from mtl_dask.io.memory import arrays
 from mtl_dask.io.memory.held_frame import column_names, hold
+
+#: How `str` writes a date or a decimal.
+_CONVERTED = re.compile(r"\d{4}-\d\d-\d\d( \d\d:.*)?|-?\d+\.\d+")
 
 
 def is_frame(X: Any) -> bool:
@@ -30,6 +36,9 @@ def frame_source(frame: Any, columns: Roles | Schema, **beside: Any) -> Source:
     Given a schema, the frame must have its columns; given roles, it defines the schema.
     Rows are matched by position, never by index.
     """
+    if np.isscalar(weight := beside.get("weight")):
+        source = frame_source(frame, columns, **beside | {"weight": None})
+        return arrays.with_one_weight(source, weight)
     sides = {name: array for name, array in beside.items() if array is not None}
     if is_dask_collection(frame):
         return _dask_source(frame, columns, sides)
@@ -66,7 +75,15 @@ def _dask_source(frame: Any, columns: Roles | Schema, sides: Mapping[str, Any]) 
         arrays.require_same_length({"X": np.empty((sum(heights), 0)), **lazy})
         collections = [frame, *(a.rechunk((heights, -1)[: a.ndim]) for a in lazy.values())]
     graph, keys = chunk_graph(collections)
-    read = partial(_read_partition, schema, tuple(sides))
+    # Text that is a category by its type alone.
+    texts = [
+        name
+        for name, dtype in frame.dtypes.items()
+        if isinstance(dtype, pd.StringDtype)
+        and str(name) in schema.categorical
+        and str(name) not in columns.categorical
+    ]
+    read = partial(_read_partition, schema, tuple(sides), texts)
     parts = [
         Part(partial(read, number), BLOCK_BYTES, heights and heights[number], inputs)
         for number, inputs in enumerate(keys)
@@ -83,13 +100,25 @@ def _as_lazy_array(array: Any) -> Any:
         # Dask arrays cannot hold pandas' own types.
         as_objects = methodcaller("to_numpy", object, na_value=np.nan)
         array = array.map_partitions(as_objects, meta=np.empty(0, object))
-    return with_known_chunks(as_dask_array(arrays.as_array(array)))
+    return with_known_chunks(arrays.as_lazy(arrays.as_array(array)))
+
+
+def _require_unconverted(name: Any, column: pd.Series) -> None:
+    """Dask turns a column of Python objects into text, which would pass for a category."""
+    first = column.iloc[:1000].dropna().tolist()
+    if first and all(map(_CONVERTED.fullmatch, first)):
+        raise DataError(
+            f"column {name!r} holds text such as {first[0]!r}, as Dask makes of Python dates and "
+            "decimals: convert it with dd.to_datetime or dd.to_numeric, or list it as categorical"
+        )
 
 
 def _read_partition(
-    schema: Schema, names: tuple[str, ...], number: int, *inputs: Any
+    schema: Schema, names: tuple[str, ...], texts: list[Any], number: int, *inputs: Any
 ) -> Iterator[Block]:
     partition, *chunks = inputs[0] if isinstance(inputs[0], tuple) else inputs
+    for name in texts:
+        _require_unconverted(name, partition[name])
     held = hold(partition, schema, dict(zip(names, chunks, strict=True)))
     rows = len(partition) * BLOCK_BYTES // max(held.nbytes, 1)
     return held.blocks(slices(len(partition), rows), f"partition {number}")

@@ -7,15 +7,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from dask.base import is_dask_collection
 
 from mtl_dask.core.block import Block, as_numbers
 from mtl_dask.core.by_column import SHORT_ROWS, ByColumn
 from mtl_dask.core.matrices import Matrix
 from mtl_dask.core.schema import Roles, Schema, require_columns
+from mtl_dask.core.zones import require_comparable, zone_of
+from mtl_dask.engine.dask_chunks import is_zarr
 from mtl_dask.errors import DataError
 from mtl_dask.io.memory import arrays
-from mtl_dask.io.tables import table_block, table_schema
+from mtl_dask.io.tables import in_zones, is_wide_integer, table_block, table_schema
 
 
 def column_names(frame: Any) -> list[str]:
@@ -69,8 +72,24 @@ def hold(frame: Any, columns: Roles | Schema, sides: Mapping[str, Any]) -> HeldF
         name: arrays.as_array(array.compute() if is_dask_collection(array) else array)
         for name, array in sides.items()
     }
+    sides = {name: arrays.zarr_reader(a)[:] if is_zarr(a) else a for name, a in sides.items()}
+    for name, zone in schema.zones:
+        if name in schema.features and name in table.column_names:
+            require_comparable(name, zone_of(table[name].type), zone)
+    table = in_zones(_wide_ids_as_text(table, schema), schema)
     arrays.require_same_length({"X": frame, **sides})
     return HeldFrame(schema, frame.shape[0], table, numbers, sides)
+
+
+def _wide_ids_as_text(table: pa.Table, schema: Schema) -> pa.Table:
+    for name in {schema.task, *schema.categorical, *schema.keep} - {None}:
+        if (place := table.schema.get_field_index(name)) < 0:
+            continue
+        values = table[name]
+        ends = pc.min_max(values).as_py().values() if pa.types.is_decimal(values.type) else ()
+        if is_wide_integer(values.type, list(ends)):
+            table = table.set_column(place, name, values.cast(pa.string()))
+    return table
 
 
 def _wanted(names: list[str], columns: Roles | Schema) -> list[str]:

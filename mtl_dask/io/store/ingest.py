@@ -14,11 +14,13 @@ from mtl_dask.core.schema import Roles, Schema
 from mtl_dask.engine.scan import scan
 from mtl_dask.engine.source import chained
 from mtl_dask.errors import DataError, SettingsError, StorageError
+from mtl_dask.io.formats.delta import superseded
 from mtl_dask.io.formats.input_file import InputFile
 from mtl_dask.io.formats.options import DEFAULTS, ReadOptions
 from mtl_dask.io.formats.readers import group_source, read_files
 from mtl_dask.io.formats.source import FileSource
 from mtl_dask.io.formats.times import with_times
+from mtl_dask.io.formats.widening import with_text_settings
 from mtl_dask.io.store.manifest import (
     Layout,
     Manifest,
@@ -82,14 +84,16 @@ def update_store(
     began, base = clock.time_ns() // 1000, read_manifest(store)
     pending = pending_files(base, files, roles, options, time)
     unlisted = base.files.keys() - set(map(str, files))
-    gone = unlisted if mirror else _moved([base.files[name] for name in unlisted], pending, options)
+    gone = unlisted if mirror else superseded(unlisted, files)
+    vacated = _vacated([base.files[name] for name in unlisted - gone], pending, options)
+    gone |= {old.address for old, new in vacated if old.fingerprint == new.fingerprint}
     if not pending and not gone:
         return Update(base)
 
     settings, stored_roles = _digest(roles, options, time), base.roles
     written: dict[str, StoredFile] = {}
     stays = base.files.keys() - gone - set(map(str, pending))
-    earlier = {name for layout in {base.files[a].layout for a in stays} for name, _ in layout.types}
+    earlier = _earlier_columns([file for file in base.files.values() if file.address in stays])
     for source in _sources(pending, roles, options, time, earlier):
         schema = source.schema
         found = roles if schema.tabular else Roles(schema.task, schema.target, weight=schema.weight)
@@ -99,6 +103,9 @@ def update_store(
         create_store(store)
         written |= _write(store, source, began, settings, time)
         stored_roles = found
+
+    # A copy has another time, and on S3 may have another ETag. Then only the rows can tell.
+    gone |= {old.address for old, new in vacated if _content(old) == _content(written[str(new)])}
 
     latest = base
     while True:
@@ -148,19 +155,43 @@ def _other_roles(store: Folder, stored: Roles, given: Roles) -> str:
     )
 
 
-def _moved(
+def _vacated(
     unlisted: Sequence[StoredFile], pending: Sequence[InputFile], options: ReadOptions
-) -> set[str]:
-    """Stored files that have turned up in another folder, and would otherwise count twice."""
-    arrivals = {(file.name.rpartition("/")[2], file.fingerprint) for file in pending}
-    places = {
-        file.address: Folder(file.address, options.storage_options).split() for file in unlisted
-    }
-    return {
-        file.address
-        for file, (folder, name) in zip(unlisted, places.values(), strict=True)
-        if (name, file.fingerprint) in arrivals and not folder.fingerprint(name)
-    }
+) -> list[tuple[StoredFile, InputFile]]:
+    """Stored files that are gone, each with a new one of its name and size that it may have become.
+
+    If it has, its rows would count twice.
+    """
+    arrivals, pairs = defaultdict(list), []
+    for file in pending:
+        arrivals[file.name.rpartition("/")[2], file.size].append(file)
+    for old in unlisted:
+        folder, name = Folder(old.address, options.storage_options).split()
+        if (alike := arrivals.get((name, old.fingerprint.size))) and not folder.fingerprint(name):
+            pairs += [(old, new) for new in alike]
+    return pairs
+
+
+def _content(file: StoredFile) -> object:
+    """The checksums of its columns."""
+    return [
+        (segment.arrays.get("X"), {name: segment.arrays[a] for name, a in segment.columns.items()})
+        if file.layout.kind == "table"
+        else segment.arrays
+        for segment in file.segments
+    ]
+
+
+def _earlier_columns(files: Sequence[StoredFile]) -> Schema:
+    """What stored files have settled: each column's name, its kind and the form of its dates."""
+    layouts = list(dict.fromkeys(file.layout for file in files))
+    types = dict.fromkeys(pair for layout in layouts for pair in layout.types)
+    schema = Schema(
+        numeric=tuple(name for name, alias in types if alias == "double"),
+        categorical=tuple(name for name, alias in types if alias == "string"),
+        keep=tuple(name for name, _ in types),
+    )
+    return with_text_settings(schema, [layout.columns("") for layout in layouts])
 
 
 def _sources(
@@ -168,7 +199,7 @@ def _sources(
     roles: Roles,
     options: ReadOptions,
     time: str | None,
-    earlier: set[str],
+    earlier: Schema,
 ) -> Iterator[FileSource]:
     """Table files are read together, since one of them may settle a type for all."""
     roles = _keeping(roles, time)
@@ -197,11 +228,11 @@ def _write(
     write = partial(_write_blocks, store, began, schema, time)
     for segment in scan(source, write, chained, "Ingesting"):
         segments[segment.file].append(segment)
-    stored, read = {}, set(schema.columns)
+    stored = {}
     for file in source.files:
         address = str(file)
         if schema.tabular:
-            layout = table_layout(schema.numeric, source.contents[address], read)
+            layout = table_layout(schema, source.contents[address])
         else:
             layout = Layout(file.format, schema.numeric)
         set_aside = source.set_aside.get(address, 0)

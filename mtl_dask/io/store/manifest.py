@@ -6,19 +6,20 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from importlib.metadata import version
 from typing import Any
 
 import pyarrow as pa
 
-from mtl_dask.core.schema import Roles
+from mtl_dask.core.schema import Roles, Schema, with_tuples
 from mtl_dask.errors import StorageError, require_intact, require_known_format
 from mtl_dask.io.formats.widening import Columns
 from mtl_dask.io.store.segment import GROUP, Array, Segment
-from mtl_dask.io.tables import is_category
+from mtl_dask.io.tables import becomes_text, is_category, is_valueless
 from mtl_dask.storage.folder import Fingerprint, Folder
 
-FORMAT, VERSION = "mtl-dask store", 1
+FORMAT, VERSION = "mtl-dask store", 2
 _NAME = re.compile(r"\d{10}\.json")
 
 
@@ -34,6 +35,19 @@ class Layout:
     types: tuple[tuple[str, str], ...] = ()
     #: The columns that were text in the file.
     untyped: tuple[str, ...] = ()
+    #: As in `Schema`. Format 1 has none of these, so its zones are unknown.
+    zones: tuple[tuple[str, str], ...] = ()
+    read_options: tuple[tuple[str, Any], ...] = ()
+    date_formats: tuple[tuple[str, str], ...] = ()
+
+    @cached_property
+    def _columns(self) -> Columns:
+        settings = self.zones, self.read_options, self.date_formats
+        return Columns("", self.arrow_types(), frozenset(self.untyped), *settings)
+
+    def columns(self, address: str) -> Columns:
+        """Those of a file that has this layout."""
+        return replace(self._columns, origin=address)
 
     def arrow_types(self) -> dict[str, pa.DataType]:
         levels = pa.dictionary(pa.int32(), pa.int64())
@@ -43,9 +57,14 @@ class Layout:
         }
 
 
-def table_layout(numeric: tuple[str, ...], columns: Columns, read: set[str]) -> Layout:
+def table_layout(schema: Schema, columns: Columns) -> Layout:
+    read = set(schema.columns)
+    # Features have been converted to the schema's zones.
+    zones = {name: dict(schema.zones).get(name, zone) for name, zone in columns.zones}
     types = tuple((name, _alias(kind)) for name, kind in columns.types.items() if name in read)
-    return Layout("table", numeric, types, tuple(sorted(columns.untyped & read)))
+    untyped = tuple(sorted(columns.untyped & read))
+    settings = tuple(zones.items()), columns.read_options, columns.date_formats
+    return Layout("table", schema.numeric, types, untyped, *settings)
 
 
 def _alias(kind: pa.DataType) -> str:
@@ -56,7 +75,9 @@ def _alias(kind: pa.DataType) -> str:
         return "double" if kind.scale else "int64"
     if pa.types.is_timestamp(kind):
         return "timestamp[us]"
-    return "string" if is_category(kind) else str(kind)
+    if is_valueless(kind):
+        return "null"
+    return "string" if is_category(kind) or becomes_text(kind) else str(kind)
 
 
 @dataclass(frozen=True)
@@ -169,12 +190,12 @@ def _to_json(manifest: Manifest) -> dict[str, Any]:
         }
         for file in manifest.files.values()
     ]
-    tables = {"layouts": list(map(vars, layouts)), "files": files}
+    tables = {"layouts": list(map(asdict, layouts)), "files": files}
     return vars(manifest) | {"roles": asdict(manifest.roles)} | tables
 
 
 def _from_json(fields: dict[str, Any]) -> Manifest:
-    layouts = [Layout(**_frozen(layout)) for layout in fields.pop("layouts")]
+    layouts = [Layout(**with_tuples(layout)) for layout in fields.pop("layouts")]
     files = {}
     for file in fields.pop("files"):
         files[file["address"]] = replace(
@@ -183,16 +204,9 @@ def _from_json(fields: dict[str, Any]) -> Manifest:
             layout=layouts[file["layout"]],
             segments=tuple(map(_segment, file["segments"])),
         )
-    return replace(Manifest(**fields), roles=Roles(**_frozen(fields["roles"])), files=files)
+    return replace(Manifest(**fields), roles=Roles(**with_tuples(fields["roles"])), files=files)
 
 
 def _segment(fields: dict[str, Any]) -> Segment:
     arrays = {name: Array(*array) for name, array in fields.pop("arrays").items()}
-    return Segment(**_frozen(fields), arrays=arrays)
-
-
-def _frozen(fields: Mapping[str, Any]) -> dict[str, Any]:
-    def frozen(value: Any) -> Any:
-        return tuple(map(frozen, value)) if isinstance(value, list) else value
-
-    return {name: frozen(value) for name, value in fields.items()}
+    return Segment(**with_tuples(fields), arrays=arrays)

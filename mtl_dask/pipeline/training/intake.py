@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from mtl_dask.errors import SettingsError
 from mtl_dask.io.files import FileChangedError, InputFile, list_files
+from mtl_dask.io.formats.delta import DeltaFile, table_versions
 from mtl_dask.io.store import Manifest, is_store, pending_files, read_manifest, update_store
 from mtl_dask.pipeline.config import inputs
 from mtl_dask.pipeline.config.spec import Pipeline
@@ -25,6 +26,11 @@ class Intake:
     manifest: Manifest
     files: Sequence[InputFile] = ()
     changes: dict[str, list[str]] = field(default_factory=dict)
+
+    @property
+    def tables(self) -> dict[str, int]:
+        """The version of each Delta table that was read, by its address."""
+        return table_versions(self.files)
 
 
 def given_store(pipeline: Pipeline) -> Intake | None:
@@ -80,6 +86,8 @@ def _take_in(pipeline: Pipeline, store: Folder) -> Intake:
 def _unfinished(files: Sequence[InputFile], settle: float) -> list[str]:
     """An object store shows only whole objects, but a disk shows files as they grow."""
     local = [file for file in files if file.folder.is_local and file.format != "zarr"]
+    # A table's log names only files that are whole.
+    local = [file for file in local if not isinstance(file, DeltaFile)]
     ages = {file: time.time() - int(file.fingerprint.version) / 1e9 for file in local}
     time.sleep(min(settle, max([0, *(settle - age for age in ages.values())])))
     return [
