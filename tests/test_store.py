@@ -167,7 +167,7 @@ def test_an_altered_or_newer_manifest_is_refused(site):
     site.store.write(name, text.replace(b'"rows": 60', b'"rows": 50'))
     with pytest.raises(StorageError, match=f"{name} is damaged"):
         Dataset.open(site.store)
-    site.store.write(name, json.dumps(json.loads(text) | {"version": 2}).encode())
+    site.store.write(name, json.dumps(json.loads(text) | {"version": 3}).encode())
     with pytest.raises(StorageError, match="upgrade"):
         Dataset.open(site.store)
 
