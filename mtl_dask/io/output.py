@@ -14,7 +14,7 @@ from mtl_dask.errors import DataError, StorageError
 from mtl_dask.io.formats.listing import split_pattern, would_list
 from mtl_dask.io.formats.writers import ZARR_FORMAT, write_zarr, writer_for
 from mtl_dask.io.streaming import Compute, computed_tables
-from mtl_dask.storage.disk import publish, staging
+from mtl_dask.storage.disk import publish, remove_abandoned, staging
 from mtl_dask.storage.folder import Folder, Location
 
 
@@ -75,6 +75,7 @@ def _published(output: Folder) -> Iterator[Path]:
     """A local path whose content becomes the output if all goes well."""
     if output.is_local:
         path = Path(output.address)
+        remove_abandoned(path.parent)
         with staging(path) as staged:
             yield staged
             if path.is_dir() and not staged.is_dir():

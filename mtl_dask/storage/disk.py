@@ -1,23 +1,23 @@
 """Local files and folders that reach the disk before they get their names."""
 
-import mmap
+import errno
 import os
 import shutil
-import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 from uuid import uuid4
+
+import pyarrow as pa
+
+from mtl_dask.errors import StorageError
 
 #: Ends the name of a local file that is still being written.
 PARTIAL = ".partial"
-#: On Linux the file is read within the call, which holds no GIL, rather than page by page later.
-_READ_AT_ONCE: dict[str, Any] = (
-    {"flags": mmap.MAP_SHARED | mmap.MAP_POPULATE, "prot": mmap.PROT_READ}
-    if sys.platform == "linux"
-    else {"access": mmap.ACCESS_READ}
-)
+#: How file systems say that they lack an operation.
+UNSUPPORTED = {errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+_ABANDONED_SECONDS = 24 * 3600
 
 
 @contextmanager
@@ -31,26 +31,71 @@ def staging(path: Path) -> Iterator[Path]:
         remove_path(staged)
 
 
+def remove_abandoned(folder: Path) -> None:
+    """Remove what killed processes were staging here."""
+    for staged in folder.glob(f".{'[0-9a-f]' * 32}{PARTIAL}"):
+        # It may be another user's, or vanish meanwhile.
+        with suppress(OSError):
+            touched = max(path.stat().st_mtime for path in (staged, *staged.rglob("*")))
+            if time.time() - touched > _ABANDONED_SECONDS:
+                remove_path(staged)
+
+
 def publish(staged: Path, path: Path, *, replace: bool = True) -> None:
     """Put a finished file or folder in place, once its bytes are on the disk."""
     flush_path(staged, deep=True)
     if not replace:
-        os.link(staged, path)
+        _link(staged, path)
     elif path.is_dir() and staged.is_dir():
         with staging(path) as old:
-            path.rename(old)
-            staged.rename(path)
+            try:
+                _give_name(os.replace, path, old)
+                _give_name(os.replace, staged, path)
+            finally:
+                if not path.exists():
+                    old.rename(path)
     else:
-        staged.replace(path)
+        _give_name(os.replace, staged, path)
     flush_path(path.parent)
 
 
-def mapped(path: Path) -> memoryview:
-    """The bytes of a file that is never edited in place, with no copy."""
+def _link(staged: Path, path: Path) -> None:
+    try:
+        _give_name(os.link, staged, path)
+    except OSError as error:
+        if error.errno not in {errno.EPERM, *UNSUPPORTED}:
+            raise
+        raise StorageError(
+            f"the file system of {path.parent} has no hard links, which a safe commit needs: "
+            "use a local disk, NFS, or an object store by its URL"
+        ) from error
+
+
+def _give_name(operation: Callable[[Path, Path], None], source: Path, target: Path) -> None:
+    """NFS repeats a request whose answer was lost, and then reports that the repeat failed."""
+    status = source.stat()
+    try:
+        operation(source, target)
+    except OSError:
+        if not (target.exists() and os.path.samestat(status, target.stat())):
+            raise
+
+
+def read_file(path: Path, start: int = 0, count: int | None = None) -> memoryview:
+    """A file's bytes from `start`, or as many of `count` as it has.
+
+    They are copied, not mapped. A mapped file holds a descriptor, and kills the process if it is
+    truncated or, on NFS, deleted.
+    """
     with path.open("rb") as file:
-        if not os.fstat(file.fileno()).st_size:
+        if count is None:
+            count = os.fstat(file.fileno()).st_size - start
+        if count <= 0:
             return memoryview(b"")
-        return memoryview(mmap.mmap(file.fileno(), 0, **_READ_AT_ONCE))
+        file.seek(start)
+        # Arrow's pool reuses memory. Fresh pages would cost as much again as the copy.
+        buffer = memoryview(pa.allocate_buffer(count)).cast("B")
+        return buffer[: file.readinto(buffer)].toreadonly()
 
 
 def _make_folder(path: Path) -> None:
@@ -70,5 +115,9 @@ def flush_path(path: Path, *, deep: bool = False) -> None:
         descriptor = os.open(member, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:
+            # SMB and some FUSE file systems cannot flush a folder.
+            if error.errno not in {errno.EINVAL, *UNSUPPORTED} or not member.is_dir():
+                raise
         finally:
             os.close(descriptor)

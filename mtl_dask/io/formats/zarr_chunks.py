@@ -1,11 +1,14 @@
-"""Rows of a local zarr array, decoded in the calling thread and copied as little as possible.
+"""Rows of a zarr array, decoded in the calling thread where it is local. Damage is named.
 
 zarr passes every chunk through one event-loop thread and copies it twice, which takes longer
 than accumulating it. The common layouts are simple enough to read by the format's specification.
 """
 
+import math
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from gzip import BadGzipFile
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -14,18 +17,18 @@ import numcodecs
 import numpy as np
 from fastcrc.crc32 import iscsi as crc32c
 
-from mtl_dask.errors import StorageError
-from mtl_dask.storage.disk import mapped
+from mtl_dask.errors import MtlDaskError, StorageError, first_line
+from mtl_dask.storage.disk import read_file
 
 _COMPRESSORS = {"zstd", "blosc", "gzip", "zlib", "lz4"}
+#: What the codecs raise.
+_DAMAGE = (ValueError, RuntimeError, EOFError, zlib.error, BadGzipFile)
 
 
 def fast_reader(array: Any) -> Any:
-    """A `ChunkReader` where the array's layout allows one, else the array itself."""
+    """A `ChunkReader` where the array's layout allows one, else zarr's own reading."""
     from zarr.storage import LocalStore
 
-    if not isinstance(array.store, LocalStore) or array.dtype.kind not in "biuf":
-        return array
     metadata = array.metadata.to_dict()
     if metadata["zarr_format"] == 2:
         plain = not metadata["filters"] and metadata["order"] == "C" and array.dtype.isnative
@@ -38,8 +41,9 @@ def fast_reader(array: Any) -> Any:
         codecs = [codec["name"] for codec in others]
     checksummed = codecs[-1:] == ["crc32c"]
     compressors = codecs[: len(codecs) - checksummed]
+    plain &= isinstance(array.store, LocalStore) and array.dtype.kind in "biuf"
     if not plain or len(compressors) > 1 or not _COMPRESSORS.issuperset(compressors):
-        return array
+        return ZarrReader.of(array, codecs)
     return ChunkReader(
         Path(array.store.root, array.path).absolute(),
         array.metadata.encode_chunk_key,
@@ -50,6 +54,34 @@ def fast_reader(array: Any) -> Any:
         numcodecs.get_codec({"id": compressors[0]}) if compressors else None,
         checksummed,
     )
+
+
+@dataclass(frozen=True)
+class ZarrReader:
+    array: Any
+
+    @classmethod
+    def of(cls, array: Any, codecs: list[str]) -> "ZarrReader":
+        if codecs[-1:] == ["blosc"]:
+            from mtl_dask.io.formats.checked_store import with_checked_chunks
+
+            array = with_checked_chunks(array, require_whole_blosc)
+        return cls(array)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        try:
+            return self.array[rows]
+        except MtlDaskError:
+            raise
+        except _DAMAGE as error:
+            place = f"the zarr array {self.array.path!r}, in rows {rows.start} to {rows.stop},"
+            raise StorageError(f"{place} is damaged: {first_line(error)}") from error
+
+
+def require_whole_blosc(stored: np.ndarray) -> None:
+    """Blosc reads as many bytes as its header says, however many there are."""
+    if len(stored) < 16 or len(stored) < int.from_bytes(stored[12:16].tobytes(), "little"):
+        raise ValueError("it is cut short")
 
 
 @dataclass(frozen=True)
@@ -69,30 +101,41 @@ class ChunkReader:
         pieces = [tuple(zip(*piece, strict=True)) for piece in product(*axes)]
         if len(pieces) == 1:
             index, within_chunk, _ = pieces[0]
-            return self._chunk(index)[within_chunk]
+            return self._read(index, within_chunk)
         result = np.empty([len(wanted) for wanted in box], self.dtype)
         for index, within_chunk, within_result in pieces:
-            result[within_result] = self._chunk(index)[within_chunk]
+            result[within_result] = self._read(index, within_chunk)
         return result
 
-    def _chunk(self, index: tuple[int, ...]) -> np.ndarray:
+    def _read(self, index: tuple[int, ...], within: tuple[slice, ...]) -> np.ndarray:
         path = self.folder / self.key(index)
         try:
-            # zarr replaces a chunk's file and never edits it.
-            return self._decode(np.frombuffer(mapped(path), np.uint8))
+            if self.compressor or self.checksummed:
+                return self._decode(np.frombuffer(read_file(path), np.uint8))[within]
+            return self._plain_rows(path, within[0])[:, *within[1:]]
         except FileNotFoundError:
             # zarr leaves out chunks that hold only the fill value, but never a whole array.
             if not self.folder.is_dir():
                 raise StorageError(f"{self.folder} is not there") from None
-            return np.full(self.chunks, self.fill_value, self.dtype)
-        except (ValueError, RuntimeError, EOFError) as error:
+            return np.full(self.chunks, self.fill_value, self.dtype)[within]
+        except _DAMAGE as error:
             raise StorageError(f"chunk {path} is damaged: {error}") from error
+
+    def _plain_rows(self, path: Path, rows: slice) -> np.ndarray:
+        """Only the wanted rows, since one long chunk may serve many parts."""
+        count, row_bytes = rows.stop - rows.start, math.prod(self.chunks[1:]) * self.dtype.itemsize
+        if (size := path.stat().st_size) != self.chunks[0] * row_bytes:
+            raise ValueError(f"it has {size} bytes, not {self.chunks[0] * row_bytes}")
+        stored = read_file(path, rows.start * row_bytes, count * row_bytes)
+        return np.frombuffer(stored, self.dtype).reshape(count, *self.chunks[1:])
 
     def _decode(self, stored: np.ndarray) -> np.ndarray:
         if self.checksummed:
             stored, checksum = stored[:-4], int.from_bytes(stored[-4:].tobytes(), "little")
             if crc32c(stored.data) != checksum:
                 raise ValueError("its checksum differs")
+        if isinstance(self.compressor, numcodecs.Blosc):
+            require_whole_blosc(stored)
         if self.compressor:
             stored = np.frombuffer(self.compressor.decode(stored), np.uint8)
         return stored.view(self.dtype).reshape(self.chunks)
