@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from mtl_dask.cli.common import Scheduler, Where, print_scores
-from mtl_dask.cli.run import AsOf, PipelineFile
+from mtl_dask.cli.run import AsOf, PipelineFile, print_period
 from mtl_dask.errors import SettingsError
 
 if TYPE_CHECKING:
@@ -43,6 +43,7 @@ def status(
         print(as_json(found).decode() if json else _line(found))
     if run and not json and (record := statuses[0].record):
         print_scores(record.scores, record.held_out_rows)
+        print_period(record.held_out_period)
 
 
 def logs(

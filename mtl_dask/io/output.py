@@ -1,7 +1,7 @@
 """An output file, which harms nothing that is there, and appears whole or not at all."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
@@ -46,10 +46,12 @@ def write_output(
     compute: Compute,
     output: Folder,
     watch: Callable[[pa.Table], None] = lambda table: None,
+    unwritten: Sequence[str] = (),
 ) -> int:
     """Write one Parquet or CSV file, or a zarr group, as the name says. Returns the row count.
 
-    Workers read and compute, and only this process writes. `watch` sees each table as it passes.
+    Workers read and compute, and only this process writes. `watch` sees each table as it passes,
+    with the `unwritten` columns too.
     """
     require_room_for_output(output)
     rows = 0
@@ -59,14 +61,16 @@ def write_output(
         for table in tables:
             rows += table.num_rows
             watch(table)
+            table = table.drop_columns(list(unwritten))
             yield table if table.schema == fields else table.cast(fields)
 
     name = output.split()[1]
     with closing(computed_tables(source, compute)) as tables:
         if (first := next(tables, None)) is None:
             raise DataError("the data has no rows")
+        fields = first.drop_columns(list(unwritten)).schema
         with _published(output) as path:
-            writer_for(name)(path, first.schema, checked(chain([first], tables), first.schema))
+            writer_for(name)(path, fields, checked(chain([first], tables), fields))
     return rows
 
 
