@@ -130,8 +130,10 @@ def _columns_of(
     options: ReadOptions,
 ) -> Columns:
     typed = {spelling[own]: kind for own, kind in survey.types.items() if own in spelling}
-    wide = (spelling[own] for own in survey.wide)
-    typed |= {name: pa.string() for name in wide if _use(name, columns) in ("id", "level", "kept")}
+    # Ids that are whole decimals are text in a file where they go past int64, so may be in any.
+    decimals = {n for n, kind in typed.items() if pa.types.is_decimal(kind) and not kind.scale}
+    decimals = {name for name in decimals if _use(name, columns) in ("id", "level", "kept")}
+    typed |= dict.fromkeys(decimals & {spelling[own] for own in survey.wide}, pa.string())
     untyped = {name: kinds.get(name, _UNREAD) for name in spelling.values() if name not in typed}
     types = {
         name: typed[name] if name in typed else untyped[name].type for name in spelling.values()
@@ -141,7 +143,7 @@ def _columns_of(
     return Columns(
         str(survey.file),
         types,
-        frozenset(untyped),
+        frozenset(untyped.keys() | decimals),
         tuple((name, zone) for name, zone in zones.items() if zone is not None),
         options.remembered if untyped else (),
         tuple((name, kind.date_format) for name, kind in untyped.items() if kind.date_format),

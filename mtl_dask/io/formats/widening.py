@@ -68,7 +68,7 @@ def unify(files: Iterable[Columns], columns: Roles | Schema) -> tuple[Schema, Ty
 
 def with_text_settings(schema: Schema, files: Sequence[Columns]) -> Schema:
     """With the way in which the last of the text files was read."""
-    options = next((file.read_options for file in reversed(files) if file.untyped), ())
+    options = next((file.read_options for file in reversed(files) if file.read_options), ())
     formats = {name: form for file in files for name, form in file.date_formats}
     return replace(schema, read_options=options, date_formats=tuple(formats.items()))
 
@@ -110,7 +110,11 @@ def _widest(
         if isinstance(columns, Schema) and name in columns.categorical:
             # A model matches its levels by value, however they are written.
             return pa.string()
-        seen = {key: origin for key, origin in seen.items() if not _is_also_text(*key)}
+        seen = {
+            (kind, untyped): origin
+            for (kind, untyped), origin in seen.items()
+            if not (untyped and (kind == pa.int64() or pa.types.is_decimal(kind)))
+        }
     kinds = {kind: origin for (kind, _), origin in seen.items() if kind != pa.null()}
     if len(kinds) <= 1:
         return next(iter(kinds), pa.null())
@@ -129,11 +133,6 @@ def _widest(
     raise DataError(
         f"column {name!r} holds {first} in {kinds[first]}, but {other} in {kinds[other]}"
     )
-
-
-def _is_also_text(kind: pa.DataType, untyped: bool) -> bool:
-    """Whole decimals are text in a file where they go past int64."""
-    return bool((untyped and kind == pa.int64()) or (pa.types.is_decimal(kind) and not kind.scale))
 
 
 def conform(
