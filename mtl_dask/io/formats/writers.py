@@ -56,15 +56,28 @@ def write_csv(
     compression: str | None = None,
 ) -> None:
     names = _as_text(pa.array(fields.names)).to_pylist()
-    renamed = pa.schema(zip(names, fields.types, strict=True))
+    renamed = pa.schema(zip(names, map(_flat_type, fields), strict=True))
     options = pyarrow.csv.WriteOptions(delimiter=delimiter)
     with (
         pa.output_stream(path, compression) as stream,
         pyarrow.csv.CSVWriter(stream, renamed, write_options=options) as writer,
     ):
         for table in tables:
-            columns = [_as_text(c) if c.type == pa.string() else c for c in table.columns]
+            columns = [_as_text(c) if c.type == pa.string() else c for c in _flat(table)]
             writer.write_table(pa.table(columns, schema=renamed))
+
+
+def _flat_type(field: pa.Field) -> pa.DataType:
+    """A column's type in a format that has only numbers, dates and text."""
+    if pa.types.is_nested(field.type):
+        raise SettingsError(f"column {field.name!r} holds {field.type}: write Parquet")
+    return pa.string() if field.type == pa.uuid() else field.type
+
+
+def _flat(table: pa.Table) -> Iterator[pa.ChunkedArray]:
+    for field, column in zip(table.schema, table.columns, strict=True):
+        same = _flat_type(field) == field.type
+        yield column if same else as_arrow(as_column(column)).cast(pa.string())
 
 
 def _as_text(cells: pa.Array) -> pa.Array:
@@ -89,7 +102,7 @@ def write_zarr(path: Path, fields: pa.Schema, tables: Iterable[pa.Table]) -> Non
     )
     arrays = {}
     for table in _regrouped(tables):
-        for name, column in zip(fields.names, table.columns, strict=True):
+        for name, column in zip(fields.names, _flat(table), strict=True):
             values = _as_numpy(column, name)
             if name not in arrays:
                 arrays[name] = group.create_array(

@@ -15,9 +15,9 @@ from mtl_dask.core.schema import Roles, Schema
 from mtl_dask.engine.source import Part, in_file_order
 from mtl_dask.errors import DataError, SettingsError
 from mtl_dask.io.formats.readers import as_positional
-from mtl_dask.io.formats.source import FileSource, file_block
+from mtl_dask.io.formats.source import FileSource, file_block, in_schema_zones
 from mtl_dask.io.formats.svmlight import feature_names, first_index
-from mtl_dask.io.formats.widening import Columns, Types, conform, unify
+from mtl_dask.io.formats.widening import Types, conform, unify
 from mtl_dask.io.store.manifest import Layout, Manifest, StoredFile
 from mtl_dask.io.store.segment import Segment, read_array, read_matrix
 from mtl_dask.storage.folder import Folder
@@ -55,8 +55,7 @@ def store_source(
     columns = _with_stored_roles(columns or Roles(), manifest.roles)
     types, contents = None, {}
     if files[0].layout.kind == "table":
-        describe = cache(lambda layout: (layout.arrow_types(), frozenset(layout.untyped)))
-        contents = {file.address: Columns(file.address, *describe(file.layout)) for file in files}
+        contents = {file.address: file.layout.columns(file.address) for file in files}
         schema, types = unify(contents.values(), columns)
     else:
         schema = _array_schema(files, manifest.roles)
@@ -75,7 +74,7 @@ def store_source(
     if files[0].layout.kind == "svmlight" and isinstance(columns, Schema):
         first_index(columns)
         return source.map(partial(_renumbered, schema, columns), columns)
-    return source if schema.tabular else as_positional(source, columns, str(store))
+    return in_schema_zones(source) if schema.tabular else as_positional(source, columns, str(store))
 
 
 def _with_stored_roles(columns: Roles | Schema, stored: Roles) -> Roles | Schema:

@@ -14,7 +14,7 @@ import scipy.sparse as sp
 from fastcrc.crc32 import iscsi as crc32c
 
 from mtl_dask.core.block import Column
-from mtl_dask.core.matrices import Matrix
+from mtl_dask.core.matrices import Matrix, checked_csr
 from mtl_dask.errors import StorageError, require_intact
 from mtl_dask.storage.folder import Folder
 
@@ -79,7 +79,7 @@ def read_matrix(store: Folder, segment: Segment, width: int) -> Matrix:
         return read_array(store, segment, "X")
     # SciPy sorts indices in place, so it needs arrays that it may write to.
     arrays = tuple(read_array(store, segment, array).copy() for array in SPARSE_ARRAYS)
-    return sp.csr_array(arrays, shape=(segment.rows, width))
+    return checked_csr(sp.csr_array(arrays, shape=(segment.rows, width)))
 
 
 def _read(store: Folder, name: str) -> memoryview:
