@@ -1,5 +1,8 @@
 """Errors that name their cause in one line, which the command line prints as they are."""
 
+#: In characters.
+LONGEST_MESSAGE = 2000
+
 
 class MtlDaskError(Exception):
     """Something that the user can put right."""
@@ -60,7 +63,16 @@ def require_rows(count: int) -> None:
 
 
 def one_line(error: BaseException) -> str:
-    return " ".join(str(error).split()) or type(error).__name__
+    return printable(str(error)) or type(error).__name__
+
+
+def printable(text: str) -> str:
+    """One short line that is safe in a terminal or a variable, whatever data it quotes."""
+    text = " ".join(text.split())
+    if len(text) > LONGEST_MESSAGE:
+        # The place comes first and the remedy last.
+        text = f"{text[: LONGEST_MESSAGE // 2]} … {text[-LONGEST_MESSAGE // 2 :]}"
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def require_known_format(place: object, kind: str, found: int, known: int, writer: str) -> None:

@@ -144,7 +144,7 @@ def test_unfit_workers_are_named_even_if_they_join_late(tls, tmp_path):
     (tmp_path / "older/mtl_dask-0.0.1.dist-info").mkdir(parents=True)
     (tmp_path / "older/mtl_dask-0.0.1.dist-info/METADATA").write_text("Version: 0.0.1\n")
     copy = shutil.copytree(Path(mtl_dask.__file__).parent, tmp_path / "patched/mtl_dask")
-    (copy / "limits.py").write_text((copy / "limits.py").read_text() + "# A change.\n")
+    (copy / "errors.py").write_text((copy / "errors.py").read_text() + "# A change.\n")
     settings = ClusterSettings(address=tls.address, worker_timeout=PATIENCE)
 
     def work():

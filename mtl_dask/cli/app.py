@@ -4,6 +4,7 @@ import atexit
 import gc
 import os
 import sys
+from typing import Annotated
 
 import typer
 
@@ -19,10 +20,10 @@ from mtl_dask.cli.predict import predict
 from mtl_dask.cli.run import run
 from mtl_dask.cli.schedule import schedule
 from mtl_dask.errors import LockedError, MtlDaskError, one_line
+from mtl_dask.pipeline.jobs.termination import Terminated, raise_on_sigterm
 from mtl_dask.pipeline.registry.record import Outcome
 
 app = typer.Typer(
-    help="Multi-task linear models for data larger than memory.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -42,13 +43,34 @@ app.command()(cancel)
 app.add_typer(models)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"mtl-dask {version('mtl-dask')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Multi-task linear models for data larger than memory."""
+
+
 def main() -> None:
     # Looking for cycles among the libraries' objects, as they load and at exit, takes 0.7 s.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     show_logs()
+    raise_on_sigterm()
     try:
         app(prog_name="mtl-dask")
+    except Terminated as error:
+        log.error("%s", error)
+        raise
     except Exception as error:
         if os.environ.get("MTL_DASK_TRACEBACK"):
             raise

@@ -1,6 +1,5 @@
 """mtl-dask schedule"""
 
-import signal
 import subprocess
 import sys
 from datetime import UTC, datetime
@@ -42,7 +41,6 @@ def schedule(
 
     flags = [*(["--scheduler", scheduler] if scheduler else []), *["--json-logs"] * json_logs]
     fire = partial(_run, [sys.executable, "-m", "mtl_dask", "run", str(file.absolute()), *flags])
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     if once:
         log.info("The next run is at %s", fire_if_due(times, claim_workdir(pipeline), fire, now))
     else:

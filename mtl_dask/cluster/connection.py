@@ -20,6 +20,7 @@ from mtl_dask.cluster.checks import Places, check_nodes
 from mtl_dask.cluster.settings import ClusterSettings, is_scheduler_file
 from mtl_dask.cluster.starting import started
 from mtl_dask.cluster.watching import watching
+from mtl_dask.engine.waiting import RECOVERY_TIMEOUT, PauseTimer
 from mtl_dask.errors import ClusterError, MtlDaskError, first_line
 
 WATCH_SECONDS = 1.0
@@ -30,8 +31,8 @@ _POLL_SECONDS = 0.05
 def connected(settings: ClusterSettings, places: Places, *, drives: bool = False) -> Iterator[Any]:
     """A client of a cluster whose nodes have been checked. For the main thread only.
 
-    Dask would wait for ever without workers. Here the block ends with a `ClusterError`, as it
-    does if the scheduler is lost or an unfit worker joins.
+    Dask would wait for ever without workers that can work. Here the block ends with a
+    `ClusterError`, as it does if the scheduler is lost or an unfit worker joins.
     """
     with ExitStack() as stack:
         if settings.address:
@@ -42,6 +43,7 @@ def connected(settings: ClusterSettings, places: Places, *, drives: bool = False
         client = stack.enter_context(_client(target))
         # Else the rest of the run would move to this machine's threads once the client closed.
         stack.enter_context(dask.config.set(scheduler=client))
+        stack.enter_context(dask.config.set({RECOVERY_TIMEOUT: settings.timeout("recovery")}))
         health = _Health(client, settings, places)
         try:
             health.wait_for_first_worker(drives)
@@ -59,7 +61,7 @@ class _Health:
         self._scheduler = f"the scheduler at {client.scheduler.address}"
         self._stream = client.scheduler_comm
         self._checked: set[str] = set()
-        self._staffed = time.monotonic()
+        self._staffed, self._pauses = time.monotonic(), PauseTimer(client)
         # An adaptive cluster starts a worker only for a task, and keeps one that holds a result.
         self._demand = client.submit(int, pure=False)
 
@@ -90,6 +92,7 @@ class _Health:
             if self._client.scheduler_comm is not self._stream or self._stream.closed():
                 raise ConnectionError
             workers = list(self._client.nthreads(callback_timeout=patience))
+            self._pauses.check()
         except TimeoutError:
             raise ClusterError(f"{self._scheduler} has not answered for {patience:g} s") from None
         except OSError:

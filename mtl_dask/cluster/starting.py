@@ -7,10 +7,14 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import dask.config
+from dask.system import CPU_COUNT
 from distributed import LocalCluster
+from distributed.deploy.utils import nprocesses_nthreads
 from distributed.security import Security
+from distributed.system import MEMORY_LIMIT
 
 from mtl_dask.cluster.settings import LOCAL, ClusterSettings
+from mtl_dask.core.limits import machine_memory
 from mtl_dask.errors import ClusterError, SettingsError, first_line
 
 #: Dask always opens an HTTP port, which asks for no certificate. With no routes it serves nothing.
@@ -72,7 +76,18 @@ def _local_options(settings: ClusterSettings) -> dict[str, Any]:
     if settings.adapt:
         size = {"n_workers": settings.adapt.minimum, "threads_per_worker": 1}
     quiet = {} if "dashboard_address" in settings.options else {"scheduler_kwargs": _NO_DASHBOARD}
-    return size | quiet
+    return size | quiet | _within_quota(settings)
+
+
+def _within_quota(settings: ClusterSettings) -> dict[str, Any]:
+    """Dask shares out the whole machine among its workers, whatever SLURM or systemd allows."""
+    if (memory := machine_memory()) == MEMORY_LIMIT:
+        return {}
+    workers = settings.adapt.maximum if settings.adapt else settings.workers
+    threads = settings.options.get("threads_per_worker")
+    if not (workers := workers or settings.options.get("n_workers")):
+        workers = max(1, CPU_COUNT // threads) if threads else nprocesses_nthreads()[0]
+    return {"memory_limit": memory // workers}
 
 
 def _job_queue_options(kind: Any, options: dict[str, Any]) -> dict[str, Any]:

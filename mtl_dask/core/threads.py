@@ -22,10 +22,14 @@ _holders = 0
 _limiter: Any = None
 
 
+def in_worker_task() -> bool:
+    worker = sys.modules.get("distributed.worker")
+    return worker is not None and hasattr(worker.thread_state, "execution_state")
+
+
 def thread_count() -> int:
     """The cores to use here: Dask's `num_workers` setting, else all that are available."""
-    worker = sys.modules.get("distributed.worker")
-    if worker and hasattr(worker.thread_state, "execution_state"):
+    if in_worker_task():
         return 1  # A worker's task has one core, and other tasks have the rest.
     return int(dask.config.get("num_workers", None) or dask.system.CPU_COUNT)
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 from uuid import uuid4
 
@@ -12,7 +13,8 @@ from dask.tokenize import normalize_token
 from dask.typing import Key
 
 from mtl_dask.core.progress import Advance
-from mtl_dask.core.threads import thread_count
+from mtl_dask.core.threads import in_worker_task, thread_count
+from mtl_dask.engine.waiting import as_done
 
 
 class Graph(dict[Any, Any]):
@@ -23,10 +25,21 @@ normalize_token.register(Graph, lambda graph: uuid4().hex)
 
 
 def current_client() -> Any:
-    """The client that Dask itself would compute on, or None."""
+    """The client that Dask itself would compute on, or None.
+
+    A Dask task that gets one gives up its place on its worker. It is about to wait for other
+    tasks, which might otherwise never find a free thread.
+    """
     if "distributed" not in sys.modules:
         return None
-    return getattr(dask.base.get_scheduler(), "__self__", None)
+    client = getattr(dask.base.get_scheduler(), "__self__", None)
+    if client and in_worker_task():
+        from distributed import secede
+
+        # It has done so already, or runs in an executor that is not Dask's own.
+        with suppress(KeyError, AttributeError):
+            secede()
+    return client
 
 
 def parallelism(client: Any) -> int:
@@ -46,15 +59,10 @@ def compute(
         callback = Callback(posttask=lambda key, *_: advance(milestones.get(key, 0)))
         return list(dask.threaded.get(graph, list(outputs), callbacks=[callback._callback]))
 
-    from distributed import as_completed
-
     futures = client.get(Graph(graph), [*outputs, *milestones], sync=False)
-    results, watched = futures[: len(outputs)], as_completed(futures[len(outputs) :])
-    del futures
-    for future in watched:
-        if future.status != "finished":
-            future.result()
-        advance(milestones[future.key])
+    results, steps = futures[: len(outputs)], dict(milestones)
+    for future in as_done(client, futures):
+        advance(steps.pop(future.key, 0))
         # A held future would keep its result in the worker's memory.
         if future.key not in outputs:
             future.release()

@@ -15,6 +15,7 @@ from mtl_dask.core.block import BLOCK_BYTES, Block
 from mtl_dask.core.threads import serial_blas
 from mtl_dask.engine import executor
 from mtl_dask.engine.source import Part, Source, Step, read_part
+from mtl_dask.engine.waiting import gather
 from mtl_dask.io.formats.writers import as_arrow
 
 #: From a block to columns of the same length: NumPy, pandas or Arrow arrays.
@@ -66,7 +67,10 @@ def computed_tables(source: Source, compute: Compute) -> Generator[pa.Table, Non
             keys = run[0].inputs
             inputs = executor.compute(source.graph, keys, client, {}, advance) if keys else ()
             streamed = max(part.rows or 0 for part in run) > HELD_ROWS
-            result = partial(job.stream, run, inputs) if streamed else submit(run, inputs).result
+            if streamed:
+                result: Any = partial(job.stream, run, inputs)
+            else:
+                result = partial(_result, client, submit(run, inputs))
             ahead.append((result, len(run)))
             yield from drain(2 * width)
         yield from drain(0)
@@ -83,6 +87,10 @@ def _runs(source: Source) -> Iterator[list[Part]]:
             run, nbytes = [], 0
     if run:
         yield run
+
+
+def _result(client: Any, future: Any) -> list[pa.Table]:
+    return gather(client, [future])[0] if client else future.result()
 
 
 def _identity(job: _Job) -> _Job:

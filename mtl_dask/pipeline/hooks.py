@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 
+from mtl_dask.errors import printable
 from mtl_dask.pipeline.config.spec import Hooks
 from mtl_dask.pipeline.registry.record import Record
 from mtl_dask.pipeline.registry.workdir import as_json
@@ -24,7 +25,10 @@ def call_hooks(hooks: Hooks, record: Record) -> None:
 def _call(hooks: Hooks, command: str, record: Record) -> str | None:
     # Values reach the command as variables and on its input, so that none is parsed as shell.
     names = ("id", "pipeline", "outcome", "reason", "version", "champion")
-    facts = {f"MTL_DASK_RUN_{name.upper()}": str(getattr(record, name) or "") for name in names}
+    facts = {
+        f"MTL_DASK_RUN_{name.upper()}": printable(str(getattr(record, name) or ""))
+        for name in names
+    }
     try:
         process = subprocess.Popen(
             command,
@@ -41,6 +45,9 @@ def _call(hooks: Hooks, command: str, record: Record) -> str | None:
         try:
             process.communicate(as_json(record), hooks.timeout_seconds)
         except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGKILL)
             return f"was stopped after {hooks.timeout_seconds:g} seconds"
+        finally:
+            # Also if this process is told to end: leaving the block waits with no limit.
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
     return f"ended with status {process.returncode}" if process.returncode else None

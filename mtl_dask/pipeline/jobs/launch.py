@@ -1,7 +1,6 @@
 """Run a pipeline on its cluster, in this process or detached from it."""
 
 import logging
-import signal
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
@@ -16,6 +15,7 @@ from mtl_dask.pipeline.config import inputs
 from mtl_dask.pipeline.config.spec import Pipeline
 from mtl_dask.pipeline.hooks import call_hooks
 from mtl_dask.pipeline.jobs.status import Job, Tracker
+from mtl_dask.pipeline.jobs.termination import raise_on_sigterm
 from mtl_dask.pipeline.registry.record import Outcome, Record, new_run_id, now
 from mtl_dask.pipeline.runner import claim_workdir, require_runnable, run_pipeline
 from mtl_dask.storage.folder import Folder
@@ -70,7 +70,7 @@ def _drive(
     """All that a detached run's process does."""
     log.setLevel(logging.INFO)
     warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
-    signal.signal(signal.SIGTERM, _terminated)
+    raise_on_sigterm()
     tracker = Tracker(job)
     with tracker.tracking(), progress.listening(tracker.listen):
         try:
@@ -85,10 +85,6 @@ def _drive(
             if not isinstance(error, MtlDaskError | OSError):
                 log.exception("unexpected %s", type(error).__name__)
             raise
-
-
-def _terminated(*_: object) -> None:
-    raise SystemExit("its process was told to end")
 
 
 def _run(

@@ -19,7 +19,9 @@ _NAP_SECONDS = 30
 
 
 def next_time(schedule: Schedule, after: datetime) -> datetime:
-    return next(CronSim(schedule.cron, after.astimezone(ZoneInfo(schedule.timezone))))
+    # In an hour that the clock repeats, cronsim begins with times from its first pass.
+    times = CronSim(schedule.cron, after.astimezone(ZoneInfo(schedule.timezone)))
+    return next(upcoming for upcoming in times if upcoming.timestamp() > after.timestamp())
 
 
 def fire_if_due(

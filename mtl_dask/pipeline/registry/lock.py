@@ -3,9 +3,11 @@
 The lock saves work. The store and the registry stay whole without it.
 """
 
+import errno
 import fcntl
 import os
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -14,8 +16,9 @@ from pathlib import Path
 
 import psutil
 
-from mtl_dask.errors import LockedError
+from mtl_dask.errors import LockedError, StorageError
 from mtl_dask.pipeline.registry.workdir import read_document, write_document
+from mtl_dask.storage.disk import UNSUPPORTED
 from mtl_dask.storage.folder import Folder
 
 #: How long a lease in an object store outlasts a holder on another machine.
@@ -36,6 +39,13 @@ def _file_lock(workdir: Folder) -> Iterator[Confirm]:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise LockedError(f"another run is at work in {workdir}") from None
+        except OSError as error:
+            if error.errno not in {errno.ENOLCK, *UNSUPPORTED}:
+                raise
+            raise StorageError(
+                f"the file system of {workdir} has no file locks: mount it with them (Lustre's "
+                "option is flock), or keep the work directory on a local disk or an object store"
+            ) from error
         yield lambda: None
 
 
@@ -47,7 +57,7 @@ def _lease(workdir: Folder) -> Iterator[Confirm]:
     name = f"{int(earlier[-1].partition('.')[0]) + 1 if earlier else 1:010}.json"
 
     def write(seconds: float, replace: bool = True) -> None:
-        holder = {"host": socket.gethostname(), "pid": os.getpid()}
+        holder = {"host": socket.gethostname(), "pid": os.getpid(), "pid_scope": _pid_scope()}
         lease = holder | {"expires": time.time() + seconds}
         write_document(folder, name, "lease", lease, replace=replace)
 
@@ -83,5 +93,17 @@ def _lease(workdir: Folder) -> Iterator[Confirm]:
 
 def _is_live(folder: Folder, name: str) -> bool:
     lease = read_document(folder, name)
-    died = lease["host"] == socket.gethostname() and not psutil.pid_exists(lease["pid"])
+    scope = _pid_scope()
+    died = scope and lease.get("pid_scope") == scope and not psutil.pid_exists(lease["pid"])
     return bool(lease["expires"] > time.time()) and not died
+
+
+def _pid_scope() -> str | None:
+    """Equal for processes that see each other's ids. Containers can share a host name and not."""
+    if sys.platform != "linux":
+        return f"{socket.gethostname()} {psutil.boot_time()}"
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {Path('/proc/self/ns/pid').readlink()}"
+    except OSError:
+        return None
