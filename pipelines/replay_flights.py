@@ -28,18 +28,18 @@ def replay(days: int) -> None:
     pipeline = load_pipeline(Path(__file__).with_name("nightly.yaml"))
     LANDED.mkdir(parents=True, exist_ok=True)
     first = len(list(LANDED.glob("2013-*.parquet")))
-    print("day         outcome    rows in window  new tasks  RMSE  champion's RMSE")
+    print("day         outcome    rows in window  new tasks  RMSE  task means' RMSE")
     for day in (date(2013, 1, 1) + timedelta(n) for n in range(first, min(first + days, 364))):
         land(flights[flights.date == day], LANDED / f"{day}.parquet")
         tomorrow = flights[flights.date == day + timedelta(1)].drop(columns="arr_delay")
         land(tomorrow, LANDED.with_name("tomorrow.parquet"))
         record = run_pipeline(pipeline, as_of=day)
         ours, theirs = (
-            record.scores.get(name, {}).get("rmse") for name in ("multi-task", "champion")
+            record.scores.get(name, {}).get("rmse") for name in ("multi-task", "task-mean")
         )
         print(
             f"{day}  {record.outcome:<9}  {record.rows:>14,}  {record.scoring['new_task_rows']:>9}"
-            f"  {ours:4.1f}  {f'{theirs:.1f}' if theirs else '':>15}"
+            f"  {ours:4.1f}  {f'{theirs:.1f}' if theirs else '':>16}"
         )
 
 

@@ -97,7 +97,8 @@ def test_neither_model_was_fitted_on_the_rows_that_compare_them(tmp_path):
     chain.drop("a", sales(0).join(noise))
     chain.run()
     chain.drop("b", sales(1).join(noise[::-1].reset_index(drop=True)))
-    assert all(min(c["champion"], c["challenger"]) > 1 for c in chain.run().gate)
+    trials = [c for c in chain.run().gate if c["check"] in ("trial", "new rows")]
+    assert [min(c["champion"], c["challenger"]) > 1 for c in trials] == [True, True]
 
 
 @pytest.mark.parametrize(

@@ -59,18 +59,25 @@ def show(
     lineage = registry.lineage(version)
     for name in lineage["checksums"]:
         registry.model(version, name)
+    registry.reference(version)
     own = {"version": version.number, "outcome": version.outcome}
     facts: dict[str, Any] = own | {"model": str(registry.place(version) / "model")} | lineage
     if as_json:
         _print_json(facts)
         return
-    hidden = ("format", "format_version", "scores", "search", "gate", "segments", "checksums")
+    hidden = {"format", "format_version", "scores", "search", "gate", "segments", "checksums"}
+    hidden |= {"reference_sha256", "held_out_period"}
     facts["files"] = [file["address"] for file in facts["files"]]
     for name, value in flattened({name: v for name, v in facts.items() if name not in hidden}):
         if value is not None:
             print(f"{name}: {in_brief(value) if isinstance(value, list) else value}")
     print_scores(lineage["scores"], lineage["held_out_rows"])
     print_period(lineage.get("held_out_period", ""))
+    # A version of format 1 has bare comparisons in their place.
+    if checks := [check for check in lineage["gate"] if "status" in check]:
+        print("\nThe gate")
+        for check in checks:
+            print(f"{check['check']}: {check['status']}: {check['detail']}")
 
 
 @models.command()

@@ -1,6 +1,7 @@
-"""Generated multi-task data of any size, and the public data sets of the two papers."""
+"""Generated multi-task data of any size, and public data sets."""
 
 from mtl_dask.datasets.generated import Generated, make_tasks
+from mtl_dask.datasets.grocery import load_grocery
 from mtl_dask.datasets.public import (
     PublicData,
     fetch_landmine,
@@ -18,5 +19,6 @@ __all__ = [
     "fetch_school",
     "fetch_srbct",
     "fetch_yeast",
+    "load_grocery",
     "make_tasks",
 ]

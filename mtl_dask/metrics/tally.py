@@ -98,6 +98,13 @@ def output_count(model: Model) -> int:
     return 0 if model.classes is None else int(model.coefficients.slopes.shape[1])
 
 
+def row_losses(model: Model, block: Block) -> dict[str, np.ndarray]:
+    """By the names of `loss_names`: the loss of each raw row, with a column for each target."""
+    if model.classes is None:
+        block = replace(block, y=as_numbers(block.y, "the target"))
+    return dict(zip(loss_names(model), _judge(model, block).losses, strict=True))
+
+
 def _tally(
     models: Sequence[Model],
     conformers: Sequence[Callable[[Block], Block]],

@@ -1,6 +1,7 @@
 """What a pipeline hands to others: a copy of the model, and batch scores."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -8,10 +9,13 @@ from mtl_dask.errors import StorageError
 from mtl_dask.io.files import list_files
 from mtl_dask.io.output import require_apart, require_room_for_output
 from mtl_dask.io.scoring import score_files
-from mtl_dask.model import Model, require_room_for_model, write_model
-from mtl_dask.model.archive import HEADER
+from mtl_dask.model import Model, require_room_for_model
+from mtl_dask.model.archive import copy_model
 from mtl_dask.pipeline.config import inputs
 from mtl_dask.pipeline.config.spec import Pipeline
+from mtl_dask.pipeline.gate.reference import read_reference
+from mtl_dask.pipeline.gate.sample import Sample
+from mtl_dask.pipeline.gate.scoring_input import require_familiar
 from mtl_dask.pipeline.registry.versions import Registry, Version
 from mtl_dask.pipeline.registry.workdir import Workdir, digest, read_document, write_document
 from mtl_dask.storage.folder import Folder
@@ -19,6 +23,8 @@ from mtl_dask.storage.folder import Folder
 log = logging.getLogger(__name__)
 
 _SCORED = "scored.json"
+#: Fewer reference rows than this say too little about the range of a column.
+FEWEST_KNOWN = 100
 
 
 def require_room(pipeline: Pipeline) -> None:
@@ -38,17 +44,26 @@ def require_room(pipeline: Pipeline) -> None:
         require_room_for_output(inputs.folder(pipeline, scoring.out))
 
 
-def score(pipeline: Pipeline, model: Model, constants: dict[str, Any]) -> dict[str, Any]:
+def score(
+    pipeline: Pipeline, model: Model, known: Callable[[], Sample], constants: dict[str, Any]
+) -> dict[str, Any]:
+    """`known` gives rows like those that the model was fitted on."""
     scoring = pipeline.scoring
     assert scoring is not None
+    if scoring.check:
+        require_familiar(pipeline, model, known())
     out, options = inputs.folder(pipeline, scoring.out), inputs.read_options(pipeline, scoring)
     scored = score_files(model, scoring.source, out, scoring.keys, options, constants)
     new = f"{scored.new_task_rows:,} of new tasks"
     log.info("Scored %s rows, %s, into %s", f"{scored.rows:,}", new, out)
+    for column, rows in scored.new_level_rows.items():
+        log.info("%s rows have a level of %r that was not in training", f"{rows:,}", column)
     return scored._asdict() | {"out": str(out)} | constants
 
 
-def publish(pipeline: Pipeline, workdir: Workdir, champion: Version) -> dict[str, Any] | None:
+def publish(
+    pipeline: Pipeline, workdir: Workdir, champion: Version, window_sample: Callable[[], Sample]
+) -> dict[str, Any] | None:
     """Bring the outputs up to the champion, whether a run, a crash or an operator left them behind.
 
     Returns what was scored, if anything was.
@@ -56,8 +71,8 @@ def publish(pipeline: Pipeline, workdir: Workdir, champion: Version) -> dict[str
     registry = Registry(workdir.registry)
     if pipeline.out:
         out = inputs.folder(pipeline, pipeline.out)
-        if _header(out) != _header(registry.place(champion) / "model"):
-            write_model(registry.model(champion), out)
+        registry.require_intact(champion)
+        if copy_model(registry.place(champion) / "model", out):
             log.info("Saved version %s to %s", champion.number, out)
     if (scoring := pipeline.scoring) is None:
         return None
@@ -68,15 +83,20 @@ def publish(pipeline: Pipeline, workdir: Workdir, champion: Version) -> dict[str
         done = read_document(workdir.folder, _SCORED)
         if (done["inputs"], done["output"]) == (wanted, _fingerprint(out)):
             return None
-    scored = score(pipeline, registry.model(champion), {"model_version": champion.number})
+
+    def known() -> Sample:
+        reference = read_reference(registry, champion)
+        return (
+            reference.sample
+            if reference and len(reference.sample) >= FEWEST_KNOWN
+            else window_sample()
+        )
+
+    scored = score(pipeline, registry.model(champion), known, {"model_version": champion.number})
     write_document(
         workdir.folder, _SCORED, "scores", {"inputs": wanted, "output": _fingerprint(out)}
     )
     return scored
-
-
-def _header(folder: Folder) -> bytes | None:
-    return folder.read(HEADER) if folder.fingerprint(HEADER) else None
 
 
 def _fingerprint(out: Folder) -> str:

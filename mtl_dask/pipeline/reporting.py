@@ -36,10 +36,15 @@ def _sections(record: Record) -> Iterator[Section]:
     if record.version:
         promoted = record.outcome == Outcome.PROMOTED
         title = f"Version {record.version} was {'promoted' if promoted else 'not promoted'}"
-        shown = ("rows", "count", "loss", "champion", "challenger", "standard_error", "tasks_worse")
-        table = [{n.replace("_", " ").capitalize(): c[n] for n in shown} for c in record.gate]
+        table = [
+            {"Check": c["check"], "Result": c["status"], "Finding": c["detail"]}
+            for c in record.gate
+        ]
         text = record.reason and f"The reason: {record.reason}."
         yield Section(title, text, table, "good" if promoted else "bad")
+    if record.held_out_period:
+        text = f"The scores are of {record.held_out_period}, predicted from the earlier rows."
+        yield Section("Held-out rows", text)
     if record.drift:
         text = "The population stability index of the new rows against the champion's."
         table = [{"Feature": name, "Index": index} for name, index in record.drift.items()]

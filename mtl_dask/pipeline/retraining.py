@@ -1,18 +1,26 @@
 """One night in a work directory: take in files, fit, judge, and add a version."""
 
 import logging
+import shlex
 from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from datetime import date, datetime
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from mtl_dask.errors import DataError
 from mtl_dask.metrics.scores import Scores
 from mtl_dask.pipeline.config.spec import Pipeline
-from mtl_dask.pipeline.gate.judging import Champion, judge
+from mtl_dask.pipeline.gate.comparison import Status
+from mtl_dask.pipeline.gate.contest import Champion
+from mtl_dask.pipeline.gate.judging import judge
+from mtl_dask.pipeline.gate.reference import read_reference
+from mtl_dask.pipeline.gate.sample import Sample
+from mtl_dask.pipeline.gate.scoring_input import draw_known
 from mtl_dask.pipeline.registry.lock import Confirm
 from mtl_dask.pipeline.registry.record import Outcome, Record
-from mtl_dask.pipeline.registry.versions import Registry, State, Version
+from mtl_dask.pipeline.registry.versions import Registry, State, Version, has_converged
 from mtl_dask.pipeline.registry.workdir import Workdir, digest
 from mtl_dask.pipeline.training.cache import Cache
 from mtl_dask.pipeline.training.fitting import Trained, train
@@ -23,10 +31,18 @@ from mtl_dask.pipeline.training.window import WindowRows, no_rows
 log = logging.getLogger(__name__)
 
 
+class Night(NamedTuple):
+    #: Draws a sample of the window, for a champion that kept none.
+    sample: Callable[[], Sample]
+    #: None if there was nothing new to fit.
+    trained: Trained | None = None
+    scores: Mapping[str, Scores] = {}
+
+
 def retrain(
     pipeline: Pipeline, workdir: Workdir, as_of: date | None, record: Record, confirm: Confirm
-) -> tuple[Trained, dict[str, Scores]] | None:
-    """Fills in the record. Returns None if there is nothing new to fit."""
+) -> Night:
+    """Fills in the record."""
     registry, today = Registry(workdir.registry), datetime.now(pipeline.zone).date()
     seen, day = registry.state(), as_of or today
     with record.stage("ingest"):
@@ -41,6 +57,7 @@ def retrain(
     _check(pipeline, totals.survey.days, day)
     record.rows = totals.survey.days.total()
 
+    sample = partial(draw_known, window.source(window.pieces), record.rows)
     keys = sorted(piece.key for piece in window.pieces)
     inputs = digest(_fitting_settings(pipeline), keys, window.half_life and day)
     if same := _fitted_already(seen, inputs):
@@ -48,17 +65,22 @@ def retrain(
         lineage = registry.lineage(same)
         record.scores, record.held_out_rows = lineage["scores"], lineage["held_out_rows"]
         record.tasks, record.held_out_period = lineage["tasks"], lineage.get("held_out_period", "")
-        return None
+        return Night(sample)
 
     champion = _champion(registry, seen.champion) if seen.champion else None
     source = window.source(window.pieces, aged_to=window.as_of)
     with record.stage("fit"):
         trained = train(pipeline, source, totals, champion.model if champion else None)
     with record.stage("evaluate"):
-        verdict = judge(pipeline, window, trained, champion)
-    trained.describe_in(record, verdict.scores)
+        scores = trained.scores()
+    with record.stage("gate"):
+        verdict = judge(pipeline, window, totals.survey.days, trained, champion)
+    trained.describe_in(record, scores)
     record.rows_accumulated = totals.rows_accumulated
-    record.gate, record.drift = list(map(asdict, verdict.comparisons)), verdict.drift
+    record.gate, record.drift = list(map(asdict, verdict.checks)), verdict.drift
+    for check in verdict.checks if champion else ():
+        if check.status == Status.NOT_CHECKED:
+            log.info("Not checked: %s, since %s", check.check, check.detail)
     if verdict.drift:
         shown = [f"{name} ({index:.2f})" for name, index in verdict.drift.items()][:10]
         log.warning("features have drifted, by their stability index: %s", ", ".join(shown))
@@ -68,11 +90,20 @@ def retrain(
     )
     lineage = _lineage(pipeline, window, totals, trained, record)
     with record.stage("save"):
-        version = registry.write(models, lineage, inputs)
+        reference = verdict.reference.to_document() if pipeline.gate.known_rows else None
+        version = registry.write(models, reference, lineage, inputs)
     newer = champion and champion.lineage["as_of"]
     # A champion that was dated in the future by mistake must not bar every run until then.
     older = bool(newer and record.as_of and record.as_of < min(newer, str(today)))
-    objection = f"the champion is as of a later date, {newer}" if older else verdict.objection
+    objection = ""
+    if older:
+        objection = f"the champion is as of a later date, {newer}"
+    elif not has_converged(trained.model):
+        objection = "its solver did not converge: raise model.max_iter"
+    elif verdict.objection and pipeline.gate.enabled:
+        number = seen.latest.number + 1 if seen.latest else 1
+        command = shlex.join(["mtl-dask", "models", "promote", str(workdir.folder), str(number)])
+        objection = f"{verdict.objection}To serve it all the same: {command}"
     confirm()
     entry = registry.add(version, seen, objection, counts=not older)
     assert entry.state.latest is not None
@@ -80,7 +111,7 @@ def retrain(
     record.version = entry.versions[0]
     if not older:
         totals.tidy()
-    return trained, verdict.scores
+    return Night(sample, trained, scores)
 
 
 def _check(pipeline: Pipeline, days: Counter[int], as_of: date) -> None:
@@ -117,7 +148,7 @@ def _fitted_already(state: State, inputs: str) -> Version | None:
 def _champion(registry: Registry, version: Version) -> Champion:
     lineage = registry.lineage(version)
     trial = registry.model(version, "trial") if "trial" in lineage["checksums"] else None
-    return Champion(registry.model(version), trial, lineage)
+    return Champion(registry.model(version), trial, lineage, read_reference(registry, version))
 
 
 def _lineage(
@@ -140,5 +171,6 @@ def _lineage(
         "time": pipeline.data.time,
         "settings": pipeline.recipe,
         "files": [{"address": name, **files[name].fingerprint._asdict()} for name in used],
+        "tables": window.intake.tables,
         "segments": {piece.segment.id: piece.content for piece in window.pieces},
     }

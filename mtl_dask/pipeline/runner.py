@@ -1,10 +1,12 @@
 """The one runner: data, fit, held-out scores, saved model, and what follows from it."""
 
 import logging
-from contextlib import suppress
+from collections.abc import Mapping
+from contextlib import nullcontext, suppress
 from datetime import date
+from functools import partial
 
-from mtl_dask.errors import LockedError, SettingsError, one_line
+from mtl_dask.errors import DataError, LockedError, SettingsError, one_line
 from mtl_dask.io.files import open_files
 from mtl_dask.io.formats.times import with_times
 from mtl_dask.io.output import require_apart
@@ -13,6 +15,7 @@ from mtl_dask.model import write_model
 from mtl_dask.pipeline import publishing
 from mtl_dask.pipeline.config import inputs
 from mtl_dask.pipeline.config.spec import Pipeline
+from mtl_dask.pipeline.gate.scoring_input import draw_known
 from mtl_dask.pipeline.hooks import call_hooks
 from mtl_dask.pipeline.registry.lock import locked
 from mtl_dask.pipeline.registry.record import Outcome, Record, new_run_id, now
@@ -50,7 +53,7 @@ def run_pipeline(
     finally:
         record.finished = now()
         # With the disk full, or the store out of reach, the first error is the one to show.
-        with suppress(*[OSError] * (record.outcome == Outcome.FAILED)):
+        with suppress(OSError) if record.outcome == Outcome.FAILED else nullcontext():
             if workdir:
                 workdir.write_record(record)
         if pipeline.hooks:
@@ -93,27 +96,44 @@ def _fit_once(pipeline: Pipeline, record: Record) -> None:
     trained.describe_in(record, scores)
     log.info("Saved a model of %s to %s", record.size, pipeline.out)
     if pipeline.scoring:
-        record.scoring = publishing.score(pipeline, trained.model, {})
+        record.scoring = publishing.score(
+            pipeline, trained.model, partial(draw_known, source, record.rows), {}
+        )
     _report(pipeline, record, trained, scores)
 
 
 def _run_in(workdir: Workdir, pipeline: Pipeline, as_of: date | None, record: Record) -> None:
     with locked(workdir.folder) as confirm:
-        fitted = retrain(pipeline, workdir, as_of, record, confirm)
+        night = retrain(pipeline, workdir, as_of, record, confirm)
         state = Registry(workdir.registry).state()
         record.champion = state.champion.number if state.champion else None
         record.stale = state.rejections >= pipeline.gate.stale_after
         _announce(record, state.rejections)
-        if state.champion:
-            confirm()
-            with record.stage("publish"):
-                record.scoring = publishing.publish(pipeline, workdir, state.champion)
-        if fitted:
-            _report(pipeline, record, *fitted, str(workdir.runs / record.id / "report.html"))
+        try:
+            if state.champion:
+                confirm()
+                with record.stage("publish"):
+                    record.scoring = publishing.publish(
+                        pipeline, workdir, state.champion, night.sample
+                    )
+        except DataError as error:
+            # The run fails, and its reason is all that a hook sees of the rejection.
+            if record.outcome == Outcome.REJECTED:
+                raise DataError(
+                    f"{error}. Version {record.version} was rejected too: {record.reason}"
+                ) from error
+            raise
+        if night.trained:
+            report = str(workdir.runs / record.id / "report.html")
+            _report(pipeline, record, night.trained, night.scores, report)
 
 
 def _report(
-    pipeline: Pipeline, record: Record, trained: Trained, scores: dict[str, Scores], own: str = ""
+    pipeline: Pipeline,
+    record: Record,
+    trained: Trained,
+    scores: Mapping[str, Scores],
+    own: str = "",
 ) -> None:
     if pipeline.report and (places := [place for place in (own, pipeline.report_copy) if place]):
         with record.stage("report"):

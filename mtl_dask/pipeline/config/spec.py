@@ -125,7 +125,10 @@ class Gate(Section):
     task_tolerance: NonNegativeFloat = 0.25
     #: The share of the tasks compared that may be clearly worse.
     max_worse_tasks: float = Field(default=0.05, ge=0, le=1)
-    #: About how many rows of the champion's own data to read again. 0 compares on new rows only.
+    #: The shares of the champion's rows and tasks that may go missing.
+    max_missing_rows: float = Field(default=0.25, ge=0, le=1)
+    max_missing_tasks: float = Field(default=0.1, ge=0, le=1)
+    #: A version keeps the held-out share of at most so many rows. 0 compares on new rows only.
     known_rows: NonNegativeInt = 200_000
     #: So many rejections in a row make the champion stale.
     stale_after: PositiveInt = 3
@@ -138,6 +141,8 @@ class Scoring(Reading):
     out: Place
     #: Columns to copy beside the scores.
     keys: Names = ()
+    #: Whether rows far outside those that the model knows stop the scores from being published.
+    check: bool = True
 
 
 Command = Annotated[str, Field(min_length=1)] | None

@@ -1,113 +1,148 @@
-"""Is the challenger clearly worse than the champion, on rows that neither was fitted on?
+"""Checks, and the one that matters most: is a loss clearly higher, row by row?"""
 
-Both are represented by their trial models. The challenger has learned from the new rows, so it
-would win on them even if they were wrong. What shows wrong rows is the harm that they do on the
-champion's own data, so the two sets of rows are compared apart.
-"""
-
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from datetime import date
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy.special import ndtri
 
-from mtl_dask.metrics.scores import Scores
 from mtl_dask.pipeline.config.spec import Gate
-from mtl_dask.pipeline.training.window import Piece, WindowRows
+from mtl_dask.pipeline.gate.sample import Sample
 
 #: The chance of taking a challenger that is just as good for a worse one, before any tolerance.
 FALSE_ALARM = 0.025
-#: Twice the loss needs no test. A few huge errors make their own standard error huge as well.
-BEYOND_DOUBT = 1.0
-_LISTED_TASKS = 20
+_LISTED_TASKS, _WILD_ROWS = 20, 5
+
+
+class Status(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    NOT_CHECKED = "not checked"
 
 
 @dataclass(frozen=True)
-class Comparison:
-    #: "new" or "known" to the champion.
+class Check:
+    check: str
+    status: Status
+    #: What was found, or why nothing could be.
+    detail: str
+    #: For a comparison: its rows, "known" to the champion or "new", and the two mean losses.
+    rows: str = ""
+    count: int = 0
+    loss: str = ""
+    champion: float | None = None
+    challenger: float | None = None
+    standard_error: float | None = None
+    worst_tasks: list[Any] = field(default_factory=list)
+
+
+def status_of(failed: Any) -> Status:
+    return Status.FAILED if failed else Status.PASSED
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs:
+    """Two models' losses on the same rows, with a column for each target."""
+
     rows: str
-    count: int
     loss: str
-    champion: float
-    challenger: float
-    standard_error: float
-    tasks_compared: int
-    tasks_worse: int
-    worst_tasks: list[Any]
-    #: Why the challenger fails, if it does.
-    objection: str
+    sample: Sample
+    challenger: np.ndarray
+    champion: np.ndarray
+    #: Whether all classes weigh the same.
+    balanced: bool
+
+    def __len__(self) -> int:
+        return len(self.sample)
+
+    def take(self, rows: np.ndarray) -> "Pairs":
+        losses = {"challenger": self.challenger[rows], "champion": self.champion[rows]}
+        return replace(self, sample=self.sample.take(rows), **losses)
+
+    def weights(self) -> np.ndarray:
+        """They add up to one."""
+        weights = np.tile(self.sample.rows.weights[:, None], self.champion.shape[1])
+        if self.balanced:
+            for target, column in zip(self.sample.schema.target, weights.T, strict=True):
+                codes = pd.factorize(self.sample.column(target))[0]
+                column /= np.bincount(codes, column)[codes]
+        return weights / weights.sum()
+
+    def without_wild_rows(self) -> "Pairs":
+        """A row that costs both models more than all the others do would hide any harm to those."""
+        least = np.minimum(self.challenger, self.champion).sum(axis=1)
+        others = np.sort(least)[:-_WILD_ROWS].sum()
+        return self.take(least <= others) if others else self
+
+    def difference(self) -> tuple[float, float, float]:
+        """The champion's mean loss, what the challenger adds to it, and the standard error."""
+        weights, gaps = self.weights(), self.challenger - self.champion
+        mean = float((weights * gaps).sum())
+        error = np.linalg.norm((weights * (gaps - mean)).sum(axis=1))
+        return float((weights * self.champion).sum()), mean, float(error)
+
+    def is_clearly_better(self) -> bool:
+        _, mean, error = self.difference()
+        return bool(mean < ndtri(FALSE_ALARM) * error)
 
 
-def compare(
-    gate: Gate, rows: str, challenger: Scores, champion: Scores, balanced: bool
-) -> Comparison:
-    difference = challenger.minus(champion, "error" if balanced else None, balanced)
-    base = float(_loss(champion.overall, difference.loss, balanced))
-    tasks = difference.per_task[difference.per_task.rows >= gate.min_rows]
-    # A task that the champion gets nearly all right is not lost by a single mistake.
-    task_base = np.maximum(_loss(champion.per_task, difference.loss, balanced)[tasks.index], base)
-    margin = -ndtri(FALSE_ALARM / max(len(tasks), 1)) * tasks.standard_error
-    worse = tasks["mean"][tasks["mean"] > np.maximum(gate.task_tolerance * task_base, margin)]
-
-    doubt = -ndtri(FALSE_ALARM) * difference.standard_error
-    if difference.loss == "squared_error":
-        doubt = min(doubt, BEYOND_DOUBT * base)
-    objection, where = "", f"on {champion.rows:,} held-out {rows} rows"
-    # Losses that differ only by rounding, as those of exact fits do, are equal.
-    exact = champion.overall.get("r2", 0) > 1 - 1e-9 < challenger.overall.get("r2", 0)
-    if champion.rows >= gate.min_rows and not exact:
-        if not difference.mean <= max(gate.tolerance * base, doubt):
-            losses = f"{base + difference.mean:.4g} against the champion's {base:.4g}"
-            objection = f"its {difference.loss.replace('_', ' ')} {where} is {losses}"
-        elif len(worse) > gate.max_worse_tasks * len(tasks):
-            objection = f"{where} it is clearly worse for {len(worse):,} of {len(tasks):,} tasks"
-    return Comparison(
-        rows,
-        champion.rows,
-        difference.loss,
-        base,
-        base + difference.mean,
-        difference.standard_error,
-        len(tasks),
-        len(worse),
-        worse.nlargest(_LISTED_TASKS).index.tolist(),
-        objection,
+def compare(name: str, pairs: Pairs, gate: Gate, tolerance: float, rival: str) -> Check:
+    count = len(pairs)
+    if count < gate.min_rows:
+        return too_few(name, pairs.rows, count, gate)
+    base, mean, error = pairs.without_wild_rows().difference()
+    # A few huge errors make their own standard error huge as well, so that excuses only so much.
+    noise = min(-ndtri(FALSE_ALARM) * error, max(0.1, 5 / np.sqrt(count)) * base)
+    if pairs.loss == "error":
+        noise = -ndtri(FALSE_ALARM) * error
+    failed = not mean <= max(tolerance * base, noise, _rounding(pairs))
+    detail = (
+        f"its {pairs.loss.replace('_', ' ')} on {count:,} held-out {pairs.rows} rows is "
+        f"{base + mean:.4g} against {rival}'s {base:.4g}"
     )
+    found = pairs.rows, count, pairs.loss, base, base + mean, error
+    return Check(name, status_of(failed), detail, *found)
 
 
-def _loss(metrics: Any, loss: str, balanced: bool) -> Any:
-    if loss == "squared_error":
-        return metrics["rmse"] ** 2
-    if loss == "log_loss":
-        return metrics["log_loss"]
-    return 1 - metrics["balanced_accuracy" if balanced else "accuracy"]
+def compare_tasks(name: str, pairs: Pairs, gate: Gate) -> Check:
+    """Harm to a few tasks, which the total can hide."""
+    if len(pairs) < gate.min_rows:
+        return too_few(name, pairs.rows, len(pairs), gate)
+    sample, weights = pairs.sample, pairs.weights().ravel()
+    if sample.schema.task is None:
+        codes, labels = pd.factorize(np.tile(sample.schema.target, len(pairs)))
+    else:
+        codes, labels = pd.factorize(sample.rows.task)
+    compared = np.bincount(codes) >= gate.min_rows
+    if not compared.any():
+        detail = f"no task has {gate.min_rows} held-out {pairs.rows} rows"
+        return Check(name, Status.NOT_CHECKED, detail, pairs.rows)
+    weights /= np.bincount(codes, weights)[codes]
+    gaps = (pairs.challenger - pairs.champion).ravel()
+    means = np.bincount(codes, weights * gaps)
+    errors = np.sqrt(np.bincount(codes, (weights * (gaps - means[codes])) ** 2))
+    # A task that the champion gets nearly all right is not lost by a single mistake.
+    base = np.maximum(np.bincount(codes, weights * pairs.champion.ravel()), pairs.difference()[0])
+    noise = np.maximum(-ndtri(FALSE_ALARM / compared.sum()) * errors, _rounding(pairs))
+    worse = pd.Series(means, labels)[
+        compared & (means > np.maximum(gate.task_tolerance * base, noise))
+    ]
+    worst = worse.nlargest(_LISTED_TASKS).index.tolist()
+    detail = f"it is clearly worse for {len(worse):,} of {compared.sum():,} tasks"
+    detail += f", such as {worst[0]}" if worst else ""
+    failed = len(worse) > gate.max_worse_tasks * compared.sum()
+    return Check(name, status_of(failed), detail, pairs.rows, len(pairs), worst_tasks=worst)
 
 
-def new_and_known(
-    window: WindowRows, lineage: Mapping[str, Any], known_rows: int
-) -> tuple[list[Piece], list[Piece]]:
-    """The pieces that the champion has not seen, and the latest of those that it has."""
-    seen = {file["address"]: (file["size"], file["version"]) for file in lineage["files"]}
-    files, new, known = window.intake.manifest.files, list[Piece](), list[Piece]()
-    last = date.fromisoformat(lineage["last_day"]).toordinal() if lineage["last_day"] else 0
-    grown = {piece.segment.file for piece in window.pieces if piece.last > last > 0}
-    same = {name for name in seen.keys() & files if seen[name] == files[name].fingerprint}
-    # A file that has gained days is taken to have kept its earlier ones.
-    same, contents = same | (grown & seen.keys()), set(lineage["segments"].values())
-    for piece in window.pieces:
-        if piece.segment.file in same or piece.content in contents:
-            known += piece.within(0, last)
-            new += piece.within(last + 1, piece.last)
-        else:
-            new.append(piece)
-    return new, list(_latest(known, known_rows))
+def too_few(name: str, rows: str, count: int, gate: Gate) -> Check:
+    detail = (
+        f"{count} held-out {rows} rows are too few to judge by: gate.min_rows is {gate.min_rows}"
+    )
+    return Check(name, Status.NOT_CHECKED, detail, rows, count)
 
 
-def _latest(pieces: list[Piece], rows: int) -> Iterator[Piece]:
-    for piece in sorted(pieces, key=lambda piece: (piece.last, piece.segment.file), reverse=True):
-        if rows <= 0:
-            return
-        rows -= piece.segment.rows
-        yield piece
+def _rounding(pairs: Pairs) -> float:
+    """Exact fits have losses that differ only by rounding, and those are equal."""
+    return 1e-9 * float(np.var(pairs.sample.rows.y)) if pairs.loss == "squared_error" else 0.0

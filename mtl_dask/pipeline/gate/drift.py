@@ -1,14 +1,9 @@
 """How far each feature of the new rows is from those that the champion knows."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
-
 import numpy as np
 import pandas as pd
 
-from mtl_dask.core.block import Block
-from mtl_dask.engine.scan import scan
-from mtl_dask.engine.source import Source
+from mtl_dask.pipeline.gate.sample import Sample
 
 SAMPLE_ROWS = 2000
 BINS = 10
@@ -16,13 +11,11 @@ BINS = 10
 THRESHOLD = 0.25
 
 
-def drifted(known: Source, new: Source) -> dict[str, float]:
+def drifted(known: Sample, new: Sample) -> dict[str, float]:
     """The population stability index of each feature that has shifted, largest first."""
-    if not new.schema.tabular or not known.parts or not new.parts:
+    if not (new.schema.tabular and len(known) and len(new)):
         return {}
-    before, after = _sample(known), _sample(new)
-    if not len(before) or not len(after):
-        return {}
+    before, after = _frame(known.conformed(new.schema)), _frame(new)
     # Three times what sampling alone gives.
     noise = 3 * BINS * (1 / len(before) + 1 / len(after))
     bins = dict.fromkeys(new.schema.numeric, _by_decile)
@@ -55,21 +48,10 @@ def _by_level(*sides: pd.Series) -> list[np.ndarray]:
     return [np.bincount(each, minlength=BINS + 2) for each in codes]
 
 
-def _sample(source: Source) -> pd.DataFrame:
-    row_bytes = 4 * len(source.schema.columns)
-    rows = sum(part.rows or part.nbytes // row_bytes for part in source.parts)
-    take = partial(_take, source.schema.numeric, source.schema.categorical, SAMPLE_ROWS / rows)
-    return scan(source, take, pd.concat, "Sampling")
-
-
-def _take(
-    numeric: Sequence[str], categorical: Sequence[str], share: float, blocks: Iterator[Block]
-) -> pd.DataFrame:
-    frames = []
-    for block in blocks:
-        rows = np.flatnonzero(np.random.default_rng(len(block)).random(len(block)) < share)
-        levels = {name: np.asarray(block.columns[name][rows], object) for name in categorical}
-        frames.append(
-            pd.concat([pd.DataFrame(block.X[rows], columns=numeric), pd.DataFrame(levels)], axis=1)
-        )
-    return pd.concat(frames) if frames else pd.DataFrame()
+def _frame(sample: Sample) -> pd.DataFrame:
+    schema, rows = (
+        sample.schema,
+        sample.rows.take(slice(None, None, len(sample) // SAMPLE_ROWS + 1)),
+    )
+    levels = {name: np.asarray(rows.columns[name], object) for name in schema.categorical}
+    return pd.concat([pd.DataFrame(rows.X, columns=schema.numeric), pd.DataFrame(levels)], axis=1)

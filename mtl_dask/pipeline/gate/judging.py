@@ -1,141 +1,88 @@
-"""Score the trial models on held-out rows, beside the champion's where there is one."""
+"""All the checks on a challenger, and the verdict that follows from them."""
 
-import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-import numpy as np
-
-from mtl_dask.core.block import Block
-from mtl_dask.core.schema import Schema
-from mtl_dask.engine.source import Source
-from mtl_dask.errors import DataError, NoRowsError
-from mtl_dask.io.files import read_files
-from mtl_dask.metrics.scores import Scores, evaluate
-from mtl_dask.model import Model
-from mtl_dask.pipeline.config import inputs
+from mtl_dask.errors import DataError
 from mtl_dask.pipeline.config.spec import Pipeline
-from mtl_dask.pipeline.gate.comparison import Comparison, compare, new_and_known
+from mtl_dask.pipeline.gate.blame import blame_rows, blame_settings
+from mtl_dask.pipeline.gate.comparison import Check, Status
+from mtl_dask.pipeline.gate.completeness import check_rows, check_tasks
+from mtl_dask.pipeline.gate.contest import NEW_ROWS, SERVING, Champion, Contest
 from mtl_dask.pipeline.gate.drift import drifted
-from mtl_dask.pipeline.training.fitting import OURS, Trained
-from mtl_dask.pipeline.training.holdout import RandomRows
-from mtl_dask.pipeline.training.window import Piece, WindowRows
-
-log = logging.getLogger(__name__)
-
-CHAMPION = "champion"
-
-
-@dataclass(frozen=True)
-class Champion:
-    model: Model
-    #: None if it had too few rows to hold any out.
-    trial: Model | None
-    lineage: Mapping[str, Any]
+from mtl_dask.pipeline.gate.reference import Reference, borrowed, renew, with_history
+from mtl_dask.pipeline.gate.scoring_input import check_scorable
+from mtl_dask.pipeline.training.fitting import Trained
+from mtl_dask.pipeline.training.window import WindowRows
 
 
 @dataclass(frozen=True)
 class Verdict:
-    scores: dict[str, Scores]
-    #: Why the challenger is not to be promoted, if it is not.
+    #: For the challenger to keep.
+    reference: Reference
+    checks: list[Check]
+    #: Why it is not to be promoted, if it is not, and what to do about that.
     objection: str = ""
-    comparisons: list[Comparison] = field(default_factory=list)
     drift: dict[str, float] = field(default_factory=dict)
 
 
-def held_out_scores(held: Source, models: Mapping[str, Model]) -> dict[str, Scores]:
-    try:
-        return evaluate(held, models) if models and held.parts else {}
-    except NoRowsError:
-        return {}
-
-
 def judge(
-    pipeline: Pipeline, window: WindowRows, trained: Trained, champion: Champion | None
+    pipeline: Pipeline,
+    window: WindowRows,
+    rows_by_day: Mapping[int, int],
+    trained: Trained,
+    champion: Champion | None,
 ) -> Verdict:
-    """With no champion to compare with, any model that has converged will do."""
-    verdict, objection = None, ""
-    if champion and trained.gate_trial:
-        try:
-            verdict = _contest(pipeline, window, trained, champion)
-            objection = verdict.objection
-        except DataError as error:
-            objection = f"it cannot be compared with the champion: {error}"
-    elif champion:
-        objection = "there are too few rows to hold any out"
-    verdict = replace(verdict or Verdict({}), scores=trained.scores())
-    if not trained.model.details.get("converged", True):
-        return replace(verdict, objection="its solver did not converge")
-    return replace(verdict, objection=objection if pipeline.gate.enabled else "")
-
-
-def _contest(
-    pipeline: Pipeline, window: WindowRows, trained: Trained, champion: Champion
-) -> Verdict:
-    gate, ours, theirs = pipeline.gate, trained.model.schema, champion.model.schema
-    if (theirs.task, theirs.target) != (ours.task, ours.target):
-        raise DataError("their task or target columns differ")
-    assert trained.gate_trial is not None
-    trials, holdout = {OURS: trained.gate_trial}, RandomRows(pipeline.holdout)
-
-    def held(pieces: Sequence[Piece]) -> Source:
-        return holdout.held(_rows_for(pipeline, window, pieces, theirs))
-
-    new, known = new_and_known(window, champion.lineage, gate.known_rows)
-    rival = {CHAMPION: champion.trial or replace(champion.model, parameters={})}
-    scores = {"new": held_out_scores(held(new), trials | rival)}
-    if champion.trial:
-        scores["known"] = held_out_scores(held(known), trials | rival)
-    balanced = trained.model.parameters.get("class_weight") == "balanced"
-    comparisons = [
-        compare(gate, rows, each[OURS], each[CHAMPION], balanced)
-        for rows, each in scores.items()
-        if each
-    ]
-    objection = next(filter(None, (each.objection for each in comparisons)), "")
-    if (most := max((each.count for each in comparisons), default=0)) < gate.min_rows:
-        objection = (
-            f"{most} held-out rows are too few to judge by: gate.min_rows is {gate.min_rows}"
+    """No check may fail, and the comparison that matters most has to be made."""
+    gate, model = pipeline.gate, trained.model
+    old = champion.reference if champion and gate.known_rows else None
+    if old and (len(old.sample) < gate.min_rows or not _same_roles(old, window)):
+        old = None
+    reference, evidence = renew(pipeline, window, rows_by_day, old)
+    if champion is None:
+        return Verdict(reference, [Check(SERVING, Status.NOT_CHECKED, "there is no champion")])
+    evidence = evidence or borrowed(reference.sample, window, champion.lineage)
+    changed = blame_settings(champion.lineage["settings"], pipeline.recipe)
+    try:
+        contest = Contest(gate, model, trained.gate_trial, champion, evidence)
+        if not gate.known_rows:
+            comparisons = [Check(SERVING, Status.NOT_CHECKED, "gate.known_rows is 0", "known")]
+        else:
+            comparisons = contest.on_reference() if old else contest.on_borrowed_rows()
+        comparisons.append(contest.on_new_rows())
+    except DataError as error:
+        check = Check(
+            SERVING, Status.NOT_CHECKED, f"it cannot be compared with the champion: {error}"
         )
-    drift = drifted(window.source(known), window.source(new))
-    return Verdict(scores["new"] or scores.get("known", {}), objection, comparisons, drift)
+        return Verdict(reference, [check], f"{check.detail}. {changed}")
+    others = [
+        check_rows(gate, window, rows_by_day, champion),
+        check_tasks(gate, window, model, champion, evidence),
+        check_scorable(pipeline, model, champion.model),
+    ]
+
+    objection = ""
+    needed = next(c for c in comparisons if c.check == (SERVING if gate.known_rows else NEW_ROWS))
+    if failed := _first_failed(others):
+        objection = f"{failed.detail}. {changed}"
+    elif failed := _first_failed(comparisons):
+        cause = blame_rows(window, evidence, champion.model, contest.loss) if gate.enabled else ""
+        objection = f"{failed.detail}. {changed}{cause}"
+    elif needed.status == Status.NOT_CHECKED:
+        objection = f"{needed.detail}. "
+    elif old:
+        # A version that a person promotes all the same starts afresh, with no history.
+        reference = with_history(reference, evidence.kept, contest.history(), contest.loss)
+    drift = drifted(evidence.current, evidence.new)
+    return Verdict(reference, comparisons + others, objection, drift)
 
 
-def _with_gaps(schema: Schema, block: Block) -> Block:
-    absent = np.full((len(block), len(schema.numeric) - block.X.shape[1]), np.nan)
-    columns = dict.fromkeys(schema.categorical, np.full(len(block), np.nan))
-    columns |= dict.fromkeys(schema.dates, np.full(len(block), "NaT", "datetime64[us]"))
-    return replace(block, X=np.hstack([block.X, absent]), columns=columns | dict(block.columns))
+def _same_roles(old: Reference, window: WindowRows) -> bool:
+    """Whether its rows can stand beside tonight's."""
+    before, now = old.sample.schema, window.schema
+    has_offset = now.offset is None or now.offset in before.columns
+    return (before.task, before.target) == (now.task, now.target) and has_offset
 
 
-def _rows_for(
-    pipeline: Pipeline, window: WindowRows, pieces: Sequence[Piece], theirs: Schema
-) -> Source:
-    """Columns that only the champion takes are not in the store, so are read from the files."""
-    ours = window.schema
-    others = [*theirs.categorical, *theirs.dates]
-    if not pieces or (
-        set(theirs.numeric) <= set(ours.numeric) and set(others) <= set(ours.columns)
-    ):
-        return window.source(pieces)
-    if not ours.tabular:
-        raise DataError("their features or time columns differ")
-    numeric = tuple(dict.fromkeys(ours.numeric + theirs.numeric))
-    categorical = (name for name in ours.categorical + theirs.categorical if name not in numeric)
-    both = replace(
-        ours,
-        numeric=numeric,
-        categorical=tuple(dict.fromkeys(categorical)),
-        dates=tuple(dict.fromkeys(ours.dates + theirs.dates)),
-        keep=tuple(filter(None, [pipeline.data.time])),
-    )
-    if pipeline.data.features is None and not set(theirs.numeric) & set(ours.columns) - set(
-        ours.numeric
-    ):
-        # The store has every column, so those have left the data. To the champion they are gaps.
-        return window.source(pieces).map(partial(_with_gaps, both), both)
-    addresses = {piece.segment.file for piece in pieces}
-    files = [file for file in window.intake.files if str(file) in addresses]
-    return window.clipped(read_files(files, both, inputs.read_options(pipeline)), pieces)
+def _first_failed(checks: list[Check]) -> Check | None:
+    return next((check for check in checks if check.status == Status.FAILED), None)

@@ -5,6 +5,8 @@ was made meanwhile, and the log is the audit trail.
 """
 
 import hashlib
+import io
+import json
 import os
 import socket
 from collections.abc import Callable, Mapping
@@ -18,9 +20,10 @@ from mtl_dask.model import Model, read_model, write_model
 from mtl_dask.model.archive import HEADER
 from mtl_dask.pipeline.registry.record import Outcome, now
 from mtl_dask.pipeline.registry.workdir import read_checked, read_document, write_document
+from mtl_dask.storage import documents
 from mtl_dask.storage.folder import Folder
 
-_LINEAGE = "version.json"
+_LINEAGE, _REFERENCE = "version.json", "reference"
 
 
 @dataclass(frozen=True)
@@ -101,12 +104,22 @@ class Registry:
 
     def model(self, version: Version, name: str = "model") -> Model:
         """The version's "model", or its "trial", which was fitted without the held-out rows."""
-        folder = self.place(version) / name
-        read_checked(folder, HEADER, self.lineage(version)["checksums"][name])
-        return read_model(folder)
+        self.require_intact(version, name)
+        return read_model(self.place(version) / name)
+
+    def require_intact(self, version: Version, name: str = "model") -> None:
+        """The model's header, which has the checksum of its arrays."""
+        read_checked(self.place(version) / name, HEADER, self.lineage(version)["checksums"][name])
+
+    def reference(self, version: Version) -> Any:
+        """The document of the rows that the version keeps, or None."""
+        if (checksum := self.lineage(version).get("reference_sha256")) is None:
+            return None
+        body = io.BytesIO(read_checked(self.place(version), _REFERENCE, checksum))
+        return documents.restore(json.loads(body.readline()), io.BytesIO(body.read()))
 
     def write(
-        self, models: Mapping[str, Model], lineage: Mapping[str, Any], inputs: str
+        self, models: Mapping[str, Model], reference: Any, lineage: Mapping[str, Any], inputs: str
     ) -> Version:
         """Store a version, which has no number and does not count until it is added."""
         version, checksums = Version(0, uuid4().hex[:16], "", inputs), {}
@@ -115,6 +128,10 @@ class Registry:
             write_model(model, folder / name)
             checksums[name] = hashlib.sha256((folder / name).read(HEADER)).hexdigest()
         fields = {**lineage, "checksums": checksums}
+        if reference is not None:
+            values, arrays = documents.dump(reference)
+            folder.write(_REFERENCE, body := b"\n".join([json.dumps(values).encode(), arrays]))
+            fields["reference_sha256"] = hashlib.sha256(body).hexdigest()
         return replace(version, sha256=write_document(folder, _LINEAGE, "version", fields))
 
     def add(self, version: Version, seen: State, objection: str, counts: bool = True) -> Entry:
@@ -202,7 +219,7 @@ class Registry:
 
     def _fit_to_serve(self, number: int) -> Version:
         version = self.find(number)
-        if not self.model(version).details.get("converged", True):
+        if not has_converged(self.model(version)):
             raise SettingsError(f"version {number} did not converge, so it cannot be the champion")
         return version
 
@@ -224,6 +241,10 @@ class Registry:
             except FileExistsError:
                 continue
             return entry
+
+
+def has_converged(model: Model) -> bool:
+    return bool(model.details.get("converged", True))
 
 
 def _entry_name(number: int) -> str:

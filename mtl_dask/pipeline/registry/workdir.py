@@ -14,7 +14,7 @@ from mtl_dask.pipeline.registry.record import Outcome, Record
 from mtl_dask.storage.folder import Folder
 
 #: Of every document in a work directory, and of its layout.
-VERSION = 1
+VERSION = 2
 RELEASE = version("mtl-dask")
 _MARKER, _RECORD = "workdir.json", "record.json"
 

@@ -1,21 +1,19 @@
 """The rows of a store that a run trains on: which days, and with what weight."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import partial
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from mtl_dask.core.block import Block
 from mtl_dask.engine.source import Part, Source
 from mtl_dask.errors import DataError
-from mtl_dask.io.files import FileSource
 from mtl_dask.io.formats.listing import split_pattern
-from mtl_dask.io.formats.times import with_times
 from mtl_dask.io.store import Manifest, Segment, store_source
 from mtl_dask.pipeline.config import inputs
 from mtl_dask.pipeline.config.spec import Pipeline
@@ -23,10 +21,11 @@ from mtl_dask.pipeline.registry.workdir import digest
 from mtl_dask.pipeline.training.intake import Intake
 from mtl_dask.selection.periods import first_of_latest
 from mtl_dask.selection.row_ids import with_file_row_ids
-from mtl_dask.storage.folder import Folder
 
 #: Older rows weigh less than 1e-19, and are left out.
 HALF_LIVES = 64
+#: The latest days are scored every night, so they hold about this many rows at most.
+LATEST_ROWS = 200_000
 _EPOCH = date(1970, 1, 1).toordinal()
 
 
@@ -55,6 +54,21 @@ class Piece:
         return [piece] if last - first + 1 > len(inside) else []
 
 
+class Days(NamedTuple):
+    first: int
+    last: int
+    excluded: tuple[int, ...]
+
+    def hold(self, days: np.ndarray) -> np.ndarray:
+        return (self.first <= days) & (days <= self.last) & ~np.isin(days, self.excluded)
+
+    def outside(self, piece: Piece) -> list[Piece]:
+        """What a piece has on other days than these."""
+        inside = [(day, day) for day in self.excluded if self.first <= day <= self.last]
+        spans = [(piece.first, self.first - 1), *inside, (self.last + 1, piece.last)]
+        return [part for span in spans for part in piece.within(*span)]
+
+
 class WindowRows:
     """The pieces in a pipeline's window, and any choice of them as a source."""
 
@@ -62,19 +76,20 @@ class WindowRows:
         """`by_date` says that the date was asked for, and is not merely today's."""
         self.intake, self.as_of = intake, as_of.toordinal()
         self.half_life = pipeline.window.half_life_days
-        manifest, self._options = intake.manifest, inputs.read_options(pipeline)
+        manifest = intake.manifest
         if not manifest.rows:
             raise DataError("the data has no rows")
         self.time = _dated_by(pipeline, manifest, by_date)
         self.first_day = first_day(pipeline, as_of)
-        roots = [split_pattern(inputs.folder(pipeline, place))[0] for place in pipeline.data.source]
-        names = {address: _name_below(roots, address) for address in manifest.files}
+        names = _file_names(pipeline, manifest.files)
         dated = self.time is not None
         self.pieces = [_whole(manifest, s, names[s.file], dated) for s in manifest.segments]
         self.has_later_rows = any(piece.last > self.as_of for piece in self.pieces)
-        if self.time:
-            days = self.first_day, self.as_of, [d.toordinal() for d in pipeline.window.exclude]
-            self.pieces = [part for piece in self.pieces for part in piece.within(*days)]
+        #: Of each file's name and rows, by that name.
+        self.digests = _digests(self.pieces)
+        excluded = tuple(sorted({day.toordinal() for day in pipeline.window.exclude}))
+        self.days = Days(self.first_day, self.as_of, excluded) if self.time else Days(0, 0, ())
+        self.pieces = [part for piece in self.pieces for part in piece.within(*self.days)]
         if not self.pieces:
             raise no_rows(pipeline, as_of)
         segments = [piece.segment for piece in self.pieces]
@@ -110,27 +125,17 @@ class WindowRows:
         They start after a file that they would cut, if later days allow: a cut file is read again.
         """
         days, rows = np.array(sorted(rows_by_day.items())).T
-        wanted = first_of_latest(rows, share)
+        wanted = first_of_latest(rows, min(share, LATEST_ROWS / rows.sum()))
         starts, ends = np.array([(piece.first, piece.last) for piece in self.pieces]).T
         uncut = (day for day in days[wanted:] if not ((starts < day) & (day <= ends)).any())
         return int(next(uncut, days[wanted])), int(days[-1])
-
-    def clipped(self, files: FileSource, pieces: Sequence[Piece]) -> Source:
-        """The rows of the pieces' own files that are on the pieces' days."""
-        if self.time is None:
-            return files
-        days = defaultdict[str, list[int]](list)
-        for piece in pieces:
-            days[piece.segment.file] += set(range(piece.first, piece.last + 1)) - {*piece.excluded}
-        dated = with_times(files, self.time, self._options)
-        return dated.filter(partial(_on_days, self.time, dict(days)))
 
     def _cut(self, part: Part, piece: Piece, aged_to: int | None = None) -> Part:
         """A part's rows on a piece's days."""
         if self.time is None:
             return part
         decay = None if aged_to is None or not self.half_life else (aged_to, self.half_life)
-        days = piece.first, piece.last, piece.excluded
+        days = Days(piece.first, piece.last, piece.excluded)
         whole = days == (*_days_of(piece.segment), ()) and self.time not in piece.segment.nulls
         if whole and not decay:
             return part
@@ -180,12 +185,26 @@ def _dated_by(pipeline: Pipeline, manifest: Manifest, by_date: bool) -> str | No
     return time
 
 
-def _name_below(roots: Sequence[Folder], address: str) -> str:
-    """It stays the same when the data moves as a whole. With several sources, it says which."""
-    for number, root in enumerate(roots):
-        if f"{address}/".startswith(f"{root}/"):
-            return f"{number}:{address.removeprefix(str(root))}"
-    return address
+def _file_names(pipeline: Pipeline, addresses: Iterable[str]) -> dict[str, str]:
+    """Paths below the data's source, which stay the same when the data moves as a whole."""
+    roots = {
+        str(split_pattern(inputs.folder(pipeline, place))[0]) for place in pipeline.data.source
+    }
+    names = {}
+    for address in addresses:
+        root = above = address.rpartition("/")[0]
+        while root and root not in roots:
+            root = root.rpartition("/")[0]
+        names[address] = address.removeprefix(root or above)
+    counts = Counter(names.values())
+    return {address: name if counts[name] == 1 else address for address, name in names.items()}
+
+
+def _digests(pieces: Sequence[Piece]) -> dict[str, int]:
+    contents = defaultdict(list)
+    for piece in pieces:
+        contents[piece.name].append(piece.content)
+    return {name: int(digest(name, each)[:15], 16) for name, each in contents.items()}
 
 
 def _whole(manifest: Manifest, segment: Segment, name: str, dated: bool) -> Piece:
@@ -201,20 +220,15 @@ def _days_of(segment: Segment) -> tuple[int, int]:
     return int(first), int(last)
 
 
-def _on_days(time: str, days: Mapping[str, list[int]], block: Block) -> np.ndarray:
-    return np.isin(days_in(block, time), days[block.origin])
-
-
 def _read(
     read: Callable[[], Iterable[Block]],
     time: str,
-    days: tuple[int, int, tuple[int, ...]],
+    days: Days,
     decay: tuple[int, float] | None,
 ) -> Iterator[Block]:
-    first, last, excluded = days
     for block in read():
         day = days_in(block, time)
-        if not (inside := (first <= day) & (day <= last) & ~np.isin(day, excluded)).all():
+        if not (inside := days.hold(day)).all():
             block, day = block.take(inside), day[inside]
         if decay:
             weight = np.exp2((day - decay[0]) / decay[1])

@@ -1,0 +1,159 @@
+"""The challenger against the champion.
+
+A challenger has learned from tonight's rows, so it wins on them even if they are wrong. Wrong rows
+show in the harm that they do on the champion's reference rows. The champion is represented by its
+trial, which never saw those, so having been fitted on them is no advantage to it.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mtl_dask.errors import DataError
+from mtl_dask.metrics.tally import loss_names
+from mtl_dask.model import Model
+from mtl_dask.pipeline.config.spec import Gate
+from mtl_dask.pipeline.gate.comparison import Check, Pairs, Status, compare, compare_tasks
+from mtl_dask.pipeline.gate.reference import Evidence, Reference
+from mtl_dask.pipeline.gate.sample import Sample
+from mtl_dask.selection.folds import row_fraction
+
+SERVING, TRIAL, TASKS = "serving model", "trial", "each task"
+EARLIER, NEW_ROWS = "earlier champions", "new rows"
+#: How many earlier champions are remembered, and how many tolerances their nights may add up to.
+GENERATIONS, TOLERANCES = 14, 3
+_RIVAL = "the champion"
+
+
+@dataclass(frozen=True)
+class Champion:
+    model: Model
+    #: None if it had too few rows to hold any out.
+    trial: Model | None
+    lineage: dict[str, Any]
+    #: None if it kept none, as in a work directory of format 1.
+    reference: Reference | None
+
+
+class Contest:
+    def __init__(
+        self, gate: Gate, model: Model, trial: Model | None, champion: Champion, evidence: Evidence
+    ) -> None:
+        ours, theirs = model.schema, champion.model.schema
+        if (ours.task, ours.target) != (theirs.task, theirs.target):
+            raise DataError("their task or target columns differ")
+        if (model.classes is None) != (champion.model.classes is None):
+            raise DataError("one is a classifier and the other a regressor")
+        self._gate, self._model, self._trial = gate, model, trial
+        self._champion, self._evidence = champion, evidence
+        self._rival = champion.trial or champion.model
+        self._balanced = model.parameters.get("class_weight") == "balanced"
+        shared = [name for name in loss_names(model) if name in loss_names(self._rival)]
+        if not shared:
+            raise DataError("they have no loss in common")
+        self.loss = "error" if self._balanced else shared[0]
+        #: The champion's losses on its reference rows.
+        self.baseline = self._losses(evidence.kept, self._rival)
+
+    def on_reference(self) -> list[Check]:
+        gate, served = self._gate, self._known(self._model)
+        rows = self._trusted(served)
+        checks = [
+            compare(SERVING, served.take(rows), gate, gate.tolerance, _RIVAL),
+            compare_tasks(TASKS, served.take(rows), gate),
+            self._against_earlier(served),
+        ]
+        if self._trial is None:
+            return [*checks, Check(TRIAL, Status.NOT_CHECKED, "it has no trial", "known")]
+        tried = self._known(self._trial).take(rows)
+        return [*checks, compare(TRIAL, tried, gate, gate.tolerance, _RIVAL)]
+
+    def on_borrowed_rows(self) -> list[Check]:
+        """The champion's trial has seen most of these, so only the serving model is a match."""
+        gate, evidence, theirs = self._gate, self._evidence, self._champion.model.schema
+        unmade = [
+            Check(name, Status.NOT_CHECKED, "the champion kept too few rows", "known")
+            for name in (EARLIER, TRIAL)
+        ]
+        pairs = self._known(self._model)
+        if len(pairs) < gate.min_rows and self._look_familiar(evidence.new):
+            pairs = self._new(self._model, evidence.new)
+        if lacking := [name for name in theirs.features if name not in pairs.sample.schema.columns]:
+            detail = f"the champion kept too few rows, and tonight's lack its {lacking[0]!r}"
+            if theirs.tabular:
+                return [Check(SERVING, Status.NOT_CHECKED, detail, "known"), *unmade]
+        served = compare(SERVING, pairs, gate, gate.tolerance, _RIVAL)
+        return [served, compare_tasks(TASKS, pairs, gate), *unmade]
+
+    def on_new_rows(self) -> Check:
+        if self._trial is None:
+            return Check(NEW_ROWS, Status.NOT_CHECKED, "it has no trial", "new")
+        new = self._evidence.new
+        # Rows beyond the champion's share may be old ones that it was fitted on.
+        new = new.take(row_fraction(new.rows) < (self._champion.lineage["holdout"] or 1))
+        gate = self._gate
+        return compare(NEW_ROWS, self._new(self._trial, new), gate, gate.tolerance, _RIVAL)
+
+    def history(self) -> np.ndarray:
+        """For the next reference: the champion's losses, and those of the champions before it."""
+        latest = np.where(self._evidence.unchanged, self.baseline.mean(axis=1), np.nan)
+        return np.column_stack([latest, self._earlier()])[:, :GENERATIONS]
+
+    def _trusted(self, served: Pairs) -> np.ndarray:
+        """The reference rows to judge on.
+
+        Rows that have changed or left may be the wrong ones, so those that have not decide. Where
+        they are few, they can only clear a challenger, by showing it to be the better model.
+        """
+        evidence, gate = self._evidence, self._gate
+        unchanged = evidence.unchanged
+        if 2 * unchanged.sum() < len(unchanged) or unchanged.sum() < gate.min_rows:
+            enough = unchanged.sum() >= gate.min_rows
+            if not (enough and served.take(unchanged).is_clearly_better()):
+                return np.ones(len(unchanged), bool)
+        if (tasks := evidence.kept.rows.task) is None:
+            return unchanged
+        # Where whole tasks were restated or lost, their old rows are all the evidence there is.
+        changed, codes = ~unchanged & ~evidence.expired, pd.factorize(tasks)[0]
+        orphans = changed & ~np.isin(codes, codes[unchanged])
+        return unchanged | orphans if 2 * orphans.sum() > changed.sum() else unchanged
+
+    def _against_earlier(self, served: Pairs) -> Check:
+        """Harm that comes a little each night passes against each night's champion."""
+        gate, checks = self._gate, []
+        fewest = max(gate.min_rows, len(served) / 4)
+        for losses in self._earlier().T if not self._balanced else ():
+            if (rows := ~np.isnan(losses)).sum() >= fewest:
+                means = served.challenger.mean(axis=1, keepdims=True)
+                pairs = replace(served, challenger=means, champion=losses[:, None]).take(rows)
+                tolerance = TOLERANCES * gate.tolerance
+                checks.append(compare(EARLIER, pairs, gate, tolerance, "an earlier champion"))
+        none = Check(EARLIER, Status.NOT_CHECKED, "too few rows of any are left", "known")
+        failed = (check for check in checks if check.status == Status.FAILED)
+        return next(failed, checks[-1] if checks else none)
+
+    def _earlier(self) -> np.ndarray:
+        reference, unchanged = self._champion.reference, self._evidence.unchanged
+        if reference is None or reference.loss != self.loss:
+            return np.empty((len(unchanged), 0))
+        return np.where(unchanged[:, None], reference.history, np.nan)
+
+    def _look_familiar(self, rows: Sample) -> bool:
+        """Whether the champion predicts them about as well as it once did its own."""
+        scores = self._champion.lineage["scores"].get("multi-task", {})
+        squares = scores.get("rmse") and scores["rmse"] ** 2
+        recorded = {"squared_error": squares, "log_loss": scores.get("log_loss")}.get(self.loss)
+        return not (recorded and len(rows)) or self._losses(rows, self._rival).mean() < 3 * recorded
+
+    def _known(self, model: Model) -> Pairs:
+        ours, kept = self._losses(self._evidence.current, model), self._evidence.kept
+        return Pairs("known", self.loss, kept, ours, self.baseline, self._balanced)
+
+    def _new(self, model: Model, rows: Sample) -> Pairs:
+        losses = self._losses(rows, model), self._losses(rows, self._rival)
+        return Pairs("new", self.loss, rows, *losses, self._balanced)
+
+    def _losses(self, rows: Sample, model: Model) -> np.ndarray:
+        return rows.losses(model, self.loss) if len(rows) else np.empty((0, 1))

@@ -1,0 +1,191 @@
+"""Whether a model can score the rows that wait for it, and whether they are like any it knows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from mtl_dask.core.block import Block, Column
+from mtl_dask.core.schema import Schema
+from mtl_dask.engine.scan import scan
+from mtl_dask.engine.source import Source, chained
+from mtl_dask.errors import DataError, MtlDaskError
+from mtl_dask.io.files import open_files
+from mtl_dask.io.matching import follow_labels
+from mtl_dask.model import Model
+from mtl_dask.pipeline.config import inputs
+from mtl_dask.pipeline.config.spec import Pipeline
+from mtl_dask.pipeline.gate.comparison import Check, Status
+from mtl_dask.pipeline.gate.sample import Sample
+from mtl_dask.selection.folds import row_fraction
+from mtl_dask.selection.row_ids import with_row_ids
+
+SCORING = "scoring input"
+#: Values are far out when this share of them lies beyond the known range by more than its width.
+FAR_SHARE = 0.1
+#: Or when their size is this many times the known size, or as much smaller.
+FAR_FACTOR = 20
+#: A few predictions are wild when they lie beyond the known range by so many widths.
+WILD_WIDTHS = 10
+SAMPLE_ROWS = 5000
+
+
+def check_scorable(pipeline: Pipeline, model: Model, champion: Model) -> Check:
+    added = [name for name in model.schema.features if name not in champion.schema.features]
+    if pipeline.scoring is None:
+        needs = f", and it needs the new column {added[0]!r}" if added else ""
+        return Check(SCORING, Status.NOT_CHECKED, f"the pipeline scores nothing{needs}")
+    if not (problem := _problem(pipeline, model)):
+        return Check(SCORING, Status.PASSED, "it can score scoring.source")
+    if not added and _problem(pipeline, champion):
+        return Check(SCORING, Status.NOT_CHECKED, f"nor can the champion score it: {problem}")
+    detail = f"it cannot score scoring.source: {problem}"
+    if added and model.schema.tabular:
+        dropped = ", ".join([*pipeline.features.drop, *added])
+        detail += f". To do without its new columns, add to features `drop: [{dropped}]`"
+    return Check(SCORING, Status.FAILED, detail)
+
+
+def _problem(pipeline: Pipeline, model: Model) -> str:
+    """Every file's columns are checked, but only the first rows are scored."""
+    try:
+        source = _rows_to_score(pipeline, model)
+        scan(replace(source, parts=source.parts[:1]), partial(_try, model.for_workers()), len)
+    except MtlDaskError as error:
+        return str(error)
+    return ""
+
+
+def _try(model: Model, blocks: Iterator[Block]) -> int:
+    return sum(len(model.score(block)[0]) for block in blocks)
+
+
+def _rows_to_score(pipeline: Pipeline, model: Model) -> Source:
+    assert pipeline.scoring is not None
+    options = inputs.read_options(pipeline, pipeline.scoring)
+    files = open_files(pipeline.scoring.source, model.schema.for_scoring(), options)
+    return follow_labels(files, model)
+
+
+class _Seen(NamedTuple):
+    """Of one block."""
+
+    rows: int
+    sample: Block
+    #: How many predictions are far out, and the sum of squares by which the wild ones are.
+    far: int
+    wild: float
+    #: The row whose prediction is furthest out, and by how much.
+    worst: Block
+    distance: float
+
+
+def draw_known(source: Source, rows: int) -> Sample:
+    """Training rows to set the scoring input against, for a model that keeps none."""
+    return Sample.draw(source, SAMPLE_ROWS / max(rows, 1))
+
+
+def require_familiar(pipeline: Pipeline, model: Model, known: Sample) -> None:
+    """Refuse inputs or predictions far outside the known rows', where that moves the scores."""
+    known = known.conformed(model.schema)
+    source, model = _rows_to_score(pipeline, model), model.for_workers()
+    before = _predictions(replace(model, parameters={}), known.rows)
+    if model.classes is None:
+        y = np.asarray(known.rows.y, float).reshape(before.shape)
+        low, high = min(y.min(), before.min()), max(y.max(), before.max())
+        error = max(_rms(before - y), 0.1 * y.std())
+    else:
+        low, high, error = min(before.min(), -3), max(before.max(), 3), 1.0
+    share = SAMPLE_ROWS / max(source.n_rows or 0, 1)
+    look = partial(_look, model, low, high, share)
+    if not (seen := scan(with_row_ids(source), look, chained, "Checking")):
+        return
+    rows, sample = sum(s.rows for s in seen), Sample.of(source.schema, (s.sample for s in seen))
+    problem = _unfamiliar_column(model, sample, known, error) if len(sample) else ""
+    far, wild = sum(s.far for s in seen), np.sqrt(sum(s.wild for s in seen) / rows)
+    if not problem and (far > FAR_SHARE * rows or wild > error):
+        worst = max(seen, key=lambda s: s.distance).worst
+        value = max(_predictions(model, worst).ravel(), key=abs)
+        problem = (
+            f"{far:,} of {rows:,} predictions are far outside the known {low:.4g} to {high:.4g}, "
+            f"such as {value:.4g} in {worst.place(0)}{_furthest_out(source.schema, worst, known)}"
+        )
+    if problem:
+        raise DataError(
+            f"no scores are published: {problem}. Correct scoring.source or, if it is right, "
+            "add to scoring `check: false`"
+        )
+
+
+def _predictions(model: Model, block: Block) -> np.ndarray:
+    """A classifier's scores stand for its predictions."""
+    scores = model.score(block)[0]
+    return model.prediction(scores).reshape(len(block), -1) if model.classes is None else scores
+
+
+def _look(
+    model: Model, low: float, high: float, share: float, blocks: Iterator[Block]
+) -> list[_Seen]:
+    seen = []
+    for block in blocks:
+        values = _predictions(model, block)
+        beyond = np.maximum(low - values, values - high).max(axis=1)
+        wild = np.maximum(beyond - WILD_WIDTHS * (high - low), 0)
+        sample, worst = block.take(row_fraction(block) < share), block.take(beyond.argmax()[None])
+        far = int((beyond > high - low).sum())
+        seen.append(_Seen(len(block), sample, far, float(wild @ wild), worst, beyond.max()))
+    return seen
+
+
+def _unfamiliar_column(model: Model, rows: Sample, known: Sample, error: float) -> str:
+    """It matters if known values in its place move the predictions by half the model's error."""
+    schema, found = rows.schema, []
+    if not schema.tabular:
+        return ""
+    for name in (*schema.numeric, *schema.categorical):
+        values, before = rows.column(name), known.column(name)
+        if how := _how_unfamiliar(values, before, name in schema.numeric):
+            usual = rows.with_column(name, before[np.arange(len(rows)) % len(known)])
+            moved = _rms(_predictions(model, usual.rows) - _predictions(model, rows.rows))
+            found.append((moved, f"column {name!r} of scoring.source {how}"))
+    moved, problem = max(found, default=(0, ""))
+    return problem if moved > error / 2 else ""
+
+
+def _how_unfamiliar(column: Column, known: Column, is_numeric: bool) -> str:
+    values, before = pd.Series(column).dropna(), pd.Series(known).dropna()
+    if len(values) < len(column) / 2 and len(before) > 0.95 * len(known):
+        return f"is empty in {1 - len(values) / len(column):.0%} of the rows"
+    if values.empty or before.empty:
+        return ""
+    if not is_numeric:
+        unseen = values[~values.astype(str).isin(before.astype(str))]
+        # One new level may be the next month, and a column of many is expected to bring more.
+        renamed = unseen.nunique() > 1 and before.nunique() < len(before) / 50
+        if renamed and len(unseen) > len(values) / 2:
+            return f"mostly holds levels that the model does not know, such as {unseen.iloc[0]!r}"
+        return ""
+    low, high = before.min(), before.max()
+    far = ~values.between(2 * low - high, 2 * high - low)
+    smaller, larger = sorted(each.abs().quantile(0.9) for each in (values, before))
+    if far.mean() > FAR_SHARE or 0 < FAR_FACTOR * smaller < larger:
+        span = f"{values.min():.4g} to {values.max():.4g}"
+        return f"runs from {span}, where the model knows {low:.4g} to {high:.4g}"
+    return ""
+
+
+def _furthest_out(schema: Schema, row: Block, known: Sample) -> str:
+    names: Sequence[str] = schema.numeric if schema.tabular else ()
+    before = pd.DataFrame(known.rows.X if names else None, columns=names, dtype=float)
+    values = pd.Series(np.asarray(row.X)[0] if names else None, names, float)
+    widths = ((values - before.median()).abs() / (before.max() - before.min())).dropna()
+    if not (widths > 2).any():
+        return ""
+    return f", where column {widths.idxmax()!r} holds {values[widths.idxmax()]:.6g}"
+
+
+def _rms(values: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(values**2)))
