@@ -19,6 +19,9 @@ from mtl_dask.io.output import require_room_for_output, write_output
 from mtl_dask.model import Model
 from mtl_dask.storage.folder import Folder, Location
 
+#: Goes before a category's name: the rows whose level is new, which are counted but not written.
+_NEW_LEVEL = "new level:"
+
 
 class Scored(NamedTuple):
     rows: int
@@ -42,14 +45,17 @@ def score_files(
     kept = tuple(dict.fromkeys(name for name in keep if name != model.schema.task))
     files = open_files(locations, model.schema.for_scoring(kept), options)
     source, counts = follow_labels(files, model), Counter[str]()
+    flags = {name: _NEW_LEVEL + name for name in model.schema.categorical}
 
     def count(table: pa.Table) -> None:
         if model.schema.task is not None:
             counts["new_task"] += pc.sum(table["new_task"]).as_py()
+        counts.update({flag: pc.sum(table[flag]).as_py() for flag in flags.values()})
 
     compute = partial(_columns, model.for_workers(), kept, constants or {})
-    rows = write_output(source, compute, output, count)
-    return Scored(rows, counts["new_task"], sum(files.set_aside.values()), {})
+    rows = write_output(source, compute, output, count, unwritten=list(flags.values()))
+    new_levels = {name: counts[flag] for name, flag in flags.items() if counts[flag]}
+    return Scored(rows, counts["new_task"], sum(files.set_aside.values()), new_levels)
 
 
 def _columns(
@@ -67,6 +73,8 @@ def _columns(
     if model.schema.task is not None:
         given[model.schema.task] = block.columns.get(VERBATIM, block.task)
         added["new_task"] = new
+    unseen, none = model.encoder.unseen_levels(block), np.zeros(len(block), bool)
+    added |= {_NEW_LEVEL + name: unseen.get(name, none) for name in model.schema.categorical}
     added |= {name: pa.repeat(value, len(block)) for name, value in constants.items()}
     if taken := given.keys() & added.keys():
         raise SettingsError(f"column {min(taken)!r} cannot be kept: the scores have one so called")

@@ -31,8 +31,8 @@ class DeltaFile(InputFile):
     """A data file of the table in `folder`. Its fingerprint covers what the log says of it."""
 
     table_version: int
-    #: The table's name for each of its columns, by the name that the column has in files.
-    names: dict[str, str] = field(compare=False, repr=False)
+    #: The table's columns, by the names that they have in files.
+    fields: dict[str, pa.Field] = field(compare=False, repr=False)
     #: The partition columns, whose one value for the whole file is in the log.
     constants: dict[str, pa.Scalar] = field(compare=False, repr=False)
     #: The numbers of the rows that have been deleted from it.
@@ -56,15 +56,15 @@ class DeltaFile(InputFile):
 def table_files(folder: Folder, version: int | None = None) -> list[DeltaFile]:
     """The files that make up a version of a table, by default the latest, sorted by name."""
     with _opened(folder, version) as table:
-        version, fields = table.version(), pa.schema(table.schema().to_arrow())
+        version, schema = table.version(), pa.schema(table.schema().to_arrow())
         actions, deleted = pa.table(table.get_add_actions()), _deleted_rows(table)
         keys = table.metadata().partition_columns
-    names = {
-        (each.metadata or {}).get(_PHYSICAL_NAME, each.name.encode()).decode(): each.name
-        for each in fields
+    fields = {
+        (each.metadata or {}).get(_PHYSICAL_NAME, each.name.encode()).decode(): each
+        for each in schema
     }
     # A new column changes no row of an older file, but a renamed or dropped one does.
-    mapping = sorted(pair for pair in names.items() if pair[0] != pair[1])
+    mapping = sorted((own, each.name) for own, each in fields.items() if own != each.name)
     files = []
     for row, path in enumerate(map(unquote, actions["path"].to_pylist())):
         if ":/" in path or path.startswith("/"):
@@ -76,7 +76,7 @@ def table_files(folder: Folder, version: int | None = None) -> list[DeltaFile]:
         state = f"{actions['modification_time'][row]}-{digest.hexdigest()[:16]}"
         fingerprint = Fingerprint(actions["size_bytes"][row].as_py(), state)
         files.append(
-            DeltaFile(folder, path, fingerprint, "parquet", version, names, constants, gone)
+            DeltaFile(folder, path, fingerprint, "parquet", version, fields, constants, gone)
         )
     return sorted(files, key=str)
 
@@ -103,10 +103,8 @@ def _opened(folder: Folder, version: int | None) -> Iterator[Any]:
         message = f"{folder} is a Delta table: to read it, install 'mtl-dask[delta]'"
         raise SettingsError(message) from error
     try:
-        if folder.is_local:
-            table = deltalake.DeltaTable(folder.address, version)
-        else:
-            table = deltalake.DeltaTable(folder.address, version, _storage_options(folder))
+        options = None if folder.is_local else _storage_options(folder)
+        table = deltalake.DeltaTable(folder.url, version, options)
         if others := set(table.protocol().reader_features or ()) - _FEATURES:
             raise DataError(f"the Delta table {folder} uses {min(others)}, which cannot be read")
         yield table

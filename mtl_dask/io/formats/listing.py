@@ -83,22 +83,19 @@ def _files_at(place: Folder, options: ReadOptions) -> list[InputFile]:
             raise DataError(f"{place} is not named as a Parquet, CSV or svmlight file: set format")
         return [file]
     root, pattern = split_pattern(place)
-    found = _matches(root, pattern)
-    # A pattern may take in a table's files and leave out its log.
-    parents = {str(path) for name in found if pattern for path in PurePosixPath(name).parents}
-    unlisted = ["" if path == "." else path for path in parents if "=" not in path.split("/")[-1]]
+    # On disk, a pattern is followed without a listing of all that lies below its root.
+    listed = None if pattern and root.is_local else root.fingerprints()
+    found = _on_disk(root, pattern) if listed is None else _matches(listed, root, pattern)
+    found = {name: found[name] for name in found if is_visible(name)}
     files: list[InputFile] = []
-    for table in delta_tables(root, found, unlisted):
+    for table in delta_tables(root, found, listed):
         files += [file for file in table_files(table) if would_list(place, str(file))]
         found = {k: v for k, v in found.items() if not f"{root}/{k}".startswith(f"{table}/")}
     plain = "csv" if any(suffix in pattern for suffix in _PLAIN) else None
     others: list[InputFile] = []
     for name, fingerprint in found.items():
-        if is_visible(name):
-            form = options.format or _format(name, plain)
-            (files if form else others).append(
-                InputFile(root, name, fingerprint, form or "parquet")
-            )
+        form = options.format or _format(name, plain)
+        (files if form else others).append(InputFile(root, name, fingerprint, form or "parquet"))
     return sorted(files + _parquet_among(others, warn=bool(files)), key=str)
 
 
@@ -123,14 +120,14 @@ def _is_parquet(file: InputFile) -> bool:
         return bool(raw.read_at(4, 0) == b"PAR1")
 
 
-def _matches(root: Folder, pattern: str) -> dict[str, Fingerprint]:
+def _matches(listed: dict[str, Fingerprint], root: Folder, pattern: str) -> dict[str, Fingerprint]:
     if not pattern:
-        return root.fingerprints()
-    if not root.is_local:
-        found = root.fingerprints()
-        return {name: found[name] for name in found if would_list(root / pattern, f"{root}/{name}")}
+        return listed
+    return {name: listed[name] for name in listed if would_list(root / pattern, f"{root}/{name}")}
+
+
+def _on_disk(root: Folder, pattern: str) -> dict[str, Fingerprint]:
     found = {}
-    # Unlike a listing of the root, this enters only the folders that the pattern names.
     for name in glob.iglob(pattern, root_dir=root.address, recursive=True):  # noqa: PTH207
         if fingerprint := root.fingerprint(name):
             found[name] = fingerprint

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from unicodedata import normalize
 
 from mtl_dask.core.schema import Roles, Schema
 
 
 def loose(name: str) -> str:
-    return re.sub(r"[\s_-]+", "", name).casefold()
+    return re.sub(r"[\s_-]+", "", normalize("NFC", name)).casefold()
 
 
 def named(columns: Roles | Schema) -> tuple[str, ...]:

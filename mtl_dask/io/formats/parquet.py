@@ -26,7 +26,7 @@ def survey_parquet(file: InputFile) -> SurveyedFile:
     groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
     empty = _empty_columns(groups)
     types = {field.name: pa.null() if field.name in empty else field.type for field in fields}
-    places = {metadata.schema.column(j).path: j for j in range(metadata.num_columns)}
+    places = {column.path: number for number, column in enumerate(metadata.schema)}
 
     def chunks(name: str) -> list[pq.ColumnChunkMetaData]:
         return [group.column(places[name]) for group in groups]
@@ -67,13 +67,16 @@ def _extremes(chunks: Sequence[pq.ColumnChunkMetaData]) -> list[Any]:
 
 def _as_in_table(survey: SurveyedFile, file: DeltaFile) -> SurveyedFile:
     """With the columns that its Delta table has now, under their present names."""
-    stored = {name: own for own, name in file.names.items() if own in survey.types}
-    stored = {name: own for name, own in stored.items() if name not in file.constants}
-    types = dict.fromkeys(file.names.values(), pa.null())
-    types |= {name: survey.types[own] for name, own in stored.items()}
-    types |= {name: value.type for name, value in file.constants.items()}
+    stored, types = {}, {}
+    for own, field in file.fields.items():
+        types[field.name] = field.type if field.name in file.constants else pa.null()
+        if own in survey.types and field.name not in file.constants:
+            stored[field.name] = own
+            # Only the table says that Spark's timestamps are in UTC.
+            is_time = pa.types.is_timestamp(field.type)
+            types[field.name] = field.type if is_time else survey.types[own]
     pieces = [
-        replace(piece, read=partial(_read_in_table, piece.read, stored, file.constants))
+        replace(piece, read=partial(_read_in_table, piece.read, stored, types, file.constants))
         for piece in survey.pieces
     ]
     wide = frozenset(name for name, own in stored.items() if own in survey.wide)
@@ -83,15 +86,18 @@ def _as_in_table(survey: SurveyedFile, file: DeltaFile) -> SurveyedFile:
 def _read_in_table(
     read: Callable[[Sequence[str]], Iterator[pa.Table]],
     stored: Mapping[str, str],
+    types: Mapping[str, pa.DataType],
     constants: Mapping[str, pa.Scalar],
     columns: Sequence[str],
 ) -> Iterator[pa.Table]:
+    def column(table: pa.Table, name: str) -> pa.Array:
+        if name not in stored:
+            return pa.repeat(constants.get(name), len(table))
+        values, kind = table[stored[name]], types[name]
+        return values.cast(kind, safe=False) if pa.types.is_timestamp(kind) else values
+
     for table in read([stored[name] for name in columns if name in stored]):
-        values = [
-            table[stored[name]] if name in stored else pa.repeat(constants.get(name), len(table))
-            for name in columns
-        ]
-        yield pa.table(values, names=columns)
+        yield pa.table({name: column(table, name) for name in columns})
 
 
 def _empty_columns(groups: Sequence[pq.RowGroupMetaData]) -> set[str]:

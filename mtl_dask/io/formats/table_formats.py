@@ -1,16 +1,19 @@
 """Folders whose files are only rows of a table if its log says so."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import PurePosixPath
 
 from mtl_dask.errors import DataError, StorageError
 from mtl_dask.io.formats.delta import LOG
 from mtl_dask.storage.folder import Folder
 
+_DELTA = "a Delta table"
 #: A path that only such a table has, from the table's folder down.
 _SIGNS = {
-    "a Delta table": rf"{LOG}/",
+    _DELTA: rf"{LOG}/",
     "an Iceberg table": r"metadata/[^/]*\.metadata\.json",
     "a Hudi table": r"\.hoodie/",
     "a Paimon table": r"snapshot/snapshot-\d",
@@ -21,28 +24,40 @@ _SIGN = re.compile("(?:^|/)(?:" + "|".join(f"({sign})" for sign in _SIGNS.values
 _LOG_FOLDERS = (LOG, "metadata", ".hoodie", "_spark_metadata")
 
 
-def delta_tables(root: Folder, names: Iterable[str], unlisted: Iterable[str]) -> list[Folder]:
-    """The Delta tables that files below a folder may belong to. Other such formats are refused.
+def delta_tables(root: Folder, data: Collection[str], listed: Iterable[str] | None) -> list[Folder]:
+    """The Delta tables that the `data` files below a folder belong to. Other formats are refused.
 
-    `unlisted` are the folders below it whose contents are only partly among the `names`.
+    `listed` are all the files below it, where those are known. Otherwise logs are looked for.
     """
-    addresses = [f"{root}/{name}" for name in names]
-    for folder in (*(root / name if name else root for name in unlisted), *_tables_above(root)):
+    addresses = [f"{root}/{name}" for name in (data if listed is None else listed)]
+    folders = {root}.union(root / name for name in _parents(data)) if listed is None else set()
+    for folder in (*folders, *_tables_above(root)):
         # Credentials may not reach beyond the data itself.
         with suppress(StorageError, PermissionError, FileNotFoundError):
             for log in _LOG_FOLDERS:
                 addresses += [f"{folder}/{log}/{name}" for name in (folder / log).children()]
-    tables = {}
-    for address in addresses:
-        if sign := _SIGN.search(address):
-            table, kind = address[: sign.start()], list(_SIGNS)[(sign.lastindex or 0) - 1]
-            if sign.lastindex != 1:
-                raise DataError(
-                    f"{table} is {kind}, whose folder may hold deleted or unfinished rows: "
-                    "export its current rows to Parquet, or convert it to a Delta table"
-                )
-            tables[table] = Folder(table, root.options)
-    return list(tables.values())
+    # A Delta table may also publish Iceberg's or Hudi's metadata, so its sign comes last, to win.
+    signs = sorted(filter(None, map(_SIGN.search, addresses)), key=lambda sign: sign.lastindex == 1)
+    kinds = {sign.string[: sign.start()]: list(_SIGNS)[(sign.lastindex or 0) - 1] for sign in signs}
+    tables = []
+    for table, kind in kinds.items():
+        inside = (f"{root}/{name}".startswith(f"{table}/") for name in data)
+        if table != str(root) and not any(inside):
+            continue
+        if kind != _DELTA:
+            raise DataError(
+                f"{table} is {kind}, whose folder may hold deleted or unfinished rows: "
+                "export its current rows to Parquet, or convert it to a Delta table"
+            )
+        tables.append(replace(root, address=table))
+    return tables
+
+
+def _parents(names: Iterable[str]) -> set[str]:
+    """The folders on the way to files, but for partitions, which are no tables."""
+    folders = {PurePosixPath(name.rpartition("/")[0]) for name in names}
+    every = (path for folder in folders for path in (folder, *folder.parents))
+    return {str(path) for path in every if path.name and "=" not in path.name}
 
 
 def _tables_above(folder: Folder) -> list[Folder]:

@@ -38,7 +38,6 @@ _NUMBER_LIKE = (
     r"([eE][-+]?\d+)?\pZ?[%\p{Sc})-]?$"
 )
 _BOOLEAN = r"(?i)^(true|false)$"
-_WORD = r"[\pL\pN]"
 
 
 @dataclass(frozen=True)
@@ -82,11 +81,13 @@ def tally(cells: pa.ChunkedArray, use: Use, options: ReadOptions) -> Counter[str
     if use in ("id", "level"):
         return found
     numbers, booleans = matching(_NUMBER_LIKE), matching(_BOOLEAN)
+    # Unlike a placeholder such as ? or -.
+    words = pc.utf8_is_alnum(pc.utf8_slice_codeunits(values, 0, 1))
     found.update(
         number=count(numbers),
         exact=count(matching(_EXACT_NUMBER)),
         boolean=count(booleans),
-        word=count(pc.and_not(matching(_WORD), pc.or_(numbers, booleans))),
+        word=count(pc.and_not(words, pc.or_(numbers, booleans))),
         distinct=len(values) - values.null_count,
         distinct_number=numbers.true_count,
         measured=numbers.true_count - integers.true_count,

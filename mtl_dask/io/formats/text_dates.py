@@ -46,7 +46,8 @@ def _candidates(values: pa.Array, date_format: str | None) -> set[str]:
     forms = {date_format} if date_format else set()
     if pc.any(pc.match_substring_regex(values, _ISO_DATE)).as_py():
         forms.add(ISO)
-    elif not forms:
+    # The full pattern takes milliseconds to compile, for each column of each file.
+    elif not forms and pc.any(pc.match_substring_regex(values, r"\d[-/., ].*\d")).as_py():
         examples = values.filter(pc.match_substring_regex(values, _DATE_LIKE))[:2].to_pylist()
         for example, day, time in product(examples, _DAYS, _TIMES):
             with suppress(ValueError):

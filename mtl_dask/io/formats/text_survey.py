@@ -99,7 +99,7 @@ def _tally(
     tallies: dict[str, Counter[str]] = {name: Counter() for name in uses}
     needed = [name for name in uses if name not in (settled or ())] or list(uses)[:1]
     held, rows, narrow, total = [], 0, settled is not None, None
-    labels = [name for name in needed if uses.get(name) == "id"]
+    labels = [name for name in needed if uses.get(name) in ("id", "level", "feature")]
     for table in read_cells(text, span, narrow, needed):
         if narrow and without_blank_rows(table).num_rows < table.num_rows:
             raise _MayBeBlankError
