@@ -159,6 +159,25 @@ def test_sparse_indices_out_of_range_are_refused(form, array, value):
             use()
 
 
+def identities(source):
+    return [(block.origin, int(row)) for block in source.blocks() for row in block.positions]
+
+
+def test_rows_have_the_same_file_and_number_in_place_and_in_a_store(read, tmp_path):
+    group = zarr.open_group(tmp_path / "tasks.zarr", mode="w")
+    for name in ("a/X", "a/y", "b/X", "b/y"):
+        group.create_array(name, data=X if name.endswith("X") else Y)
+    expected = [(str(tmp_path / "tasks.zarr"), row) for row in range(400)]
+    assert identities(Dataset.open(tmp_path / "tasks.zarr")) == expected
+    assert identities(ingest(tmp_path / "tasks.zarr", tmp_path / "arrays")) == expected
+
+    data = read(FRAME.assign(units=FRAME.units.mask(FRAME.index == 9)), incomplete="skip")
+    expected = [(str(tmp_path / "sales.csv"), row) for row in range(60) if row != 9]
+    assert identities(data) == expected
+    stored = ingest(tmp_path / "sales.csv", tmp_path / "table", **ROLES, incomplete="skip")
+    assert identities(stored) == expected
+
+
 def test_grades_are_a_category_but_a_stray_word_is_an_error(read):
     grades = FRAME.assign(grade=["1", "K", "2", "3"] * 15)
     assert_same_rows(read(grades), grades)

@@ -30,8 +30,11 @@ def _schema_for(source: FileSource, trained: Schema) -> Schema | None:
     absent = set(trained.features) - {*own.features, *own.keep}
     if not trained.tabular or not all(map(is_row_number, absent)):
         return None
-    if trained.exact_labels and not absent:
-        return None
+    if trained.exact_labels:
+        # A model of format 1 takes the source's own types, and each file's own clock.
+        numeric = (*sorted(absent), *own.numeric)
+        as_before = replace(own, numeric=numeric, zones=(), exact_labels=True)
+        return as_before if absent or own.zones else None
     roles = {
         role: name if name in own.features and getattr(own, role) is None else getattr(own, role)
         for role in ("task", "weight", "offset")

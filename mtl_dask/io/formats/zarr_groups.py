@@ -30,11 +30,13 @@ def zarr_source(folder: Folder) -> Source:
     sources = {name: _source(member, f"{folder}/{name}") for name, member in sorted(group.groups())}
     if not sources:
         raise DataError(f"{folder} holds neither an array X nor a subgroup for each task")
-    (first, example), parts = next(iter(sources.items())), []
+    (first, example), parts, start = next(iter(sources.items())), [], 0
     for name, source in sources.items():
         if source.schema != example.schema:
             raise DataError(f"subgroups {first!r} and {name!r} of {folder} hold different columns")
-        parts += [replace(p, read=partial(_read_task, p.read, name)) for p in source.parts]
+        in_group = partial(_read_task, str(folder), start, name)
+        parts += [replace(part, read=partial(in_group, part.read)) for part in source.parts]
+        start += source.n_rows or 0
     return Source(replace(example.schema, task="task"), parts)
 
 
@@ -47,6 +49,13 @@ def _source(group: Any, origin: str) -> Source:
     return Source(schema, zarr_parts(arrays, origin))
 
 
-def _read_task(read: Callable[[], Iterable[Block]], name: str) -> Iterator[Block]:
+def _read_task(
+    origin: str, start: int, name: str, read: Callable[[], Iterable[Block]]
+) -> Iterator[Block]:
+    """Rows are numbered through the whole group, as they are once it has been ingested."""
     for block in read():
-        yield replace(block, task=pd.Categorical.from_codes(np.zeros(len(block), np.int8), [name]))
+        own = block.positions
+        assert isinstance(own, range)
+        task = pd.Categorical.from_codes(np.zeros(len(block), np.int8), [name])
+        positions = range(start + own.start, start + own.stop)
+        yield replace(block, task=task, origin=origin, positions=positions)
