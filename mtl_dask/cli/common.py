@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from mtl_dask.core import progress
+from mtl_dask.errors import printable
 
 Task = Annotated[str, typer.Option(metavar="COL", help="The column that names each row's task.")]
 Target = Annotated[str, typer.Option(metavar="COL", help="The column to predict.")]
@@ -81,13 +82,11 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.6g}"
-    return "" if value is None else printable(str(value))
+    return "" if value is None else printable(_shortened(str(value)))
 
 
-def printable(text: str) -> str:
-    """Users' text cut short, and with escapes for what a terminal would take as a command."""
-    text = text if len(text) <= _CELL_LENGTH else text[: _CELL_LENGTH - 1] + "…"
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+def _shortened(text: str) -> str:
+    return text if len(text) <= _CELL_LENGTH else text[: _CELL_LENGTH - 1] + "…"
 
 
 def print_scores(scores: Mapping[str, Mapping[str, float | None]], rows: int) -> None:
@@ -100,4 +99,4 @@ def print_scores(scores: Mapping[str, Mapping[str, float | None]], rows: int) ->
 
 def in_brief(items: Sequence[object]) -> str:
     more = f", … ({len(items):,} in all)" if len(items) > _SHOWN else ""
-    return ", ".join(printable(str(item)) for item in items[:_SHOWN]) + more
+    return ", ".join(_cell(str(item)) for item in items[:_SHOWN]) + more
