@@ -8,6 +8,7 @@ import stat
 import numcodecs
 import numpy as np
 import psutil
+import pyarrow as pa
 import pytest
 import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec, GzipCodec
@@ -15,7 +16,7 @@ from zarr.codecs import BloscCodec, Crc32cCodec, GzipCodec
 from mtl_dask import Dataset, ingest
 from mtl_dask.errors import StorageError
 from mtl_dask.io.formats.zarr_chunks import fast_reader
-from mtl_dask.storage import disk
+from mtl_dask.storage import disk, reading
 from mtl_dask.storage.folder import Folder
 from tests.files import sales
 
@@ -50,13 +51,19 @@ def test_a_truncated_chunk_is_named_and_rows_already_read_are_unharmed(tmp_path,
     np.testing.assert_array_equal(rows, X[700:1900])
 
 
-def test_a_chunk_truncated_once_it_is_open_is_named(tmp_path, monkeypatch):
-    (reader, chunk), allocate = one_chunk(tmp_path, "plain"), disk.pa.allocate_buffer
+@pytest.mark.parametrize("layout", ["plain", "checksummed", "blosc"])
+def test_a_chunk_truncated_once_it_is_open_is_named(tmp_path, monkeypatch, layout):
+    (reader, chunk), allocate = one_chunk(tmp_path, layout), pa.allocate_buffer
     monkeypatch.setattr(
-        disk.pa, "allocate_buffer", lambda size: os.truncate(chunk, 4096) or allocate(size)
+        pa, "allocate_buffer", lambda size: os.truncate(chunk, 4096) or allocate(size)
     )
     with pytest.raises(StorageError, match=f"{chunk} is damaged"):
         reader[0:2000]
+
+
+def test_a_checksum_taken_in_pieces_is_the_one_that_zarr_wrote(tmp_path, monkeypatch):
+    monkeypatch.setattr(reading, "_PIECE_BYTES", 999)
+    np.testing.assert_array_equal(one_chunk(tmp_path, "checksummed")[0][0:2000], X)
 
 
 def test_rows_held_in_memory_keep_no_file_open(tmp_path):

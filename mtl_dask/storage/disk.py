@@ -9,8 +9,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from uuid import uuid4
 
-import pyarrow as pa
-
 from mtl_dask.errors import StorageError
 
 #: Ends the name of a local file that is still being written.
@@ -79,23 +77,6 @@ def _give_name(operation: Callable[[Path, Path], None], source: Path, target: Pa
     except OSError:
         if not (target.exists() and os.path.samestat(status, target.stat())):
             raise
-
-
-def read_file(path: Path, start: int = 0, count: int | None = None) -> memoryview:
-    """A file's bytes from `start`, or as many of `count` as it has.
-
-    They are copied, not mapped. A mapped file holds a descriptor, and kills the process if it is
-    truncated or, on NFS, deleted.
-    """
-    with path.open("rb") as file:
-        if count is None:
-            count = os.fstat(file.fileno()).st_size - start
-        if count <= 0:
-            return memoryview(b"")
-        file.seek(start)
-        # Arrow's pool reuses memory. Fresh pages would cost as much again as the copy.
-        buffer = memoryview(pa.allocate_buffer(count)).cast("B")
-        return buffer[: file.readinto(buffer)].toreadonly()
 
 
 def _make_folder(path: Path) -> None:

@@ -80,6 +80,10 @@ class Folder:
         """`read` with one copy fewer."""
         return self._backend.view(name)
 
+    def view_with_checksum(self, name: str) -> tuple[memoryview, int]:
+        """An object that ends in a CRC-32C, and the one that the bytes before it really have."""
+        return self._backend.view_with_checksum(name)
+
     def open(self, name: str, size: int) -> io.RawIOBase:
         """A seekable reader of a remote object whose size is known."""
         return RemoteFile(self._remote, name, size)

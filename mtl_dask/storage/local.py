@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mtl_dask.storage.backend import Bytes, Fill, Fingerprint
-from mtl_dask.storage.disk import PARTIAL, flush_path, publish, read_file, remove_path, staging
+from mtl_dask.storage.disk import PARTIAL, flush_path, publish, remove_path, staging
+from mtl_dask.storage.reading import read_file, read_with_checksum
 
 #: What NFS renames a file to if it is deleted while open.
 _DELETED_ON_NFS = re.compile(r"\.nfs[0-9a-fA-F]+")
@@ -21,6 +22,9 @@ class LocalBackend:
 
     def view(self, name: str) -> memoryview:
         return read_file(self.root / name)
+
+    def view_with_checksum(self, name: str) -> tuple[memoryview, int]:
+        return read_with_checksum(self.root / name)
 
     def write(self, name: str, data: Bytes, *, replace: bool = True) -> None:
         with staging(path := self.root / name) as staged:

@@ -11,12 +11,14 @@ from typing import Any
 
 import obstore
 import obstore.store
+from fastcrc.crc32 import iscsi as crc32c
 from obstore.exceptions import AlreadyExistsError, BaseError, UnknownConfigurationKeyError
 
 from mtl_dask.errors import SettingsError, StorageError, first_line
 from mtl_dask.storage.addresses import as_url
 from mtl_dask.storage.backend import Bytes, Fill, Fingerprint
 from mtl_dask.storage.options import client_arguments, redacted
+from mtl_dask.storage.reading import CHECKSUM_BYTES
 
 #: S3's limits for a multipart upload.
 MOST_PARTS, SMALLEST_PART = 10_000, 5 * 2**20
@@ -65,6 +67,10 @@ class ObjectStoreBackend:
     def view(self, name: str) -> memoryview:
         with self._errors(name):
             return memoryview(obstore.get(self.client, name).bytes())
+
+    def view_with_checksum(self, name: str) -> tuple[memoryview, int]:
+        data = self.view(name)
+        return data, crc32c(data[:-CHECKSUM_BYTES])
 
     def read_range(self, name: str, start: int, count: int) -> memoryview:
         with self._errors(name):

@@ -15,10 +15,9 @@ from typing import Any
 
 import numcodecs
 import numpy as np
-from fastcrc.crc32 import iscsi as crc32c
 
 from mtl_dask.errors import MtlDaskError, StorageError, first_line
-from mtl_dask.storage.disk import read_file
+from mtl_dask.storage.reading import CHECKSUM_BYTES, read_file, read_with_checksum
 
 _COMPRESSORS = {"zstd", "blosc", "gzip", "zlib", "lz4"}
 #: What the codecs raise.
@@ -111,7 +110,7 @@ class ChunkReader:
         path = self.folder / self.key(index)
         try:
             if self.compressor or self.checksummed:
-                return self._decode(np.frombuffer(read_file(path), np.uint8))[within]
+                return self._decoded(path)[within]
             return self._plain_rows(path, within[0])[:, *within[1:]]
         except FileNotFoundError:
             # zarr leaves out chunks that hold only the fill value, but never a whole array.
@@ -129,16 +128,20 @@ class ChunkReader:
         stored = read_file(path, rows.start * row_bytes, count * row_bytes)
         return np.frombuffer(stored, self.dtype).reshape(count, *self.chunks[1:])
 
-    def _decode(self, stored: np.ndarray) -> np.ndarray:
-        if self.checksummed:
-            stored, checksum = stored[:-4], int.from_bytes(stored[-4:].tobytes(), "little")
-            if crc32c(stored.data) != checksum:
-                raise ValueError("its checksum differs")
+    def _decoded(self, path: Path) -> np.ndarray:
+        stored = np.frombuffer(_verified(path) if self.checksummed else read_file(path), np.uint8)
         if isinstance(self.compressor, numcodecs.Blosc):
             require_whole_blosc(stored)
         if self.compressor:
             stored = np.frombuffer(self.compressor.decode(stored), np.uint8)
         return stored.view(self.dtype).reshape(self.chunks)
+
+
+def _verified(path: Path) -> memoryview:
+    stored, checksum = read_with_checksum(path)
+    if checksum != int.from_bytes(stored[-CHECKSUM_BYTES:], "little"):
+        raise ValueError("its checksum differs")
+    return stored[:-CHECKSUM_BYTES]
 
 
 def _overlaps(wanted: range, size: int) -> list[tuple[int, slice, slice]]:

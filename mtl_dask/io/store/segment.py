@@ -4,7 +4,8 @@ The chunks are read and written here, not through zarr, which takes a lost chunk
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -58,17 +59,19 @@ def read_array(store: Folder, segment: Segment, array: str) -> Column:
     dtype, shape, checksum, levels_checksum = segment.arrays[array]
     name = f"segments/{segment.id}/{chunk_name(array, len(shape))}"
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    data = np.frombuffer(_read(store, name), np.uint8)
+    with _required(store, name):
+        stored, found = store.view_with_checksum(name)
+    data = np.frombuffer(stored, np.uint8)
     if len(data) != size + 4:
         raise StorageError(f"{store}/{name} is damaged: it has {len(data)} bytes, not {size + 4}")
-    require_intact(
-        store / name, (crc32c(data[:-4].data), data[-4:].view("<u4")[0]), (checksum, checksum)
-    )
+    require_intact(store / name, (found, data[-4:].view("<u4")[0]), (checksum, checksum))
     values = data[:-4].view(dtype).reshape(shape)
     if levels_checksum is None:
         return values
     name = f"segments/{segment.id}/{array}/zarr.json"
-    require_intact(store / name, crc32c(metadata := bytes(_read(store, name))), levels_checksum)
+    with _required(store, name):
+        metadata = store.read(name)
+    require_intact(store / name, crc32c(metadata), levels_checksum)
     levels = json.loads(metadata)["attributes"]["levels"]
     index = pd.Index(levels, object if not levels or isinstance(levels[0], str) else None)
     return pd.Categorical.from_codes(values, index, validate=False)
@@ -82,8 +85,9 @@ def read_matrix(store: Folder, segment: Segment, width: int) -> Matrix:
     return checked_csr(sp.csr_array(arrays, shape=(segment.rows, width)))
 
 
-def _read(store: Folder, name: str) -> memoryview:
+@contextmanager
+def _required(store: Folder, name: str) -> Iterator[None]:
     try:
-        return store.view(name)
+        yield
     except FileNotFoundError as error:
         raise StorageError(f"{store}/{name} is missing") from error
