@@ -110,6 +110,17 @@ def test_tasks_that_stop_arriving_are_missed_when_they_leave_the_window(tmp_path
     assert "it lacks 3 of the champion's 5 tasks" in record.reason
 
 
+def test_a_task_that_is_still_to_be_scored_may_not_leave_the_window(tmp_path):
+    sales(9).to_parquet(tmp_path / "next.parquet")
+    chain = started(
+        tmp_path, window={"days": 2}, scoring={"source": "next.parquet", "out": "a.csv"}
+    )
+    for number in (3, 4):
+        chain.drop(day(number), sales(number, range(4), each=100))
+        record = chain.run(number)
+    assert "20% of the rows to score have tasks that only the champion knows" in record.reason
+
+
 @pytest.mark.parametrize("stores", [range(10), [4]])
 def test_files_are_restated_wrongly(tmp_path, stores):
     by_store(chain := Chain(tmp_path))

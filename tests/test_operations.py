@@ -106,7 +106,7 @@ def test_a_bad_week(tmp_path, place, monkeypatch):
 
 def test_a_killed_holder_leaves_no_lock(place):
     script = (
-        "import sys; from mtl_dask.pipeline.lock import locked, Folder\n"
+        "import sys; from mtl_dask.pipeline.registry.lock import locked, Folder\n"
         "with locked(Folder.at(sys.argv[1])): print(flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -19,7 +19,7 @@ def with_sky(rows):
 
 @pytest.fixture(scope="module")
 def chain(tmp_path_factory):
-    hooks = {"failed": 'cat > alert'}
+    hooks = {"failed": "cat > alert"}
     chain = Chain(tmp_path_factory.mktemp("publishing"), scoring=SCORING, hooks=hooks)
     for number in range(3):
         chain.drop(number, with_sky(sales(number)))

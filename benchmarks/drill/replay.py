@@ -8,6 +8,7 @@ import pandas as pd
 from mtl_dask import evaluate
 from mtl_dask.errors import DataError
 from mtl_dask.estimators.base import as_estimator
+from mtl_dask.model import Model
 from mtl_dask.pipeline.loading import build_pipeline
 from mtl_dask.pipeline.opening import open_workdir
 from mtl_dask.pipeline.registry.versions import Registry
@@ -21,12 +22,12 @@ FUTURE = 4
 class Night:
     number: int
     promoted: bool
-    #: Whether the check of the scoring input stopped the scores.
-    withheld: bool
+    #: Why the check of the scoring input stopped the scores, if it did.
+    withheld: str
     reason: str
-    #: The RMSE or log loss on clean future rows: of the night's model, and of the one that serves.
-    fitted: float
-    served: float
+    #: The RMSE or log loss of its model on clean future rows.
+    loss: float
+    model: Model
 
 
 class Replay:
@@ -37,7 +38,6 @@ class Replay:
         fields = {
             "name": "drill",
             "data": data | {"settle_seconds": 0},
-            "model": feed.model,
             "window": {"days": feed.window_days},
             "scoring": {"source": str(folder / "next.parquet"), "out": str(folder / "out.parquet")},
             "workdir": str(folder / "work"),
@@ -55,20 +55,19 @@ class Replay:
 
     def run(self, number):
         """The rows to score are always clean."""
-        feed, withheld = self.feed, False
+        feed, withheld = self.feed, ""
         feed.deliveries[number + 1].drop(columns="y").to_parquet(self.folder / "next.parquet")
         try:
             run_pipeline(self.pipeline, as_of=feed.dates[number])
         except DataError as error:
-            if not (withheld := "no scores are published" in str(error)):
+            if "no scores are published" not in (withheld := str(error)):
                 raise
         registry = Registry(open_workdir(self.pipeline.workdir).registry)
         state = registry.state()
         promoted = state.latest == state.champion
-        fitted = self._loss(registry.model(state.latest), number)
-        served = fitted if promoted else self._loss(registry.model(state.champion), number)
+        model = registry.model(state.latest)
         reason = "" if promoted else registry.log()[-1].reason
-        return Night(number, promoted, withheld, reason, fitted, served)
+        return Night(number, promoted, withheld, reason, self.loss(model, number), model)
 
     def save(self, folder):
         shutil.copytree(self.folder, folder)
@@ -78,7 +77,7 @@ class Replay:
         shutil.rmtree(self.folder)
         shutil.copytree(folder, self.folder)
 
-    def _loss(self, model, number):
+    def loss(self, model, number):
         future = pd.concat(self.feed.deliveries[number + 1 : number + 1 + FUTURE])
         try:
             scores = evaluate(as_estimator(model), future.drop(columns="y"), future.y).overall

@@ -11,8 +11,10 @@ from scipy.special import ndtri
 from mtl_dask.pipeline.config.spec import Gate
 from mtl_dask.pipeline.gate.sample import Sample
 
-#: The chance of taking a challenger that is just as good for a worse one, before any tolerance.
+#: The chance of taking a challenger that is at the edge of the tolerance for one beyond it.
 FALSE_ALARM = 0.025
+#: The most harm, as a share of the loss, that the noise of a large sample can excuse.
+MOST_EXCUSED = 0.1
 _LISTED_TASKS, _WILD_ROWS = 20, 5
 
 
@@ -88,16 +90,25 @@ class Pairs:
         return bool(mean < ndtri(FALSE_ALARM) * error)
 
 
-def compare(name: str, pairs: Pairs, gate: Gate, tolerance: float, rival: str) -> Check:
+def compare(
+    name: str,
+    pairs: Pairs,
+    gate: Gate,
+    tolerance: float,
+    rival: str = "the champion",
+    *,
+    wild: bool = True,
+) -> Check:
+    """With `wild`, it has to catch a challenger that makes a few huge errors."""
     count = len(pairs)
     if count < gate.min_rows:
         return too_few(name, pairs.rows, count, gate)
     base, mean, error = pairs.without_wild_rows().difference()
-    # A few huge errors make their own standard error huge as well, so that excuses only so much.
-    noise = min(-ndtri(FALSE_ALARM) * error, max(0.1, 5 / np.sqrt(count)) * base)
-    if pairs.loss == "error":
-        noise = -ndtri(FALSE_ALARM) * error
-    failed = not mean <= max(tolerance * base, noise, _rounding(pairs))
+    allowed = tolerance * base - ndtri(FALSE_ALARM) * error
+    if wild and pairs.loss != "error":
+        # A few huge errors make their own standard error huge as well, so it excuses only so much.
+        allowed = min(allowed, base * max(tolerance, MOST_EXCUSED, 5 / np.sqrt(count)))
+    failed = not mean <= max(allowed, _rounding(pairs))
     detail = (
         f"its {pairs.loss.replace('_', ' ')} on {count:,} held-out {pairs.rows} rows is "
         f"{base + mean:.4g} against {rival}'s {base:.4g}"

@@ -37,15 +37,15 @@ def check_rows(
 def check_tasks(
     gate: Gate, window: WindowRows, model: Model, champion: Champion, evidence: Evidence
 ) -> Check:
-    """New tasks may take the place of those that age out, but not of those whose rows vanish."""
+    """Tasks may leave the window with their last rows, though not most of them at once."""
     # As text, since ids that were all integers may have been joined by others.
     ours, theirs = (pd.Index(each.tasks).astype(str) for each in (model, champion.model))
-    lost, share = theirs.difference(ours), 1 - len(ours) / len(theirs)
+    lost, share = theirs.difference(ours), 0.0
     if len(lost) and not evidence.expired.all():
         tasks = pd.Index(evidence.kept.rows.task[~evidence.expired]).astype(str)
-        share = max(share, tasks.isin(lost).mean())
+        share = tasks.isin(lost).mean()
     detail = f"it lacks {len(lost):,} of the champion's {len(theirs):,} tasks"
-    if failed := share > gate.max_missing_tasks:
+    if failed := share > gate.max_missing_tasks or len(ours) < len(theirs) / 2:
         detail += f", such as {lost[0]}" + _files_to_blame(window, champion.lineage)
     return Check(TASKS, status_of(failed), detail)
 

@@ -24,7 +24,8 @@ SERVING, TRIAL, TASKS = "serving model", "trial", "each task"
 EARLIER, NEW_ROWS = "earlier champions", "new rows"
 #: How many earlier champions are remembered, and how many tolerances their nights may add up to.
 GENERATIONS, TOLERANCES = 14, 3
-_RIVAL = "the champion"
+#: How much of the champion's gain from seeing a row is asked of a challenger that has seen it.
+GAP_EXPECTED = 0.8
 
 
 @dataclass(frozen=True)
@@ -57,18 +58,19 @@ class Contest:
         #: The champion's losses on its reference rows.
         self.baseline = self._losses(evidence.kept, self._rival)
 
-    def on_reference(self) -> list[Check]:
+    def on_reference(self, rows: int, same_settings: bool) -> list[Check]:
+        """`rows` is how many the challenger was fitted on."""
         gate, served = self._gate, self._known(self._model)
-        rows = self._trusted(served)
-        checks = [
-            compare(SERVING, served.take(rows), gate, gate.tolerance, _RIVAL),
-            compare_tasks(TASKS, served.take(rows), gate),
-            self._against_earlier(served),
+        trusted, tolerance = self._trusted(served), self._tolerance()
+        tried = self._known(self._trial or self._model)
+        fitted = replace(served, champion=self._in_sample(rows)) if same_settings else served
+        trial = compare(TRIAL, tried.take(trusted), gate, tolerance)
+        return [
+            compare(SERVING, fitted.take(trusted), gate, tolerance),
+            compare_tasks(TASKS, served.take(trusted), gate),
+            trial if self._trial else Check(TRIAL, Status.NOT_CHECKED, "it has no trial", "known"),
+            self._against_earlier(tried),
         ]
-        if self._trial is None:
-            return [*checks, Check(TRIAL, Status.NOT_CHECKED, "it has no trial", "known")]
-        tried = self._known(self._trial).take(rows)
-        return [*checks, compare(TRIAL, tried, gate, gate.tolerance, _RIVAL)]
 
     def on_borrowed_rows(self) -> list[Check]:
         """The champion's trial has seen most of these, so only the serving model is a match."""
@@ -84,7 +86,7 @@ class Contest:
             detail = f"the champion kept too few rows, and tonight's lack its {lacking[0]!r}"
             if theirs.tabular:
                 return [Check(SERVING, Status.NOT_CHECKED, detail, "known"), *unmade]
-        served = compare(SERVING, pairs, gate, gate.tolerance, _RIVAL)
+        served = compare(SERVING, pairs, gate, self._tolerance())
         return [served, compare_tasks(TASKS, pairs, gate), *unmade]
 
     def on_new_rows(self) -> Check:
@@ -94,12 +96,28 @@ class Contest:
         # Rows beyond the champion's share may be old ones that it was fitted on.
         new = new.take(row_fraction(new.rows) < (self._champion.lineage["holdout"] or 1))
         gate = self._gate
-        return compare(NEW_ROWS, self._new(self._trial, new), gate, gate.tolerance, _RIVAL)
+        return compare(NEW_ROWS, self._new(self._trial, new), gate, gate.tolerance)
 
     def history(self) -> np.ndarray:
         """For the next reference: the champion's losses, and those of the champions before it."""
         latest = np.where(self._evidence.unchanged, self.baseline.mean(axis=1), np.nan)
         return np.column_stack([latest, self._earlier()])[:, :GENERATIONS]
+
+    def _tolerance(self) -> float:
+        """Days differ, so the more of the rows are new, the further a sound model moves."""
+        new, known = len(self._evidence.new), len(self._evidence.kept)
+        widening = min(1, 3 * new / max(new + known, 1)) if self._model.classes is None else 0
+        return self._gate.tolerance * (1 + widening)
+
+    def _in_sample(self, rows: int) -> np.ndarray:
+        """What a model as good as the champion loses on rows that it was fitted on.
+
+        With many small tasks that is far less than a trial loses, and the gap would hide harm.
+        The gap shrinks in proportion as rows are added.
+        """
+        gap = self.baseline - self._losses(self._evidence.kept, self._champion.model)
+        share = GAP_EXPECTED * min(1, self._champion.lineage["rows"] / rows)
+        return self.baseline - share * gap * self._evidence.unchanged[:, None]
 
     def _trusted(self, served: Pairs) -> np.ndarray:
         """The reference rows to judge on.
@@ -120,16 +138,18 @@ class Contest:
         orphans = changed & ~np.isin(codes, codes[unchanged])
         return unchanged | orphans if 2 * orphans.sum() > changed.sum() else unchanged
 
-    def _against_earlier(self, served: Pairs) -> Check:
+    def _against_earlier(self, tried: Pairs) -> Check:
         """Harm that comes a little each night passes against each night's champion."""
         gate, checks = self._gate, []
-        fewest = max(gate.min_rows, len(served) / 4)
+        fewest = max(gate.min_rows, len(tried) / 2)
         for losses in self._earlier().T if not self._balanced else ():
             if (rows := ~np.isnan(losses)).sum() >= fewest:
-                means = served.challenger.mean(axis=1, keepdims=True)
-                pairs = replace(served, challenger=means, champion=losses[:, None]).take(rows)
+                means = tried.challenger.mean(axis=1, keepdims=True)
+                pairs = replace(tried, challenger=means, champion=losses[:, None]).take(rows)
                 tolerance = TOLERANCES * gate.tolerance
-                checks.append(compare(EARLIER, pairs, gate, tolerance, "an earlier champion"))
+                checks.append(
+                    compare(EARLIER, pairs, gate, tolerance, "an earlier champion", wild=False)
+                )
         none = Check(EARLIER, Status.NOT_CHECKED, "too few rows of any are left", "known")
         failed = (check for check in checks if check.status == Status.FAILED)
         return next(failed, checks[-1] if checks else none)

@@ -47,8 +47,10 @@ def judge(
         contest = Contest(gate, model, trained.gate_trial, champion, evidence)
         if not gate.known_rows:
             comparisons = [Check(SERVING, Status.NOT_CHECKED, "gate.known_rows is 0", "known")]
+        elif old:
+            comparisons = contest.on_reference(sum(rows_by_day.values()), not changed)
         else:
-            comparisons = contest.on_reference() if old else contest.on_borrowed_rows()
+            comparisons = contest.on_borrowed_rows()
         comparisons.append(contest.on_new_rows())
     except DataError as error:
         check = Check(

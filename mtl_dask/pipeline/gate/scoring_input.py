@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -38,9 +38,16 @@ def check_scorable(pipeline: Pipeline, model: Model, champion: Model) -> Check:
     if pipeline.scoring is None:
         needs = f", and it needs the new column {added[0]!r}" if added else ""
         return Check(SCORING, Status.NOT_CHECKED, f"the pipeline scores nothing{needs}")
-    if not (problem := _problem(pipeline, model)):
+    problem, forgotten = _try_scoring(pipeline, model, champion.tasks)
+    if forgotten > pipeline.gate.max_missing_tasks:
+        detail = (
+            f"{forgotten:.0%} of the rows to score have tasks that only the champion knows: "
+            "deliver their rows, or lengthen window.days"
+        )
+        return Check(SCORING, Status.FAILED, detail)
+    if not problem:
         return Check(SCORING, Status.PASSED, "it can score scoring.source")
-    if not added and _problem(pipeline, champion):
+    if not added and _try_scoring(pipeline, champion, champion.tasks)[0]:
         return Check(SCORING, Status.NOT_CHECKED, f"nor can the champion score it: {problem}")
     detail = f"it cannot score scoring.source: {problem}"
     if added and model.schema.tabular:
@@ -49,18 +56,30 @@ def check_scorable(pipeline: Pipeline, model: Model, champion: Model) -> Check:
     return Check(SCORING, Status.FAILED, detail)
 
 
-def _problem(pipeline: Pipeline, model: Model) -> str:
-    """Every file's columns are checked, but only the first rows are scored."""
+def _try_scoring(pipeline: Pipeline, model: Model, tasks: np.ndarray) -> tuple[str, float]:
+    """The error, if any, and the share of rows that are of those tasks but new to the model.
+
+    Every file's columns are checked, but only about 16 parts are scored.
+    """
     try:
         source = _rows_to_score(pipeline, model)
-        scan(replace(source, parts=source.parts[:1]), partial(_try, model.for_workers()), len)
+        some = replace(source, parts=source.parts[:: len(source.parts) // 16 + 1])
+        count = partial(_count_forgotten, model.for_workers(), pd.Index(tasks).astype(str))
+        rows, forgotten = (
+            scan(some, count, partial(np.sum, axis=0), "Checking") if some.parts else (0, 0)
+        )
     except MtlDaskError as error:
-        return str(error)
-    return ""
+        return str(error), 0
+    return "", forgotten / max(rows, 1)
 
 
-def _try(model: Model, blocks: Iterator[Block]) -> int:
-    return sum(len(model.score(block)[0]) for block in blocks)
+def _count_forgotten(model: Model, tasks: pd.Index, blocks: Iterator[Block]) -> Any:
+    counts = np.zeros(2, int)
+    for block in blocks:
+        new = model.score(block)[1]
+        forgotten = pd.Index(block.task[new]).astype(str).isin(tasks).sum() if new.any() else 0
+        counts += len(block), forgotten
+    return counts
 
 
 def _rows_to_score(pipeline: Pipeline, model: Model) -> Source:
@@ -170,11 +189,16 @@ def _how_unfamiliar(column: Column, known: Column, is_numeric: bool) -> str:
         return ""
     low, high = before.min(), before.max()
     far = ~values.between(2 * low - high, 2 * high - low)
-    smaller, larger = sorted(each.abs().quantile(0.9) for each in (values, before))
-    if far.mean() > FAR_SHARE or 0 < FAR_FACTOR * smaller < larger:
+    if far.mean() > FAR_SHARE or _dwarfs(values, before) or _dwarfs(before, values):
         span = f"{values.min():.4g} to {values.max():.4g}"
         return f"runs from {span}, where the model knows {low:.4g} to {high:.4g}"
     return ""
+
+
+def _dwarfs(large: pd.Series, small: pd.Series) -> bool:
+    """Zeros are left out, since their share can change a lot while the units stay."""
+    large, small = (each[each != 0].abs() for each in (large, small))
+    return bool(large.quantile(0.9) > max(FAR_FACTOR * small.quantile(0.9), small.max()))
 
 
 def _furthest_out(schema: Schema, row: Block, known: Sample) -> str:
