@@ -6,6 +6,7 @@ trial, which never saw those, so having been fitted on them is no advantage to i
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ SERVING, TRIAL, TASKS = "serving model", "trial", "each task"
 EARLIER, NEW_ROWS = "earlier champions", "new rows"
 #: How many earlier champions are remembered, and how many tolerances their nights may add up to.
 GENERATIONS, TOLERANCES = 14, 3
+#: If new rows cost the champion so many times its usual loss, this share of the tolerance holds.
+SURPRISE, SURPRISED_TOLERANCE = 3, 0.2
 #: How much of the champion's gain from seeing a row is asked of a challenger that has seen it.
 GAP_EXPECTED = 0.8
 
@@ -107,7 +110,16 @@ class Contest:
         """Days differ, so the more of the rows are new, the further a sound model moves."""
         new, known = len(self._evidence.new), len(self._evidence.kept)
         widening = min(1, 3 * new / max(new + known, 1)) if self._model.classes is None else 0
-        return self._gate.tolerance * (1 + widening)
+        return self._base_tolerance * (1 + widening)
+
+    @cached_property
+    def _base_tolerance(self) -> float:
+        """Where the new rows are unlike any before, a little harm is enough to give them away."""
+        new = self._losses(self._evidence.new, self._rival)
+        if min(len(new), len(self.baseline)) < self._gate.min_rows:
+            return self._gate.tolerance
+        surprising = new.mean() > SURPRISE * self.baseline.mean()
+        return self._gate.tolerance * (SURPRISED_TOLERANCE if surprising else 1)
 
     def _in_sample(self, rows: int) -> np.ndarray:
         """What a model as good as the champion loses on rows that it was fitted on.
@@ -146,7 +158,7 @@ class Contest:
             if (rows := ~np.isnan(losses)).sum() >= fewest:
                 means = tried.challenger.mean(axis=1, keepdims=True)
                 pairs = replace(tried, challenger=means, champion=losses[:, None]).take(rows)
-                tolerance = TOLERANCES * gate.tolerance
+                tolerance = TOLERANCES * self._base_tolerance
                 checks.append(
                     compare(EARLIER, pairs, gate, tolerance, "an earlier champion", wild=False)
                 )
