@@ -168,6 +168,16 @@ def test_harm_that_comes_a_little_each_night_adds_up(tmp_path):
     assert chain.run().outcome == "promoted"
 
 
+def test_a_day_unlike_any_other_is_allowed_less_harm(tmp_path):
+    chain = Chain(tmp_path, gate={"tolerance": 0.1, "task_tolerance": 100})
+    chain.drop("history", sales(0, each=8000))
+    chain.run()
+    chain.drop("wrong", sales(1, each=200).eval("units = units + 10"))
+    found = checks(chain.run())["trial"]
+    assert found["status"] == "failed"
+    assert found["challenger"] < 1.1 * found["champion"]
+
+
 def test_a_wild_reference_row_hides_no_harm(tmp_path):
     chain = started(tmp_path, gate={"task_tolerance": 1e9})
     held = np.isin((rows := sales(0)).visits, kept(chain).column("visits"))

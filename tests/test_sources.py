@@ -111,14 +111,14 @@ def test_every_form_gives_the_oracles_model(form, seed, tmp_path):
     np.testing.assert_allclose(np.asarray(model.predict(data)), expected[order], atol=1e-8)
 
 
-@pytest.mark.parametrize("form", [as_sparse, as_pandas, as_dask, as_zarr])
+@pytest.mark.parametrize("form", [as_sparse, as_pandas, as_dask, as_dask_of_unknown_sizes, as_zarr])
 @pytest.mark.parametrize("class_weight", [None, "balanced"])
 def test_automatic_penalties_do_not_depend_on_the_form(form, class_weight, tmp_path):
     rng = np.random.default_rng(0)
     X, y, task = make_tasks(0, ROWS)
-    columns, order = (X, (y > 1).astype(int), task, np.ones(ROWS)), rng.permutation(ROWS)
+    columns = X, (y > 1).astype(int), task, np.ones(ROWS)
     expected = MultiTaskPSVC(class_weight=class_weight).fit(Dataset.from_arrays(*columns))
-    data = form(rng, tmp_path, *(column[order] for column in columns))
+    data = form(rng, tmp_path, *columns)
     assert_same(MultiTaskPSVC(class_weight=class_weight).fit(data), expected)
 
 

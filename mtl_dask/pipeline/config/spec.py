@@ -240,6 +240,8 @@ class Pipeline(Section):
                 raise ValueError(f"{name} needs a workdir")
         if self.report_copy and not self.report_copy.lower().endswith((".html", ".htm")):
             raise ValueError("report must be true, false or a path that ends in .html")
+        if self.data.time and self.data.time == self.data.task:
+            raise ValueError("data.time cannot be the task column")
         if self.goes_by_dates and self.data.time is None:
             raise ValueError("a window or a check of dates needs data.time")
         if self.workdir and self.gate.enabled and not self.holdout:
