@@ -38,13 +38,6 @@ def in_cents(rows):
     return rows.eval("units = 100 * units")
 
 
-def test_clean_nights_of_repeated_rows_are_promoted(tmp_path):
-    chain = Chain(tmp_path, {"time": None})
-    for number in range(5):
-        chain.drop(number, clicks(3000, number + 1))
-        assert chain.run().outcome == "promoted"
-
-
 @pytest.mark.parametrize(
     "data", [{}, {"features": ["visits", "price"]}, {"features": ["visits", "price", "day"]}]
 )
@@ -176,6 +169,21 @@ def test_a_day_unlike_any_other_is_allowed_less_harm(tmp_path):
     found = checks(chain.run())["trial"]
     assert found["status"] == "failed"
     assert found["challenger"] < 1.1 * found["champion"]
+
+
+def test_clean_nights_of_repeated_rows_pass_and_make_a_small_change_surprising(tmp_path):
+    chain, rng = Chain(tmp_path, {"time": None}), np.random.default_rng(0)
+    for number in range(7):
+        chain.drop(number, clicks(4000, number + 1))
+        assert chain.run().outcome == "promoted"
+    for number in range(7, 14):
+        rows = clicks(4000, number + 1)
+        chain.drop(number, rows.assign(store=rng.permutation(rows.store)))
+        if (record := chain.run()).outcome != "promoted":
+            break
+    found = checks(record)["earlier champions"]
+    assert found["status"] == "failed"
+    assert found["challenger"] < 1.05 * found["champion"]
 
 
 def test_a_wild_reference_row_hides_no_harm(tmp_path):

@@ -6,7 +6,6 @@ trial, which never saw those, so having been fitted on them is no advantage to i
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,16 +16,15 @@ from mtl_dask.metrics.tally import loss_names
 from mtl_dask.model import Model
 from mtl_dask.pipeline.config.spec import Gate
 from mtl_dask.pipeline.gate.comparison import Check, Pairs, Status, compare, compare_tasks
-from mtl_dask.pipeline.gate.reference import Evidence, Reference
+from mtl_dask.pipeline.gate.reference import Evidence, Reference, positions
 from mtl_dask.pipeline.gate.sample import Sample
+from mtl_dask.pipeline.gate.surprise import Surprises, surprise
 from mtl_dask.selection.folds import row_fraction
 
 SERVING, TRIAL, TASKS = "serving model", "trial", "each task"
 EARLIER, NEW_ROWS = "earlier champions", "new rows"
-#: How many earlier champions are remembered, and how many tolerances their nights may add up to.
-GENERATIONS, TOLERANCES = 14, 3
-#: If new rows cost the champion so many times its usual loss, this share of the tolerance holds.
-SURPRISE, SURPRISED_TOLERANCE = 3, 0.2
+#: How many earlier champions are remembered.
+GENERATIONS = 14
 #: How much of the champion's gain from seeing a row is asked of a challenger that has seen it.
 GAP_EXPECTED = 0.8
 
@@ -60,6 +58,9 @@ class Contest:
         self.loss = "error" if self._balanced else shared[0]
         #: The champion's losses on its reference rows.
         self.baseline = self._losses(evidence.kept, self._rival)
+        tonight = surprise(self._losses(evidence.new, self._rival), self.baseline, gate.min_rows)
+        earlier = champion.reference.surprises if champion.reference else ()
+        self._surprises = Surprises(tonight, np.array(earlier, float))
 
     def on_reference(self, rows: int, same_settings: bool) -> list[Check]:
         """`rows` is how many the challenger was fitted on."""
@@ -101,25 +102,20 @@ class Contest:
         gate = self._gate
         return compare(NEW_ROWS, self._new(self._trial, new), gate, gate.tolerance)
 
-    def history(self) -> np.ndarray:
-        """For the next reference: the champion's losses, and those of the champions before it."""
-        latest = np.where(self._evidence.unchanged, self.baseline.mean(axis=1), np.nan)
-        return np.column_stack([latest, self._earlier()])[:, :GENERATIONS]
+    def handed_on(self, reference: Reference) -> Reference:
+        """The challenger's reference, with what is known of this champion and those before it."""
+        losses = np.column_stack([self.baseline.mean(axis=1), self._earlier()])[:, :GENERATIONS]
+        losses[~self._evidence.unchanged] = np.nan
+        found = positions(reference.sample, self._evidence.kept)
+        history = np.where(found[:, None] >= 0, losses[found], np.nan).astype(np.float32)
+        surprises = self._surprises.handed_on()
+        return replace(reference, history=history, loss=self.loss, surprises=surprises)
 
     def _tolerance(self) -> float:
         """Days differ, so the more of the rows are new, the further a sound model moves."""
         new, known = len(self._evidence.new), len(self._evidence.kept)
         widening = min(1, 3 * new / max(new + known, 1)) if self._model.classes is None else 0
-        return self._base_tolerance * (1 + widening)
-
-    @cached_property
-    def _base_tolerance(self) -> float:
-        """Where the new rows are unlike any before, a little harm is enough to give them away."""
-        new = self._losses(self._evidence.new, self._rival)
-        if min(len(new), len(self.baseline)) < self._gate.min_rows:
-            return self._gate.tolerance
-        surprising = new.mean() > SURPRISE * self.baseline.mean()
-        return self._gate.tolerance * (SURPRISED_TOLERANCE if surprising else 1)
+        return self._gate.tolerance * self._surprises.strictness() * (1 + widening)
 
     def _in_sample(self, rows: int) -> np.ndarray:
         """What a model as good as the champion loses on rows that it was fitted on.
@@ -132,45 +128,52 @@ class Contest:
         return self.baseline - share * gap * self._evidence.unchanged[:, None]
 
     def _trusted(self, served: Pairs) -> np.ndarray:
-        """The reference rows to judge on.
-
-        Rows that have changed or left may be the wrong ones, so those that have not decide. Where
-        they are few, they can only clear a challenger, by showing it to be the better model.
-        """
-        evidence, gate = self._evidence, self._gate
-        unchanged = evidence.unchanged
-        if 2 * unchanged.sum() < len(unchanged) or unchanged.sum() < gate.min_rows:
-            enough = unchanged.sum() >= gate.min_rows
-            if not (enough and served.take(unchanged).is_clearly_better()):
-                return np.ones(len(unchanged), bool)
-        if (tasks := evidence.kept.rows.task) is None:
+        """The reference rows to judge on."""
+        evidence = self._evidence
+        unchanged, tasks = evidence.unchanged, evidence.kept.rows.task
+        if not self._unchanged_decide(served, unchanged):
+            return np.ones(len(unchanged), bool)
+        if tasks is None:
             return unchanged
         # Where whole tasks were restated or lost, their old rows are all the evidence there is.
         changed, codes = ~unchanged & ~evidence.expired, pd.factorize(tasks)[0]
         orphans = changed & ~np.isin(codes, codes[unchanged])
         return unchanged | orphans if 2 * orphans.sum() > changed.sum() else unchanged
 
+    def _unchanged_decide(self, pairs: Pairs, unchanged: np.ndarray) -> bool:
+        """Rows that have changed or left may be the wrong ones, so those that have not decide.
+
+        Where they are few, they can only clear a challenger, by showing it to be the better model.
+        """
+        if unchanged.sum() < self._gate.min_rows:
+            return False
+        return bool(unchanged.mean() >= 0.5) or pairs.take(unchanged).is_clearly_better()
+
     def _against_earlier(self, tried: Pairs) -> Check:
         """Harm that comes a little each night passes against each night's champion."""
         gate, checks = self._gate, []
-        fewest = max(gate.min_rows, len(tried) / 2)
-        for losses in self._earlier().T if not self._balanced else ():
-            if (rows := ~np.isnan(losses)).sum() >= fewest:
-                means = tried.challenger.mean(axis=1, keepdims=True)
-                pairs = replace(tried, challenger=means, champion=losses[:, None]).take(rows)
-                tolerance = TOLERANCES * self._base_tolerance
-                checks.append(
-                    compare(EARLIER, pairs, gate, tolerance, "an earlier champion", wild=False)
-                )
+        means = tried.challenger.mean(axis=1, keepdims=True)
+        for nights, losses in enumerate(self._earlier().T, 1):
+            if (rows := ~np.isnan(losses)).sum() < max(gate.min_rows, len(tried) / 4):
+                continue
+            pairs = replace(tried, challenger=means, champion=losses[:, None]).take(rows)
+            if self._unchanged_decide(pairs, unchanged := self._evidence.unchanged[rows]):
+                pairs = pairs.take(unchanged)
+            tolerance = gate.tolerance * self._surprises.leeway(nights, 1 - rows.mean())
+            checks.append(
+                compare(EARLIER, pairs, gate, tolerance, "an earlier champion", wild=False)
+            )
         none = Check(EARLIER, Status.NOT_CHECKED, "too few rows of any are left", "known")
         failed = (check for check in checks if check.status == Status.FAILED)
         return next(failed, checks[-1] if checks else none)
 
     def _earlier(self) -> np.ndarray:
-        reference, unchanged = self._champion.reference, self._evidence.unchanged
-        if reference is None or reference.loss != self.loss:
-            return np.empty((len(unchanged), 0))
-        return np.where(unchanged[:, None], reference.history, np.nan)
+        reference = self._champion.reference
+        # A row's mean over several targets cannot be weighed by its classes.
+        unweighable = self._balanced and self._model.columns_are_tasks
+        if reference is None or reference.loss != self.loss or unweighable:
+            return np.empty((len(self.baseline), 0))
+        return reference.history
 
     def _look_familiar(self, rows: Sample) -> bool:
         """Whether the champion predicts them about as well as it once did its own."""

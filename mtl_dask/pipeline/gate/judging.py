@@ -10,7 +10,7 @@ from mtl_dask.pipeline.gate.comparison import Check, Status
 from mtl_dask.pipeline.gate.completeness import check_rows, check_tasks
 from mtl_dask.pipeline.gate.contest import NEW_ROWS, SERVING, Champion, Contest
 from mtl_dask.pipeline.gate.drift import drifted
-from mtl_dask.pipeline.gate.reference import Reference, borrowed, renew, with_history
+from mtl_dask.pipeline.gate.reference import Reference, borrowed, renew
 from mtl_dask.pipeline.gate.scoring_input import check_scorable
 from mtl_dask.pipeline.training.fitting import Trained
 from mtl_dask.pipeline.training.window import WindowRows
@@ -74,7 +74,7 @@ def judge(
         objection = f"{needed.detail}. "
     elif old:
         # A version that a person promotes all the same starts afresh, with no history.
-        reference = with_history(reference, evidence.kept, contest.history(), contest.loss)
+        reference = contest.handed_on(reference)
     drift = drifted(evidence.current, evidence.new)
     return Verdict(reference, comparisons + others, objection, drift)
 

@@ -36,6 +36,8 @@ class Reference:
     #: The rows' losses under earlier champions, latest first. NaN for a row that came later.
     history: np.ndarray = field(default_factory=lambda: np.empty((0, 0)))
     loss: str = ""
+    #: For each of their nights, the log of the loss on the new rows over that on the known ones.
+    surprises: Sequence[float] = ()
 
     def to_document(self) -> dict[str, Any]:
         lists = {"rows_by_day": list(self.rows_by_day.items()), "files": np.array(self.files)}
@@ -128,13 +130,6 @@ def borrowed(tonight: Sample, window: WindowRows, lineage: Mapping[str, Any]) ->
     return Evidence(kept, kept, unchanged, ~unchanged, tonight.take(~known), window.pieces)
 
 
-def with_history(reference: Reference, rows: Sample, history: np.ndarray, loss: str) -> Reference:
-    """Hand on the losses of those of the rows that the reference holds too."""
-    found = _positions(reference.sample, rows)
-    carried = np.where(found[:, None] >= 0, history[found], np.nan).astype(np.float32)
-    return replace(reference, history=carried, loss=loss)
-
-
 def _share(pipeline: Pipeline, window: WindowRows, rows_by_day: Mapping[int, int]) -> float:
     """Rows are taken by the fraction that holds them out, so a smaller share is held out too."""
     segments = [piece.segment for piece in window.pieces]
@@ -189,7 +184,8 @@ def _labelled(
     return replace(block, columns=columns)
 
 
-def _positions(rows: Sample, among: Sample) -> np.ndarray:
+def positions(rows: Sample, among: Sample) -> np.ndarray:
+    """Where each row is among the others, by its id, or -1."""
     return _keys(among).get_indexer(_keys(rows))
 
 
@@ -201,7 +197,7 @@ def _keys(sample: Sample) -> pd.Index:
 
 def _find(rows: Sample, among: Sample) -> np.ndarray:
     """Where each row is among the others, with the same id and values, or -1."""
-    found = _positions(rows, among)
+    found = positions(rows, among)
     if not (there := np.flatnonzero(found >= 0)).size:
         return found
     old, new, schema = rows.take(there), among.take(found[there]), rows.schema
