@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from mtl_dask.estimators.feature_learning import MTLFeatClassifier as MTLFeatClassifier
     from mtl_dask.estimators.logistic import MultiTaskLogistic as MultiTaskLogistic
     from mtl_dask.estimators.med import MED as MED
+    from mtl_dask.estimators.mixed import MultiTaskClassifier as MultiTaskClassifier
+    from mtl_dask.estimators.mixed import MultiTaskRegressor as MultiTaskRegressor
     from mtl_dask.estimators.proximal import MultiTaskPSVC as MultiTaskPSVC
     from mtl_dask.estimators.proximal import MultiTaskPSVR as MultiTaskPSVR
     from mtl_dask.estimators.scoring import evaluate as evaluate
@@ -33,6 +35,8 @@ _MODULES = {
     "MED": "estimators.med",
     "MTLFeat": "estimators.feature_learning",
     "MTLFeatClassifier": "estimators.feature_learning",
+    "MultiTaskClassifier": "estimators.mixed",
+    "MultiTaskRegressor": "estimators.mixed",
     "MultiTaskLogistic": "estimators.logistic",
     "MultiTaskPSVC": "estimators.proximal",
     "MultiTaskPSVR": "estimators.proximal",

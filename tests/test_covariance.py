@@ -85,7 +85,7 @@ def test_the_shrunk_fit_minimises_its_stated_objective(form):
 def test_endless_shrinkage_is_the_isotropic_model(intercept, standardize):
     X, y = correlated_tasks(2)
     X[:, 2] += 1e9 * (not standardize)
-    settings = {"task_column": 0, "intercept": intercept, "standardize": standardize}
+    settings = {"task_column": 0, "intercept": intercept, "standardize": standardize, "lam": 40}
     shrunk = MultiTaskPSVR(**settings, covariance="full", shrinkage=1e12).fit(X, y)
     expected = MultiTaskPSVR(**settings).fit(X, y)
     np.testing.assert_allclose(shrunk.predict(X), expected.predict(X), atol=1e-4)
@@ -160,7 +160,7 @@ def test_classes_share_one_covariance_up_to_their_noise():
         ({"covariance": "full", "pooling": "none"}, "needs pooling='partial'"),
         ({"covariance": "full", "class_weight": "balanced"}, "needs class_weight=None"),
         ({**PLAIN, "lam": 3}, "needs lam='auto'"),
-        ({"shrinkage": 5}, "learns no covariance"),
+        ({"shrinkage": 5, "lam": 3}, "learns no covariance"),
     ],
 )
 def test_settings_without_meaning_are_refused(settings, message):
@@ -178,6 +178,6 @@ def test_too_few_rows_are_refused():
 def test_running_out_of_steps_is_reported(monkeypatch):
     monkeypatch.setattr(covariance, "EM_STEPS", 0)
     monkeypatch.setattr(covariance, "MAX_STEPS", 1)
-    with pytest.warns(ConvergenceWarning, match="gradient is still"):
+    with pytest.warns(ConvergenceWarning, match="did not converge"):
         model = MultiTaskPSVR(0, **PLAIN).fit(*correlated_tasks(0))
     assert not model.model_.details["converged"]

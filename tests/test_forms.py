@@ -48,8 +48,9 @@ def test_sparse_rows_stay_sparse(monkeypatch):
 def test_the_dual_form_agrees_with_the_moments(form, settings, monkeypatch):
     X, y, task = sparse_rows(50, 60)
     data = Dataset.from_arrays(form(X), np.digitize(y, np.quantile(y, [0.3, 0.7])), task)
+    settings = settings | {"covariance": "isotropic"}
     primal = MultiTaskPSVC(**settings).partial_fit(data)
-    monkeypatch.setattr(Objective, "from_moments", lambda *_: pytest.fail("not in the dual form"))
+    monkeypatch.setattr(Objective, "fit", lambda *_: pytest.fail("not in the dual form"))
     dual = MultiTaskPSVC(**settings).fit(data)
     assert dual.nu_ == pytest.approx(primal.nu_)
     assert_same(dual, primal, 1e-8)
@@ -69,14 +70,16 @@ def test_a_dual_fit_has_standard_errors_and_can_be_continued(tmp_path):
     X, y, task = sparse_rows(80, 50)
     X = np.column_stack([task, X])
     dual, primal = (
-        MultiTaskPSVR(0).fit(X[:40], y[:40]),
-        MultiTaskPSVR(0).partial_fit(X[:40], y[:40]),
+        MultiTaskPSVR(0, covariance="isotropic").fit(X[:40], y[:40]),
+        MultiTaskPSVR(0, covariance="isotropic").partial_fit(X[:40], y[:40]),
     )
     dual.save(tmp_path)
     np.testing.assert_allclose(
         load(tmp_path).standard_errors()[0], primal.standard_errors()[0], rtol=1e-6
     )
-    assert_same(dual.partial_fit(X[40:], y[40:]), MultiTaskPSVR(0).fit(X, y))
+    assert_same(
+        dual.partial_fit(X[40:], y[40:]), MultiTaskPSVR(0, covariance="isotropic").fit(X, y)
+    )
 
 
 def test_wide_rows_with_a_raw_timestamp():
@@ -122,10 +125,7 @@ class TestShards:
         lazy, local = self.both(X + 1e3, y, np.char.add("shop ", task.astype(str)))
         model, expected = MultiTaskPSVR(**settings).fit(lazy), MultiTaskPSVR(**settings).fit(local)
         assert model.tasks_.tolist() == expected.tasks_.tolist()
-        # The two searches for the penalties start from different samples.
-        assert model.nu_ == pytest.approx(expected.nu_, rel=0.05)
-        penalties = {"nu": model.nu_, "lam": model.lam_ or 1}
-        assert_same(model, expected.set_params(**penalties).fit(local), 1e-8)
+        assert_same(model, expected, 1e-7)
         with pytest.raises(SettingsError, match="spread over a cluster"):
             model.partial_fit(local)
 
@@ -149,13 +149,10 @@ class TestShards:
         assert "multi-task" in run_pipeline(build_pipeline(fields)).scores
         model = load(tmp_path / "model")
         assert_same(model, expanded_ridge(X, y, task, 2, 30))
-        with pytest.raises(LimitError, match="spread over a cluster"):
-            model.standard_errors()
+        assert model.standard_errors()[0].shape == (100, 4)
 
     def test_errors_name_their_cause(self):
         X, y, task = make_tasks(0, rows=3000, tasks=100)
-        with pytest.raises(LimitError, match="isotropic"):
-            MultiTaskPSVR(covariance="full").fit(self.both(X, y, task)[0])
         X[2900, 1] = np.inf
         with pytest.raises(DataError, match="'x1' holds infinity in row 2900"):
             MultiTaskPSVR().fit(self.both(X, y, task)[0])

@@ -88,15 +88,17 @@ def test_ridge_systems_side_by_side(count, size):
     rows, sides = rng.normal(size=(count, 7, size)), rng.normal(size=(count, size, 2))
     scatter, ridge = rows.mT @ rows, np.geomspace(0.1, 1e4, size)
     positions, systems = np.arange(size**2).reshape(size, size), scatter + np.diag(ridge)
-    solved = solve_packed(scatter.reshape(count, -1), positions, ridge, sides, with_kept=True)
+    solved = solve_packed(scatter.reshape(count, -1), positions, ridge, sides, invert=True)
     np.testing.assert_allclose(solved.solutions, np.linalg.solve(systems, sides), 0, 1e-10)
-    np.testing.assert_allclose(solved.log_determinants, np.linalg.slogdet(systems)[1])
-    np.testing.assert_allclose(solved.kept, np.linalg.solve(systems, scatter).sum(0), 0, 1e-9)
+    np.testing.assert_allclose(np.log(solved.pivots).sum(axis=1), np.linalg.slogdet(systems)[1])
+    np.testing.assert_allclose(solved.inverses, np.linalg.inv(systems), 0, 1e-9)
 
 
 def test_the_same_with_the_narrower_vectors_of_other_processors(tmp_path):
     generic = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
-    script = "import sys, pytest, mtl_dask.vectors as v; sys.exit(v.LANES != 4 or pytest.main())"
+    script = (
+        "import sys, pytest, mtl_dask.kernels.vectors as v; sys.exit(v.LANES != 4 or pytest.main())"
+    )
     arguments = [__file__, "-q", "-p", "no:cacheprovider", "-k", "every_width or side_by_side"]
     result = subprocess.run(
         [sys.executable, "-c", script, *arguments], env=os.environ | generic, capture_output=True

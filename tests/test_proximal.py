@@ -129,7 +129,7 @@ def test_columns_of_y_are_tasks(shape, kind):
 def test_automatic_penalties_maximise_the_likelihood(shape, given):
     X, y, task = make_tasks(4, *shape, tasks=12)
     y = y + np.random.default_rng(0).normal(size=len(y)) * y.std() * 0.3
-    model = fit(MultiTaskPSVR(**given), X, y, task)
+    model = fit(MultiTaskPSVR(**given, covariance="isotropic"), X, y, task)
 
     def deviance(logs):
         return mixed_model_deviance(
@@ -156,7 +156,9 @@ def test_the_scale_of_fractional_weights_does_not_matter():
     assert_same(small, large)
 
 
-@pytest.mark.parametrize("estimator", [MultiTaskPSVR(0), MultiTaskPSVC(0, class_weight="balanced")])
+@pytest.mark.parametrize(
+    "estimator", [MultiTaskPSVR(0), MultiTaskPSVC(0, 2, 30, class_weight="balanced")]
+)
 def test_partial_fit_equals_one_fit_as_tasks_and_classes_arrive(estimator):
     X, y, task = make_tasks(5, 300)
     if isinstance(estimator, MultiTaskPSVC):

@@ -17,7 +17,11 @@ from tests.oracles import assert_same, expanded_ridge, make_tasks
 GRID = {"lam": [0.01, 30, 1e6]}
 
 
-@parametrize_with_checks([MultiTaskPSVR(), MultiTaskPSVC()])
+# scikit-learn's checks take weights for repeated rows.
+REPEATS = {"weight_type": "frequency"}
+
+
+@parametrize_with_checks([kind(features=REPEATS) for kind in (MultiTaskPSVR, MultiTaskPSVC)])
 def test_estimator_contract(estimator, check):
     check(estimator)
 

@@ -34,7 +34,8 @@ def exact_posterior(X, y, weight, nu, lam, free_intercept, own):
         table -= np.outer(table[:, i], row)
         table[i] = row
     inverse, side = table[:, len(prior) :], weighted @ y
-    noise = (y @ (weight * y) - side @ inverse @ side) / (int(weight.sum()) - free_intercept)
+    errors, edf = y - design @ (inverse @ side), np.trace(inverse @ weighted @ design)
+    noise = errors @ (weight * errors) / (int(weight.sum()) - edf)
     if not free_intercept:
         inverse = np.insert(np.insert(inverse, Z.shape[1] - 1, 0, 0), Z.shape[1] - 1, 0, 1)
     return noise, noise * inverse
@@ -47,7 +48,7 @@ def test_equals_the_exact_posterior(offset, intercept, own):
     X, y = (np.round(8 * array) / 8 for array in rows(rows=24, features=2, tasks=3))
     X[:, 2] += offset
     weight = 1 + np.arange(24) % 3
-    features = {"shared_only": ["x1"] if len(own) == 2 else []}
+    features = {"shared_only": ["x1"] if len(own) == 2 else [], "weight_type": "frequency"}
     model = MultiTaskPSVR(0, 2, 5, intercept=intercept, standardize=False, features=features)
     model.fit(X, y, weight)
     noise, covariance = exact_posterior(X, y, weight, 2, 5, intercept == "shared", own)
@@ -83,12 +84,10 @@ def test_without_a_penalty_single_models_are_least_squares(pooling):
     model = MultiTaskPSVR(0, nu=1e9, pooling=pooling).fit(X, y)
     Z, groups = np.column_stack([X[:, 1:], np.ones(120)]), 5 if pooling == "none" else 1
     peer = OLS(y, np.hstack([Z * (X[:, :1] % groups == group) for group in range(groups)])).fit()
-    # The slopes count as drawn from their prior, so they cost no degrees of freedom.
-    factor = np.sqrt(peer.df_resid / (120 - groups))
-    expected = np.broadcast_to(peer.bse.reshape(groups, 5) * factor, (5, 5))
+    expected = np.broadcast_to(peer.bse.reshape(groups, 5), (5, 5))
     np.testing.assert_allclose(np.column_stack(model.standard_errors()), expected, 1e-6)
     deviation = model.predict(X, return_std=True)[1]
-    np.testing.assert_allclose(deviation, peer.get_prediction().se_obs * factor, 1e-6)
+    np.testing.assert_allclose(deviation, peer.get_prediction().se_obs, 1e-6)
 
 
 @pytest.mark.parametrize("covariance", ["isotropic", "diagonal", "full"])

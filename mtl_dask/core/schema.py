@@ -51,12 +51,21 @@ class Schema:
     #: what a cell means, and the form that each column of dates had.
     read_options: tuple[tuple[str, Any], ...] = field(default=(), compare=False)
     date_formats: tuple[tuple[str, str], ...] = field(default=(), compare=False)
+    #: Whether the weights count repeated rows, and are not precisions.
+    frequency_weights: bool = False
+    #: The categories that group the rows, and so become no columns.
+    groups: tuple[str, ...] = ()
     #: Models of format 1 match labels as written, and give an unseen level no column.
     exact_labels: bool = False
 
     @property
     def features(self) -> tuple[str, ...]:
         return self.numeric + self.categorical + self.dates
+
+    @property
+    def categories(self) -> tuple[str, ...]:
+        """The categorical columns whose levels are counted."""
+        return tuple(name for name in self.categorical if name not in self.groups)
 
     @property
     def columns(self) -> tuple[str, ...]:

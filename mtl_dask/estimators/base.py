@@ -37,6 +37,8 @@ class MultiTaskEstimator(BaseEstimator):
     task_column: int | str | None
     features: dict[str, Any] | None
     model_: Model
+    #: Whether X must hold more than the tasks.
+    needs_features: ClassVar[bool] = True
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
         "task_column": [None, str, Integral],
@@ -74,11 +76,11 @@ class MultiTaskEstimator(BaseEstimator):
     @property
     def coef_(self) -> np.ndarray:
         """(tasks, features) in original units, behind a class axis for more than two classes."""
-        return class_axis_first(self.model_.coefficients.slopes[:-1])
+        return class_axis_first(self.model_.task_totals.slopes[:-1])
 
     @property
     def intercept_(self) -> np.ndarray:
-        return class_axis_first(self.model_.coefficients.intercepts[:-1])
+        return class_axis_first(self.model_.task_totals.intercepts[:-1])
 
     @property
     def shared_coef_(self) -> np.ndarray:
@@ -121,7 +123,7 @@ class MultiTaskEstimator(BaseEstimator):
         schema = encoder.schema
         if len(schema.target) > 1 and schema.tabular:
             tasks = np.array(schema.target, object)
-        if schema.tabular and encoder.means is None:
+        if schema.tabular and encoder.means is None and means is not None:
             encoder = replace(encoder, means=means)
         columns = len(schema.features) + (self.task_column is not None)
         fields["details"] |= {"n_features_in": columns, "feature_names_in": None}
@@ -129,12 +131,16 @@ class MultiTaskEstimator(BaseEstimator):
         parameters = self.get_params(deep=False)
         return Model(type(self).__name__, parameters, encoder, tasks, contiguous, **fields)
 
+    def feature_settings(self) -> FeatureSettings:
+        """The `features` parameter, with whatever other parameters add to it."""
+        return FeatureSettings.of(self.features)
+
     def training_rows(self, X: Any, y: Any, weight: Any) -> tuple[Source, FeatureSettings]:
         """What was passed to `fit`, once it and the parameters have been checked."""
         self._validate_params()
-        settings = FeatureSettings.of(self.features)
+        settings = self.feature_settings()
         source = as_source(X, y, weight, self.task_column, settings)
-        require_trainable(source, type(self).__name__)
+        require_trainable(source, type(self).__name__, self.needs_features)
         return source, settings
 
     def _conformed_source(self, X: Any, y: Any = None, weight: Any = None) -> Source:
@@ -180,7 +186,7 @@ class MultiTaskEstimator(BaseEstimator):
         return tags
 
 
-class MultiTaskRegressor(RegressorMixin, MultiTaskEstimator):
+class Regressor(RegressorMixin, MultiTaskEstimator):
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """R². A `Dataset` brings its own y, and is scored out of core."""
         if isinstance(X, Source):
@@ -188,7 +194,7 @@ class MultiTaskRegressor(RegressorMixin, MultiTaskEstimator):
         return float(super().score(X, y, None if np.isscalar(sample_weight) else sample_weight))
 
 
-class MultiTaskClassifier(ClassifierMixin, MultiTaskEstimator):
+class Classifier(ClassifierMixin, MultiTaskEstimator):
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
         **MultiTaskEstimator._parameter_constraints,
         "class_weight": [None, dict, StrOptions({"balanced"})],
@@ -215,7 +221,7 @@ class MultiTaskClassifier(ClassifierMixin, MultiTaskEstimator):
         return tags
 
 
-class ProbabilisticClassifier(MultiTaskClassifier):
+class ProbabilisticClassifier(Classifier):
     def predict_proba(self, X: Any) -> Any:
         """One column for each class; after a 2-D y, the positive class's for each task."""
         source, model = self._conformed_source(X), self.model_

@@ -11,6 +11,7 @@ from sklearn.utils._param_validation import Interval
 from mtl_dask.errors import SettingsError
 from mtl_dask.estimators.base import MultiTaskEstimator
 from mtl_dask.features import Encoder
+from mtl_dask.model.details import Details
 
 
 class ConvergingEstimator(MultiTaskEstimator):
@@ -44,7 +45,7 @@ class ConvergingEstimator(MultiTaskEstimator):
     def _tol(self) -> float:
         return float(self.tol)
 
-    def _convergence(self, solutions: Sequence[Any]) -> dict[str, Any]:
+    def _convergence(self, solutions: Sequence[Any]) -> Details:
         """The details of separate problems' solutions, with a warning if one stopped early."""
         gap = max(float(solution.gap) for solution in solutions)
         iterations = max(solution.iterations for solution in solutions)

@@ -9,13 +9,14 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from mtl_dask.engine.source import Source
 from mtl_dask.errors import SettingsError
 from mtl_dask.estimators.base import (
-    MultiTaskRegressor,
     ProbabilisticClassifier,
+    Regressor,
     class_axis_first,
 )
 from mtl_dask.estimators.iterative import IterativeEstimator
 from mtl_dask.features import Encoder
 from mtl_dask.model import Coefficients, Model
+from mtl_dask.model.details import Details
 from mtl_dask.selection.path import Candidate
 from mtl_dask.selection.training import Training
 from mtl_dask.solvers.mixed.targets import ClassWeight
@@ -147,7 +148,7 @@ class DirtyEstimator(IterativeEstimator):
 
     def _finish(
         self, training: Training, solver: Newton, penalty: DirtyPenalty, sizes: Candidate
-    ) -> tuple[Coefficients, np.ndarray | None, dict[str, Any]]:
+    ) -> tuple[Coefficients, np.ndarray | None, Details]:
         slopes, intercepts = (array[:-1] for array in training.frame.coefficients(solver.point))
         block = penalty.block_part(solver.point) * training.frame.gain
         counts = np.ones(intercepts.shape, bool) if solver.settled is None else ~solver.settled
@@ -162,7 +163,7 @@ class DirtyEstimator(IterativeEstimator):
             np.vstack([slopes, np.einsum("tk,tkj->kj", share, slopes)[None]]),
             np.vstack([intercepts, (share * intercepts).sum(axis=0)]),
         )
-        details = {
+        details: Details = {
             "block_coef": block,
             "sparse_coef": slopes - block,
             "objective": solver.objective / training.weight().mean(),
@@ -184,7 +185,7 @@ def _odds_per_score(training: Training, solver: Newton) -> float:
     return float(factors[np.argmin(training.oracle.answer([question])[0] + weight * factors)])
 
 
-class DirtyRegressor(MultiTaskRegressor, DirtyEstimator):
+class DirtyRegressor(Regressor, DirtyEstimator):
     """Sparse multi-task regression: the weights are B + S, under l1/l∞ and l1 penalties.
 
     Parameters

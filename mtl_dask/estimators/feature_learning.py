@@ -14,8 +14,8 @@ from mtl_dask.engine.source import Source
 from mtl_dask.errors import require_rows
 from mtl_dask.estimators.base import (
     PENALTY,
-    MultiTaskClassifier,
-    MultiTaskRegressor,
+    Classifier,
+    Regressor,
     class_axis_first,
 )
 from mtl_dask.estimators.convergence import ConvergingEstimator
@@ -35,9 +35,8 @@ from mtl_dask.solvers.comparison.trace_norm import (
     TraceNorm,
     in_original_units,
 )
+from mtl_dask.solvers.mixed.isotropic import IsotropicProblem
 from mtl_dask.solvers.mixed.problem import Structure
-from mtl_dask.solvers.mixed.proximal import MomentProblem
-from mtl_dask.solvers.mixed.targets import moment_problem
 
 
 class FeatureLearner(ConvergingEstimator):
@@ -82,7 +81,7 @@ class FeatureLearner(ConvergingEstimator):
                 gamma = validate_gamma(moments, structure, self._path)
             else:
                 gamma = float(self.gamma)
-            problem = moment_problem(moments, structure)
+            problem = IsotropicProblem.of(moments, structure)
             solutions = next(self._path(problem, [gamma], self.tol))
         details = self._convergence(solutions) | {
             "gamma": gamma,
@@ -100,7 +99,7 @@ class FeatureLearner(ConvergingEstimator):
         return self.gamma == "auto"
 
     def _path(
-        self, problem: MomentProblem, gammas: Iterable[float], tol: float
+        self, problem: IsotropicProblem, gammas: Iterable[float], tol: float
     ) -> Iterator[list[Minimum]]:
         """For each γ in turn, the solution for each output."""
         norm = TraceNorm() if self.norm == "trace" else FeatureNorm()
@@ -165,7 +164,7 @@ class _Grouped(FeatureLearner):
         return class_axis_first(self.model_.details["groups"])
 
 
-class MTLFeat(MultiTaskRegressor, _Ungrouped):
+class MTLFeat(Regressor, _Ungrouped):
     """Multi-task feature learning (Argyriou, Evgeniou and Pontil, 2008), from one pass.
 
     Parameters
@@ -182,11 +181,11 @@ class MTLFeat(MultiTaskRegressor, _Ungrouped):
     """
 
 
-class MTLFeatClassifier(MultiTaskClassifier, _Ungrouped):
+class MTLFeatClassifier(Classifier, _Ungrouped):
     """`MTLFeat` on ±1 targets, one class against the rest."""
 
 
-class GMTLFeat(MultiTaskRegressor, _Grouped):
+class GMTLFeat(Regressor, _Grouped):
     """Feature learning within groups of tasks, which it finds (Kang, Grauman and Sha, 2011).
 
     It takes the parameters of `MTLFeat` but for `norm`, and
@@ -196,5 +195,5 @@ class GMTLFeat(MultiTaskRegressor, _Grouped):
     """
 
 
-class GMTLFeatClassifier(MultiTaskClassifier, _Grouped):
+class GMTLFeatClassifier(Classifier, _Grouped):
     """`GMTLFeat` on ±1 targets, one class against the rest."""

@@ -1,15 +1,28 @@
 """What a proximal fit knows beyond its coefficients: their uncertainty and how tasks vary."""
 
-from typing import Any
+import warnings
+from collections.abc import Callable
+from functools import partial
+from numbers import Integral
+from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
+import pandas as pd
 from dask.utils import format_bytes
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils._param_validation import StrOptions
 
 from mtl_dask.core.limits import require_memory
-from mtl_dask.errors import LimitError
+from mtl_dask.errors import LimitError, SettingsError
 from mtl_dask.estimators.base import MultiTaskEstimator, class_axis_first
-from mtl_dask.model import Uncertainty
+from mtl_dask.features.settings import GroupedSettings
+from mtl_dask.model import Deferred, Uncertainty
 from mtl_dask.model.deferred import resolved
+from mtl_dask.model.details import Details
+from mtl_dask.model.terms import variance_table
+from mtl_dask.solvers.mixed.solution import Solution
+
+Value = TypeVar("Value")
 
 #: By default a model keeps its uncertainty up to this size, and this many features.
 UNCERTAINTY_BYTES, UNCERTAINTY_FEATURES = 80 * 2**20, 512
@@ -34,7 +47,88 @@ def why_no_uncertainty(wanted: bool | str, weighted: bool, tasks: int, features:
     return None
 
 
+def solution_fields(
+    solution: Solution, features: int, uncertainty: bool | str, estimator: str
+) -> dict[str, Any]:
+    """The fields of a model that follow from its solution, beside the tasks' coefficients."""
+    if not solution.converged:
+        message = (
+            f"{estimator} did not converge in {solution.rounds} rounds and {solution.passes} "
+            "pass(es): raise `shrinkage`, or name fewer terms"
+        )
+        warnings.warn(message, ConvergenceWarning, stacklevel=4)
+    rows, width = solution.rows[solution.predictor.task], len(solution.feature_means)
+    linear = np.r_[:features, width]
+    details: Details = {
+        "task_covariance": solution.task_covariance()[:, linear[:, None], linear],
+        "noise_variance": solution.dispersion,
+        "log_likelihood": solution.log_likelihood(),
+        "converged": solution.converged,
+        "rounds": solution.rounds,
+        "passes": solution.passes,
+        "task_rows": rows,
+    }
+    fields = {
+        "details": details,
+        "effects": solution.further_effects(features),
+        "terms": solution.fitted_terms,
+        "centre": solution.feature_means,
+        "noise": solution.fitted_noise,
+    }
+    if reason := why_no_uncertainty(uncertainty, False, len(rows), features):
+        details["no_uncertainty"] = reason
+    else:
+        fields["uncertainty"] = unless_sharded(
+            partial(solution.uncertainty, features), solution.is_sharded
+        )
+    return fields
+
+
+def unless_sharded(work: Callable[[], Value], is_sharded: bool) -> Value | Deferred[Value]:
+    """Leave work until it is needed, unless it needs a cluster that may be gone by then."""
+    return work() if is_sharded else Deferred(work)
+
+
 class InferentialEstimator(MultiTaskEstimator):
+    uncertainty: bool | str
+    groups: list[Any] | None
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        **MultiTaskEstimator._parameter_constraints,
+        "uncertainty": [StrOptions({"auto"}), "boolean"],
+        "groups": [None, list, tuple],
+    }
+
+    def feature_settings(self) -> GroupedSettings:
+        """With the groups. An array's columns are given by position."""
+        groups = [
+            tuple(map(_column_name, g if isinstance(g, list | tuple) else [g]))
+            for g in self.groups or ()
+        ]
+        for number, group in enumerate(groups):
+            if not group or len(set(group)) < len(group):
+                raise SettingsError(f"groups: {list(group)} is no combination of different columns")
+            if set(group) in map(set, groups[:number]):
+                raise SettingsError(f"groups: {':'.join(group)!r} is named twice")
+        return GroupedSettings.checked(dict(super().feature_settings()) | {"groups": groups})
+
+    @property
+    def variances_(self) -> pd.DataFrame:
+        """A row for each term: its group, its column, and the sd of its coefficients."""
+        model = self.model_
+        if not model.terms:
+            raise AttributeError("variances_ needs variances that were learned")
+        noise = model.noise if model.family is None or model.family.has_dispersion else None
+        return variance_table(model.terms, noise, model.classes)
+
+    @property
+    def task_noise_variance_(self) -> np.ndarray:
+        """That of each task, where they differ."""
+        noise, model = self.model_.noise, self.model_
+        if noise is None or noise.multiples is None or noise.group != model.task_group:
+            return np.full(len(model.tasks), self.noise_variance_)
+        return noise.dispersion[0] * noise.multiples[:-1]
+
     def standard_errors(self, *, shared: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """Those of `coef_` and `intercept_`, or of `shared_coef_` and `shared_intercept_`."""
         codes = np.array([-1]) if shared else np.arange(len(self.tasks_))
@@ -57,9 +151,9 @@ class InferentialEstimator(MultiTaskEstimator):
         """At the learned covariance; restricted unless `likelihood="ml"`."""
         return float(self._learned("log_likelihood"))
 
-    def _learned(self, name: str) -> Any:
+    def _learned(self, name: Literal["task_covariance", "noise_variance", "log_likelihood"]) -> Any:
         if name not in self.model_.details:
-            raise AttributeError(f'{name}_ needs covariance="diagonal" or "full"')
+            raise AttributeError(f"{name}_ needs a covariance that was learned")
         return self.model_.details[name]
 
     def _uncertainty(self) -> Uncertainty:
@@ -67,3 +161,7 @@ class InferentialEstimator(MultiTaskEstimator):
             reason = self.model_.details["no_uncertainty"]
             raise LimitError(f"this model has no uncertainty: {reason}")
         return uncertainty
+
+
+def _column_name(column: str | int) -> str:
+    return f"x{column}" if isinstance(column, Integral) else str(column)

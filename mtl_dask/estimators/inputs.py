@@ -14,10 +14,12 @@ from mtl_dask.errors import DataError, MissingValueError, SettingsError
 from mtl_dask.features import Encoder, FeatureSettings
 from mtl_dask.features.fitting import fit_encoder, summarise
 from mtl_dask.features.roles import column_at, with_roles, with_task_column
+from mtl_dask.features.settings import GroupedSettings
 from mtl_dask.io.memory.arrays import array_source, as_array
 from mtl_dask.io.memory.frames import frame_source, is_frame
 from mtl_dask.io.memory.held_frame import column_names
 from mtl_dask.model import Model
+from mtl_dask.model.details import Details
 
 
 def as_source(
@@ -58,10 +60,15 @@ def _frame_roles(
     others = {task, settings.weight, settings.offset, *settings.drop}
     others |= set(filter(is_row_number, names)) - {*settings.categorical, *settings.shared_only}
     features = tuple(name for name in names if name not in others)
-    return Roles(task, (), features, settings.categorical, settings.weight, settings.offset)
+    groups = settings.groups if isinstance(settings, GroupedSettings) else ()
+    categorical = (
+        *settings.categorical,
+        *(name for group in groups for name in group if name != task),
+    )
+    return Roles(task, (), features, categorical, settings.weight, settings.offset)
 
 
-def column_details(X: Any) -> dict[str, Any]:
+def column_details(X: Any) -> Details:
     """What scikit-learn records of a frame, which may have columns that the model does not use."""
     if not is_frame(X):
         return {}
@@ -73,11 +80,11 @@ def fit_encoded(
 ) -> Model:
     """Fit the feature steps, and then the model."""
     schema = source.schema
-    if not schema.tabular or schema.features != schema.numeric or settings.map is not None:
+    if not schema.tabular or schema.categories or schema.dates or settings.map is not None:
         return fit(source, fit_encoder(source, settings))
     # A table of numbers is taken to have no gaps, which saves a pass, until the fit meets one.
     try:
-        model = fit(source, Encoder(schema, shared=settings.shared_only))
+        model = fit(source, Encoder.of_numbers(schema, settings))
     except MissingValueError:
         if not (encoder := fit_encoder(source, settings)).flagged:
             raise
@@ -88,11 +95,11 @@ def fit_encoded(
     return replace(model, encoder=replace(model.encoder, means=summarise(source).means))
 
 
-def require_trainable(source: Source, estimator: str) -> None:
+def require_trainable(source: Source, estimator: str, needs_features: bool = True) -> None:
     schema = source.schema
     if not schema.target:
         raise DataError(f"{estimator} requires y to be passed, but the target y is None")
-    if not schema.features:
+    if not schema.features and (needs_features or schema.task is None):
         raise DataError(
             f"found 0 feature(s) (shape=({source.n_rows}, 0)) while a minimum of 1 is required."
         )

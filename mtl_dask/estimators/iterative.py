@@ -1,7 +1,7 @@
 """What the estimators that Newton's method fits have in common."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import pandas as pd
@@ -10,11 +10,12 @@ from sklearn.base import is_classifier
 from mtl_dask.core.labels import positive_classes
 from mtl_dask.core.threads import serial_blas
 from mtl_dask.engine.source import Source
-from mtl_dask.estimators.base import MultiTaskClassifier
+from mtl_dask.estimators.base import Classifier
 from mtl_dask.estimators.convergence import ConvergingEstimator
 from mtl_dask.features import Encoder
 from mtl_dask.features.fitting import encoded
 from mtl_dask.model import Coefficients, Model
+from mtl_dask.model.details import Details
 from mtl_dask.selection.cross_validation import FOLDS
 from mtl_dask.selection.path import Candidate, validate_paths
 from mtl_dask.selection.training import Training
@@ -33,7 +34,7 @@ class IterativeEstimator(ConvergingEstimator):
     _sizes: ClassVar[tuple[str, str]]
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
-        **MultiTaskClassifier._parameter_constraints,
+        **Classifier._parameter_constraints,
         **ConvergingEstimator._parameter_constraints,
         "warm_start": ["boolean"],
     }
@@ -64,7 +65,7 @@ class IterativeEstimator(ConvergingEstimator):
 
     def _finish(
         self, training: Training, solver: Newton, penalty: Any, sizes: Candidate
-    ) -> tuple[Coefficients, np.ndarray | None, dict[str, Any]]:
+    ) -> tuple[Coefficients, np.ndarray | None, Details]:
         """The coefficients, the calibration, and the details that are the subclass's own."""
         raise NotImplementedError
 
@@ -79,7 +80,7 @@ class IterativeEstimator(ConvergingEstimator):
         )
         with serial_blas():
             solver = self._start(training, None)
-            details: dict[str, Any] = {}
+            details: Details = {}
             if "auto" not in given:
                 sizes = float(given[0]), float(given[1])
                 if self.warm_start and hasattr(self, "model_"):
@@ -93,14 +94,18 @@ class IterativeEstimator(ConvergingEstimator):
         tasks, task_rows = training.tasks, training.task_rows
         if (columns := len(source.schema.target)) > 1:
             tasks, task_rows = np.arange(columns), task_rows.repeat(columns)
-        details |= self._convergence([solver]) | own | dict(zip(self._sizes, sizes, strict=True))
+        details |= (
+            self._convergence([solver])
+            | own
+            | cast(Details, dict(zip(self._sizes, sizes, strict=True)))
+        )
         details |= {"passes": training.passes, "task_rows": task_rows}
         fields = {"classes": training.classes, "calibration": calibration, "details": details}
         return self._model(encoder, tasks, coefficients, training.centre, **fields)
 
     def _choose(
         self, training: Training, encoder: Encoder, solver: Newton
-    ) -> tuple[Candidate, dict[str, Any]]:
+    ) -> tuple[Candidate, Details]:
         """The best sizes. The solver is moved to a fold's solution for them."""
         paths = self._paths(training)
         if not training.folds:

@@ -8,6 +8,7 @@ from mtl_dask.estimators.base import PENALTY, ProbabilisticClassifier
 from mtl_dask.estimators.iterative import IterativeEstimator
 from mtl_dask.features import Encoder
 from mtl_dask.model import Coefficients
+from mtl_dask.model.details import Details
 from mtl_dask.selection.path import Candidate
 from mtl_dask.selection.training import Training
 from mtl_dask.solvers.mixed.targets import ClassWeight
@@ -77,7 +78,7 @@ class MultiTaskLogistic(ProbabilisticClassifier, IterativeEstimator):
 
     @property
     def lam_(self) -> float:
-        return float(self.model_.details["lam"])
+        return float(self.model_.details["lam"] or 0)
 
     def _frame(self) -> dict[str, bool]:
         return {"centred": self.standardize, "scaled": self.standardize}
@@ -116,7 +117,7 @@ class MultiTaskLogistic(ProbabilisticClassifier, IterativeEstimator):
 
     def _finish(
         self, training: Training, solver: Newton, penalty: SharedMeanPenalty, sizes: Candidate
-    ) -> tuple[Coefficients, np.ndarray, dict[str, Any]]:
+    ) -> tuple[Coefficients, np.ndarray, Details]:
         coefficients = training.frame.coefficients(penalty.by_task(solver.point))
         calibration = np.tile([1.0, 0.0], (coefficients.slopes.shape[1], 1))
         return coefficients, calibration, {"objective": solver.objective * penalty.nu}

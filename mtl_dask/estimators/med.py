@@ -18,7 +18,7 @@ from mtl_dask.engine.label_columns import columns_as_tasks, signed_columns
 from mtl_dask.engine.scan import scan
 from mtl_dask.engine.source import Source, chained
 from mtl_dask.errors import SettingsError, require_rows
-from mtl_dask.estimators.base import MultiTaskClassifier, class_axis_first
+from mtl_dask.estimators.base import Classifier, class_axis_first
 from mtl_dask.estimators.convergence import ConvergingEstimator
 from mtl_dask.features import Encoder
 from mtl_dask.features.fitting import encoded
@@ -27,7 +27,7 @@ from mtl_dask.solvers.comparison.entropy import Task, select_features
 from mtl_dask.solvers.comparison.trace_norm import with_mean_task
 
 
-class MED(MultiTaskClassifier, ConvergingEstimator):
+class MED(Classifier, ConvergingEstimator):
     """Multi-task maximum entropy discrimination (Jebara, 2011). It holds all rows in memory.
 
     Parameters

@@ -1,6 +1,6 @@
-"""The proximal objective, solved from whichever form one pass left the rows in."""
+"""The proximal objective as terms of the one fit, with its penalties as given or as chosen."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,33 +8,43 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mtl_dask.core.threads import serial_blas
-from mtl_dask.errors import LimitError
+from mtl_dask.features import Encoder
 from mtl_dask.model import Coefficients, Uncertainty
-from mtl_dask.moments import Moments
+from mtl_dask.model.terms import INTERCEPT
+from mtl_dask.moments.statistics import Statistics
 from mtl_dask.selection.penalties import validate_penalties
 from mtl_dask.selection.wide import WIDEST_MOMENTS
 from mtl_dask.solvers.mixed.calibration import calibrate, calibrate_rows
-from mtl_dask.solvers.mixed.covariance import Learned, default_shrinkage, learn_covariance
-from mtl_dask.solvers.mixed.evidence import choose_penalties
-from mtl_dask.solvers.mixed.mixed import MixedProblem, isotropic_factor
-from mtl_dask.solvers.mixed.posterior import posterior
+from mtl_dask.solvers.mixed.design import Design
+from mtl_dask.solvers.mixed.fit import fit
+from mtl_dask.solvers.mixed.isotropic import IsotropicProblem
+from mtl_dask.solvers.mixed.isotropic_likelihood import choose_penalties
+from mtl_dask.solvers.mixed.posterior import joined
 from mtl_dask.solvers.mixed.problem import Problem, Structure
-from mtl_dask.solvers.mixed.proximal import MomentProblem
 from mtl_dask.solvers.mixed.rows import Rows
-from mtl_dask.solvers.mixed.shards import Shards
-from mtl_dask.solvers.mixed.targets import ClassWeight, moment_problem
+from mtl_dask.solvers.mixed.solution import Solution
+from mtl_dask.solvers.mixed.standardization import Standardization
+from mtl_dask.solvers.mixed.targets import ClassWeight, regression_statistics
+from mtl_dask.solvers.mixed.terms import FLAT, SHARED, Term, Terms, source_columns
+
+#: A variance needs only a few tasks' worth of prior; a full covariance as many as it has rows.
+SHRINKAGE = 3.0
 
 
-class Solution(NamedTuple):
+class Fitted(NamedTuple):
     coefficients: Coefficients
-    details: dict[str, Any]
+    nu: float
+    lam: float | None
     #: Few callers need these two, so they are left as work to do.
     calibrate: Callable[[], np.ndarray]
-    posterior: Callable[[], Uncertainty] | None
+    uncertainty: Callable[[], Uncertainty]
+    #: None after the dual form, or separate or pooled models.
+    solution: Solution | None = None
 
 
 @dataclass(frozen=True)
 class Objective:
+    encoder: Encoder
     structure: Structure
     class_weight: ClassWeight
     #: None where a setting is to be chosen from the data.
@@ -43,6 +53,7 @@ class Objective:
     covariance: str
     shrinkage: float | None
     restricted: bool
+    task_noise: bool
 
     @property
     def validates(self) -> bool:
@@ -50,84 +61,169 @@ class Objective:
         penalties = (self.nu, self.lam) if self.structure.pooling == "partial" else (self.nu,)
         return self.class_weight is not None and None in penalties
 
-    def from_moments(self, moments: Moments) -> Solution:
+    def fit(self, statistics: Statistics, design: Design) -> Fitted:
+        """`design` has the groups' nesting, and the rows if further passes may read them."""
         # BLAS's own threads would spin against any other work on the machine.
         with serial_blas():
-            problem = moment_problem(moments, self.structure, self.class_weight)
-            nu, lam = self._penalties(problem, partial(validate_penalties, moments))
-            if self.covariance == "isotropic":
-                rho, coefficients, details = self._solve(problem, nu, lam)
-                mixed, factor = MixedProblem.of(problem, nu), isotropic_factor(problem, rho)
+            standardization = Standardization.of(statistics.pooled)
+            targets = regression_statistics(statistics, self.class_weight)
+            nu, lam = self.nu, self.lam
+            if self.covariance == "isotropic" or lam:
+                problem = partial(
+                    IsotropicProblem.of_targets, targets, standardization, self.structure
+                )
+                nu, lam = self._penalties(problem, partial(validate_penalties, statistics))
+            solve = partial(fit, standardization=standardization)
+            if self.structure.pooling == "partial":
+                tasks = len(statistics.counts.tasks)
+                terms = self._terms(design, nu, lam and lam / tasks, standardization)
+                known = targets if design.chains[0][0] == design.task else None
+                fitted = self._together(solve(terms, replace(design, statistics=known)), nu, lam)
             else:
-                learned = self._learn_covariance(problem, nu, lam)
-                mixed, factor, coefficients = learned.problem, learned.factor, learned.coefficients
-                details = {"nu": nu, "lam": lam or None} | learned.details()
-        fit = mixed, factor, self.structure.pooling
-        calibration = partial(calibrate, moments, self.class_weight, *fit, coefficients)
-        return Solution(coefficients, details, calibration, partial(posterior, *fit))
+                assert nu is not None
+                fitted = self._apart(solve, targets, nu)
+        calibration = partial(
+            calibrate, statistics, self.class_weight, fitted.coefficients, fitted.uncertainty
+        )
+        return fitted._replace(calibrate=calibration)
 
-    def from_rows(self, rows: Rows, moments: Callable[[], Moments]) -> Solution:
-        """In the dual form. Moments are made only once standard errors or the like need them."""
+    def fit_dual(self, rows: Rows, by_moments: Callable[["Objective"], Fitted]) -> Fitted:
+        """Moments are made only once standard errors or the like need them."""
         problem = rows.problem(self.structure, self.class_weight)
-        nu, lam = self._penalties(problem, partial(validate_penalties, rows))
-        rho, coefficients, details = self._solve(problem, nu, lam)
-        fixed = replace(self, nu=nu, lam=lam)
-        calibration = partial(_calibration, fixed, moments)
+        nu, lam = self._penalties(lambda: problem, partial(validate_penalties, rows))
+        rho = self.structure.rho(nu, lam, problem.n_tasks)
+        again = partial(by_moments, replace(self, nu=nu, lam=lam, covariance="isotropic"))
+        calibration: Callable[[], np.ndarray] = partial(_part_of, again, "calibrate")
         if rows.X.shape[1] > WIDEST_MOMENTS:
             left_out = partial(problem.left_out_scores, rho, nu)
             calibration = partial(calibrate_rows, rows, self.class_weight, left_out)
-        return Solution(coefficients, details, calibration, partial(_posterior, fixed, moments))
+        (coefficients,) = problem.solve(rho, [nu])
+        return Fitted(
+            coefficients, nu, lam or None, calibration, partial(_part_of, again, "uncertainty")
+        )
 
-    def from_shards(self, shards: Shards) -> Solution:
-        """On the workers. What a sample of the tasks can tell is found here, from one shard."""
-        problem, sample = shards.problem(self.structure, self.class_weight), shards.sample()
-        if self.covariance != "isotropic":
-            raise LimitError(
-                f"the moments of {problem.n_tasks:,} tasks are spread over the workers, where "
-                'only covariance="isotropic" is solved: use that, or fit on one machine'
-            )
-        # λ is shared among the tasks, so a sample of them takes its part.
-        share = len(sample.tasks) / problem.n_tasks
-
-        def validate(structure: Structure, weights: ClassWeight, nu: Any, lam: Any) -> Any:
-            nu, found = validate_penalties(sample, structure, weights, nu, lam and lam * share)
-            return nu, lam or found / share
-
-        nu, lam = self._penalties(problem, validate)
-        _, coefficients, details = self._solve(problem, nu, lam)
-        calibration = replace(self, nu=nu, lam=lam * share).from_moments(sample).calibrate
-        return Solution(coefficients, details, calibration, None)
-
-    def _penalties(self, problem: Problem, validate: Callable[..., Any]) -> tuple[float, float]:
+    def _penalties(
+        self, problem: Callable[[], Problem], validate: Callable[..., Any]
+    ) -> tuple[float, float]:
         """λ is zero where it plays no part."""
-        if self.shrinkage == 0:
-            # The plain mixed model, which penalises nothing unless asked to.
-            return self.nu or np.inf, 0.0
+        is_partial = self.structure.pooling == "partial"
+        if self.nu and (self.lam or not is_partial):
+            return self.nu, self.lam if self.lam and is_partial else 0.0
         if self.validates:
             return validate(self.structure, self.class_weight, self.nu, self.lam)
-        return choose_penalties(problem, self.nu, self.lam)
+        return choose_penalties(problem(), self.nu, self.lam if is_partial else None)
 
-    def _solve(
-        self, problem: Problem, nu: float, lam: float
-    ) -> tuple[float, Coefficients, dict[str, Any]]:
-        rho = self.structure.rho(nu, lam, problem.n_tasks)
-        details = {"nu": nu, "lam": lam if self.structure.pooling == "partial" else None}
-        return rho, problem.solve(rho, [nu])[0], details
-
-    def _learn_covariance(self, problem: MomentProblem, nu: float, lam: float) -> Learned:
-        mixed, full = MixedProblem.of(problem, nu), self.covariance == "full"
+    def _terms(
+        self, design: Design, nu: float | None, pull: float | None, standardization: Standardization
+    ) -> Terms:
+        """`pull` is λ/T."""
+        n, structure = len(self.encoder.names), self.structure
+        scaling: Any = "column" if structure.standardize else "none"
+        groups = (design.task, *(g for chain in design.chains for g in chain if g != design.task))
+        own = tuple(j for j in range(n + 1) if j not in structure.shared_only)
+        full = self.covariance == "full"
+        shrinkage = self.shrinkage
+        if shrinkage is None:
+            shrinkage = len(own) + 1.0 if full else SHRINKAGE
+        terms = [
+            Term(
+                SHARED,
+                "slopes",
+                tuple(range(n)),
+                nu or (None if shrinkage else np.inf),
+                scaling=scaling,
+            )
+        ]
         target = None
-        if lam:
-            target = isotropic_factor(problem, self.structure.rho(nu, lam, problem.n_tasks))
-        shrinkage = default_shrinkage(mixed, full) if self.shrinkage is None else self.shrinkage
-        return learn_covariance(mixed, target, shrinkage, full, self.restricted)
+        if pull and nu:
+            target = (
+                np.append(standardization.variance ** -float(structure.standardize), 1.0)
+                * nu
+                / pull
+            )
+        for group in groups:
+            if self.covariance == "isotropic":
+                variance = nu / pull if nu and pull and group == design.task else None
+                terms.append(Term(group, "coefficients", own, variance, scaling=scaling))
+            else:
+                terms += self._learned_terms(group, by_source=self.covariance == "auto")
+        return Terms(
+            n,
+            groups,
+            tuple(terms),
+            # An unshrunk full covariance is the same about any centre, so takes the most accurate.
+            structure.standardize or (full and not shrinkage),
+            structure.free_intercept,
+            shrinkage,
+            self.restricted,
+            self.task_noise,
+            full,
+            target,
+        )
+
+    def _learned_terms(self, group: str, by_source: bool) -> Iterator[Term]:
+        names, shared_only = self.encoder.names, set(self.structure.shared_only)
+        sources = (
+            source_columns(self.encoder.origins)
+            if by_source
+            else {name: (j,) for j, name in enumerate(names)}
+        )
+        for name, columns in sources.items():
+            if not shared_only.issuperset(columns):
+                yield Term(group, name, columns, pool="slopes")
+        yield Term(group, INTERCEPT, (len(names),))
+
+    def _together(self, solution: Solution, nu: float | None, lam: float | None) -> Fitted:
+        """A learned covariance reports the λ of its mean variance."""
+        n, task = len(self.encoder.names), solution.predictor.task
+        nu = nu or solution.terms[0].variance or float(solution.variances[0, 0])
+        own = solution.variances[[term.group == task for term in solution.terms], 0]
+        if not lam and np.isfinite(nu):
+            lam = len(solution.predictor.effects[task].labels) * nu / float(own.mean())
+        uncertainty = partial(solution.uncertainty, n)
+        return Fitted(solution.task_coefficients(n), nu, lam, np.zeros, uncertainty, solution)  # type: ignore[arg-type]
+
+    def _apart(self, solve: Callable[..., Solution], targets: Statistics, nu: float) -> Fitted:
+        """One model of all rows, for new tasks, and unless pooling is full one for each task.
+
+        They share only the features for which the tasks' moments have no room.
+        """
+        n, structure, pooled = len(self.encoder.names), self.structure, targets.pooled
+        scaling: Any = "column" if structure.standardize else "none"
+        terms = (
+            Term(SHARED, "slopes", pooled.shared_only, nu, scaling=scaling),
+            Term(
+                "task",
+                "slopes",
+                tuple(pooled.order[len(pooled.shared_only) :]),
+                nu,
+                scaling=scaling,
+            ),
+            Term("task", INTERCEPT, (n,), FLAT if structure.free_intercept else nu),
+        )
+        model = Terms(
+            n,
+            ("task",),
+            terms,
+            structure.standardize,
+            False,
+            centres_freely=structure.free_intercept,
+        )
+        parts = [Statistics.whole(pooled), *[targets] * (structure.pooling == "none")]
+        solutions = [solve(model, Design(None, "task", (("task",),), each)) for each in parts]
+        first, *others = (each.task_coefficients(n).of_tasks(slice(-1)) for each in solutions)
+        if others:
+            coefficients = Coefficients(*map(np.concatenate, zip(*others, first, strict=True)))
+        else:
+            coefficients = first.of_tasks(np.zeros(len(targets.counts.tasks) + 1, np.intp))
+        return Fitted(coefficients, nu, None, np.zeros, partial(_uncertainty_apart, solutions, n))  # type: ignore[arg-type]
 
 
-def _posterior(objective: Objective, moments: Callable[[], Moments]) -> Uncertainty:
-    find = objective.from_moments(moments()).posterior
-    assert find is not None
-    return find()
+def _uncertainty_apart(solutions: list[Solution], features: int) -> Uncertainty:
+    both = joined(*(each.uncertainty(features).of_rows(slice(-1)) for each in solutions[::-1]))
+    deviations = np.nan if len(solutions) > 1 else 0.0
+    return replace(both, deviation_variances=np.full_like(both.variances, deviations))
 
 
-def _calibration(objective: Objective, moments: Callable[[], Moments]) -> np.ndarray:
-    return objective.from_moments(moments()).calibrate()
+def _part_of(fit_again: Callable[[], Fitted], name: str) -> Any:
+    return getattr(fit_again(), name)()

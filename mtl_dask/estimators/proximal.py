@@ -1,6 +1,7 @@
 """The multi-task proximal SVM and SVR."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from numbers import Real
 from typing import Any, ClassVar, Self
@@ -14,39 +15,52 @@ from mtl_dask.engine.source import Source
 from mtl_dask.errors import SettingsError, require_rows
 from mtl_dask.estimators.base import (
     PENALTY,
-    MultiTaskClassifier,
-    MultiTaskRegressor,
+    Classifier,
     ProbabilisticClassifier,
+    Regressor,
+)
+from mtl_dask.estimators.grouping import (
+    design_of,
+    design_of_moments,
+    group_names,
+    require_useful_groups,
 )
 from mtl_dask.estimators.inference import (
     InferentialEstimator,
+    solution_fields,
+    unless_sharded,
     why_no_uncertainty,
 )
 from mtl_dask.estimators.inputs import column_details
-from mtl_dask.estimators.objective import Objective, Solution
+from mtl_dask.estimators.objective import Fitted, Objective
 from mtl_dask.estimators.one_pass import OnePass
 from mtl_dask.estimators.outputs import outputs, prediction_and_deviation
 from mtl_dask.features import Encoder
 from mtl_dask.features.fitting import fit_encoder
-from mtl_dask.model import Deferred, Model
+from mtl_dask.model import Model
+from mtl_dask.model.details import Details
 from mtl_dask.moments import Moments
+from mtl_dask.moments.statistics import Statistics
+from mtl_dask.selection.wide import WIDEST_MOMENTS
+from mtl_dask.solvers.mixed.design import Design
 from mtl_dask.solvers.mixed.frequencies import task_odds
 from mtl_dask.solvers.mixed.problem import Structure
 from mtl_dask.solvers.mixed.targets import ClassWeight
+from mtl_dask.solvers.mixed.terms import Terms
 
 
 class ProximalEstimator(InferentialEstimator):
     class_weight: ClassWeight = None
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
-        **MultiTaskClassifier._parameter_constraints,
+        **Classifier._parameter_constraints,
+        **InferentialEstimator._parameter_constraints,
         "nu": PENALTY,
         "lam": PENALTY,
         "pooling": [StrOptions({"partial", "none", "full"})],
-        "covariance": [StrOptions({"isotropic", "diagonal", "full"})],
+        "covariance": [StrOptions({"auto", "isotropic", "diagonal", "full"})],
         "shrinkage": [StrOptions({"auto"}), Interval(Real, 0, np.inf, closed="left")],
         "likelihood": [StrOptions({"reml", "ml"})],
-        "uncertainty": [StrOptions({"auto"}), "boolean"],
         "intercept": [StrOptions({"shared", "penalized"})],
     }
 
@@ -56,7 +70,7 @@ class ProximalEstimator(InferentialEstimator):
         nu: float | str = "auto",
         lam: float | str = "auto",
         pooling: str = "partial",
-        covariance: str = "isotropic",
+        covariance: str = "auto",
         intercept: str = "shared",
         standardize: bool = True,
         unknown_task: str = "shared",
@@ -64,6 +78,7 @@ class ProximalEstimator(InferentialEstimator):
         shrinkage: float | str = "auto",
         likelihood: str = "reml",
         uncertainty: bool | str = "auto",
+        groups: list[Any] | None = None,
     ) -> None:
         self.task_column = task_column
         self.nu = nu
@@ -77,6 +92,7 @@ class ProximalEstimator(InferentialEstimator):
         self.shrinkage = shrinkage
         self.likelihood = likelihood
         self.uncertainty = uncertainty
+        self.groups = groups
 
     @property
     def nu_(self) -> float:
@@ -89,63 +105,106 @@ class ProximalEstimator(InferentialEstimator):
 
     def _validate_params(self) -> None:
         super()._validate_params()
-        if self.covariance == "isotropic":
+        if self.covariance_form == "isotropic":
             needs: dict[str, Any] = {"shrinkage": "auto", "likelihood": "reml"}
-            setting = 'covariance="isotropic", which learns no covariance,'
+            setting = "The isotropic model, which learns no covariance,"
         else:
             needs = {"pooling": "partial", "class_weight": None}
             setting = f"covariance={self.covariance!r}"
             if self.shrinkage == 0:
                 needs |= {"lam": "auto", "intercept": "shared"}
                 setting += " with shrinkage=0"
+        if self.groups:
+            needs |= {"pooling": "partial", "class_weight": None}
+            setting = "A model with groups"
+            if self.covariance == "full":
+                raise SettingsError(f'{setting} learns no full covariance: use covariance="auto"')
         for name, value in needs.items():
             if (given := getattr(self, name)) != value:
                 raise SettingsError(f"{setting} needs {name}={value!r}, not {given!r}")
 
+    @property
+    def covariance_form(self) -> str:
+        """As `covariance`. "auto" stays only where it learns a variance for each source column."""
+        learns = self.lam == "auto" and self.pooling == "partial" and self.class_weight is None
+        return "isotropic" if self.covariance == "auto" and not learns else self.covariance
+
     def objective(self, encoder: Encoder) -> Objective:
-        structure = Structure.of(vars(self), encoder)
+        structure, form = Structure.of(vars(self), encoder), self.covariance_form
         settings = self.nu, self.lam, self.shrinkage
         nu, lam, shrinkage = (None if value == "auto" else float(value) for value in settings)
+        if (
+            form == "auto"
+            and len(group_names(encoder)) == len(encoder.schema.target) == 1
+            and not encoder.schema.task
+        ):
+            # One task has no variation to learn.
+            form = "isotropic"
+        task_noise = form == "auto" and shrinkage != 0 and not is_classifier(self)
         restricted = self.likelihood == "reml"
         return Objective(
-            structure, self.class_weight, nu, lam, self.covariance, shrinkage, restricted
+            encoder, structure, self.class_weight, nu, lam, form, shrinkage, restricted, task_noise
         )
 
     def scan(self, source: Source, encoder: Encoder) -> Moments:
         """The one pass over the rows."""
-        return self._pass(source, encoder).moments()
+        return (
+            replace(self._pass(source, encoder), layout={"parents": group_names(encoder)[1:]})
+            .statistics(shard=False)
+            .gathered()
+        )
 
     def solve(self, moments: Moments, encoder: Encoder) -> Model:
         """The model of the rows that the moments stand for."""
-        model = self._solved(moments, encoder, partial(Objective.from_moments, moments=moments))
-        self._moments = moments
-        return model
+        return self._fit_statistics(Statistics.whole(moments), encoder, None)
 
     def deals_folds(self, encoder: Encoder) -> bool:
         """Whether `scan` keeps folds apart, for `solve` to cross-validate."""
         return self.objective(encoder).validates
 
     def _pass(self, source: Source, encoder: Encoder) -> OnePass:
+        layout: dict[str, Any] = {"parents": group_names(encoder)[1:]}
+        plain = (
+            self.pooling == "partial" and not is_classifier(self) and len(source.schema.target) == 1
+        )
+        if (
+            plain
+            and len(encoder.shared_only) > Terms.unpooled
+            and (self.standardize or self.intercept == "shared")
+        ):
+            layout |= {"shared_only": encoder.shared_only, "pooled": True}
         folded = self.deals_folds(encoder)
-        return OnePass.of(source, encoder, is_classifier(self), self.class_weight, folded)
+        return OnePass.of(source, encoder, is_classifier(self), self.class_weight, folded, layout)
 
     def fit_model(self, source: Source, encoder: Encoder) -> Model:
-        """Take the smallest form of the rows: themselves, their moments, or shards of those."""
         for earlier in ("_moments", "_few_rows"):
             self.__dict__.pop(earlier, None)
-        one_pass = self._pass(source, encoder)
-        if self.covariance == "isotropic" and (few := one_pass.if_wide()):
+        one_pass, objective = self._pass(source, encoder), self.objective(encoder)
+        too_wide_to_learn = objective.covariance == "auto" and len(encoder.names) > WIDEST_MOMENTS
+        may_be_dual = (
+            objective.covariance == "isotropic" or too_wide_to_learn
+        ) and not encoder.groups
+        if may_be_dual and (few := one_pass.if_wide()):
             one_pass, rows = few, few.rows()
-            if rows.suit_dual(self.objective(encoder).structure):
-                solve = partial(Objective.from_rows, rows=rows, moments=few.moments)
-                model, self._few_rows = self._solved(rows.outline, encoder, solve), few
-                return model
-        summary = one_pass.moments_or_shards()
-        if isinstance(summary, Moments):
-            return self.solve(summary, encoder)
-        return self._solved(
-            summary.outline, encoder, partial(Objective.from_shards, shards=summary)
-        )
+            if rows.suit_dual(objective.structure):
+                self._few_rows = few
+                dual = partial(objective.fit_dual, rows, partial(_fit_few_rows, few))
+                return self._fitted_model(rows.counts, encoder, dual, None)
+        design = design_of(one_pass.source, group_names(encoder))
+        statistics = one_pass.statistics(shard=len(design.chains) == 1)
+        return self._fit_statistics(statistics, encoder, design)
+
+    def _fit_statistics(
+        self, statistics: Statistics, encoder: Encoder, design: Design | None
+    ) -> Model:
+        if design is None or len(encoder.schema.target) > 1:
+            design = design_of_moments(statistics.counts, group_names(encoder))
+        design = replace(design, classes=is_classifier(self))
+        fit = partial(self.objective(encoder).fit, statistics, design)
+        model = self._fitted_model(statistics.counts, encoder, fit, statistics)
+        if not statistics.is_sharded:
+            self._moments = statistics.gathered()
+        return model
 
     def _partial_fit(self, X: Any, y: Any, weight: Any, classes: Any = None) -> Self:
         if hasattr(self, "model_"):
@@ -153,9 +212,9 @@ class ProximalEstimator(InferentialEstimator):
             self._validate_params()
             source, encoder = self._conformed_source(X, y, weight), self.model_.encoder
             moments = Moments.merge([earlier, self.scan(source, encoder)])
-            columns = {
+            columns: Details = {
                 key: self.model_.details[key] for key in ("n_features_in", "feature_names_in")
-            }
+            }  # type: ignore[assignment]
         else:
             source, settings = self.training_rows(X, y, weight)
             encoder, columns = fit_encoder(source, settings), column_details(X)
@@ -170,38 +229,52 @@ class ProximalEstimator(InferentialEstimator):
         if hasattr(self, "_moments"):
             return self._moments
         if hasattr(self, "_few_rows"):
-            return self._few_rows.moments()
+            return self._few_rows.statistics().gathered()
         raise SettingsError(
             "partial_fit builds on the moments of the earlier rows, which a model lacks once it "
             "has been saved, or if they were spread over a cluster"
         )
 
-    def _solved(
-        self, outline: Moments, encoder: Encoder, solve: Callable[[Objective], Solution]
+    def _fitted_model(
+        self,
+        counts: Moments,
+        encoder: Encoder,
+        fit: Callable[[], Fitted],
+        statistics: Statistics | None,
     ) -> Model:
-        """`outline` gives the rows' tasks, classes and counts."""
-        require_rows(len(outline.cells))
-        classes = outline.classes if is_classifier(self) else None
+        require_rows(len(counts.cells))
+        classes = counts.classes if is_classifier(self) else None
         require_two_classes(classes)
-        coefficients, details, calibrate, posterior = solve(self.objective(encoder))
-        details["task_rows"] = outline.task_rows
-        fields: dict[str, Any] = {"classes": classes, "details": details}
-        if classes is not None:
-            fields["calibration"] = Deferred(calibrate)
-        if self.class_weight == "balanced":
-            fields["task_odds"] = task_odds(outline)
-        tasks, weighted = len(outline.tasks) * (self.pooling != "full"), bool(self.class_weight)
-        if posterior is None:
-            details["no_uncertainty"] = "its moments were spread over a cluster"
-        elif reason := why_no_uncertainty(self.uncertainty, weighted, tasks, len(encoder.names)):
-            details["no_uncertainty"] = reason
+        fitted, features = fit(), len(encoder.names)
+        is_sharded = statistics is not None and statistics.is_sharded
+        fields: dict[str, Any] = {"details": {"task_rows": counts.task_rows}}
+        tasks, weighted = len(counts.tasks) * (self.pooling != "full"), bool(self.class_weight)
+        if (solution := fitted.solution) and (
+            self.objective(encoder).covariance != "isotropic" or encoder.groups
+        ):
+            require_useful_groups(solution, group_names(encoder)[1:], is_gaussian=True)
+            fields = solution_fields(solution, features, self.uncertainty, type(self).__name__)
+            fields["effects"] = fields["effects"] if encoder.groups else ()
+        elif reason := why_no_uncertainty(self.uncertainty, weighted, tasks, features):
+            fields["details"]["no_uncertainty"] = reason
         else:
-            fields["uncertainty"] = Deferred(posterior)
-        means = outline.feature_means() if outline.n_features else None
-        return self._model(encoder, outline.tasks, coefficients, means, **fields)
+            fields["uncertainty"] = unless_sharded(fitted.uncertainty, is_sharded)
+        fields["details"] |= {"nu": fitted.nu, "lam": fitted.lam}
+        if classes is not None:
+            fields["calibration"] = unless_sharded(fitted.calibrate, is_sharded)
+        if self.class_weight == "balanced":
+            fields["task_odds"] = task_odds(counts)
+        means = statistics.pooled.feature_means() if statistics else None
+        return self._model(
+            encoder, counts.tasks, fitted.coefficients, means, classes=classes, **fields
+        )
 
 
-class MultiTaskPSVR(MultiTaskRegressor, ProximalEstimator):
+def _fit_few_rows(few: OnePass, objective: Objective) -> Fitted:
+    return objective.fit(few.statistics(), Design(None, "task", (("task",),)))
+
+
+class MultiTaskPSVR(Regressor, ProximalEstimator):
     """Multi-task proximal support vector regression, solved exactly in one pass.
 
     Parameters
@@ -254,7 +327,7 @@ class MultiTaskPSVC(ProbabilisticClassifier, ProximalEstimator):
         nu: float | str = "auto",
         lam: float | str = "auto",
         pooling: str = "partial",
-        covariance: str = "isotropic",
+        covariance: str = "auto",
         intercept: str = "shared",
         standardize: bool = True,
         unknown_task: str = "shared",
@@ -263,6 +336,7 @@ class MultiTaskPSVC(ProbabilisticClassifier, ProximalEstimator):
         shrinkage: float | str = "auto",
         likelihood: str = "reml",
         uncertainty: bool | str = "auto",
+        groups: list[Any] | None = None,
     ) -> None:
         super().__init__(
             task_column,
@@ -277,6 +351,7 @@ class MultiTaskPSVC(ProbabilisticClassifier, ProximalEstimator):
             shrinkage,
             likelihood,
             uncertainty,
+            groups,
         )
         self.class_weight = class_weight
 

@@ -54,7 +54,7 @@ def require_searchable(estimator: Any) -> None:
         name = type(estimator).__name__
         raise SettingsError(f"a search tunes MultiTaskPSVR or MultiTaskPSVC, not {name}")
     estimator._validate_params()
-    if estimator.covariance != "isotropic":
+    if estimator.covariance not in ("auto", "isotropic"):
         raise SettingsError(
             f"covariance={estimator.covariance!r} is learned from the data, not searched: "
             'fit it directly, or search with covariance="isotropic"'

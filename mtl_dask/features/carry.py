@@ -19,6 +19,8 @@ def carry_matrix(old: Encoder, new: Encoder, rows: Summary) -> np.ndarray | None
     """
     if old.schema.features != new.schema.features or old.schema.numeric != new.schema.numeric:
         return None
+    if old.groups != new.groups:
+        return None
     gaps = rows.columns_with_gaps
     if not _same_map(old, new, gaps) or not set(gaps) <= set(old.flagged):
         return None
@@ -35,8 +37,9 @@ def carry_matrix(old: Encoder, new: Encoder, rows: Summary) -> np.ndarray | None
             change = new.means[slot] - old.means[slot]  # type: ignore[index]
             matrix[old_places["flag", name], new_places[place]] = change
     top, left = len(old_places), len(new_places)
-    for before, after, counts in zip(old.vocabularies, new.vocabularies, rows.counts, strict=True):
-        if (levels := _level_matrix(before, after, counts)) is None:
+    counts = {each.name: each for each in rows.counts}
+    for before, after in zip(old.vocabularies, new.vocabularies, strict=True):
+        if (levels := _level_matrix(before, after, counts[after.name])) is None:
             return None
         matrix[top : top + len(levels), left : left + levels.shape[1]] = levels
         top, left = top + len(levels), left + levels.shape[1]

@@ -46,6 +46,11 @@ class Counts:
         rows = np.bincount(codes, np.concatenate([part.rows for part in parts])).astype(np.int64)
         return cls(parts[0].name, levels, rows, sum(part.gaps for part in parts))
 
+    def require_repeats(self) -> None:
+        distinct, filled = len(self.levels), int(self.rows.sum())
+        if distinct >= 100 and distinct > 0.95 * filled:
+            raise _identifier(self.name, f"{distinct:,} different values in {filled:,} rows")
+
 
 def _require_few(name: str, levels: int) -> None:
     if levels > LEVEL_LIMIT:
@@ -74,9 +79,8 @@ class Vocabulary:
 
     @classmethod
     def from_counts(cls, counts: Counts, max_levels: int, min_count: int) -> Self:
-        distinct, filled = len(counts.levels), int(counts.rows.sum())
-        if distinct >= 100 and distinct > 0.95 * filled:
-            raise _identifier(counts.name, f"{distinct:,} different values in {filled:,} rows")
+        counts.require_repeats()
+        filled = int(counts.rows.sum())
         # Ties go by name, so that the order of the rows does not matter.
         by_name = np.argsort(counts.levels)
         levels, rows = counts.levels[by_name], counts.rows[by_name]

@@ -9,12 +9,13 @@ import numpy as np
 import scipy.sparse as sp
 
 from mtl_dask.core.block import BLOCK_BYTES, Block
-from mtl_dask.core.schema import Schema
+from mtl_dask.core.schema import Schema, with_tuples
 from mtl_dask.features.assembly import assemble, has_nan
 from mtl_dask.features.categories import Vocabulary
 from mtl_dask.features.dates import DATE_COLUMNS, chosen_columns, date_columns, distinct_days
+from mtl_dask.features.groups import Group
 from mtl_dask.features.maps import FeatureMap
-from mtl_dask.features.settings import FeatureSettings
+from mtl_dask.features.settings import FeatureSettings, GroupedSettings
 from mtl_dask.features.summary import Summary
 from mtl_dask.kernels.compilation import frozen_floats
 
@@ -41,6 +42,12 @@ class Encoder:
     map: FeatureMap | None = None
     #: The raw columns whose encoded features have no per-task part.
     shared: tuple[str, ...] = ()
+    groups: tuple[Group, ...] = ()
+
+    @classmethod
+    def of_numbers(cls, schema: Schema, settings: FeatureSettings) -> Self:
+        """For features that are numbers with no gaps, which need no look at the rows."""
+        return cls(schema, shared=settings.shared_only, groups=_named_groups(settings))
 
     @classmethod
     def from_summary(cls, summary: Summary, settings: FeatureSettings) -> Self:
@@ -53,7 +60,19 @@ class Encoder:
             date_parts=tuple(chosen_columns(settings.date_parts, *span) for span in spans),
             shared=settings.shared_only,
         )
-        most, vocabularies = settings.max_levels, []
+        most, vocabularies, groups = settings.max_levels, [], list(_named_groups(settings))
+        limit = (
+            settings.most_levels
+            if isinstance(settings, GroupedSettings) and most == "auto"
+            else None
+        )
+        for counts in summary.counts:
+            if limit and len(counts.levels) > limit:
+                counts.require_repeats()
+                groups.append(Group((counts.name,), is_category=True))
+        summary = replace(
+            summary, counts=tuple(c for c in summary.counts if not limit or len(c.levels) <= limit)
+        )
         if most == "auto":
             most = _affordable_levels(summary, len(encoder.names))
         for counts in summary.counts:
@@ -62,7 +81,7 @@ class Encoder:
                 # The head of a long, flat tail is an arbitrary choice that only adds noise.
                 fewest = max(fewest, int(np.ceil(LEAST_SHARE * counts.rows.sum())))
             vocabularies.append(Vocabulary.from_counts(counts, most, fewest))
-        return replace(encoder, vocabularies=tuple(vocabularies))
+        return replace(encoder, vocabularies=tuple(vocabularies), groups=tuple(groups))
 
     @cached_property
     def _columns(self) -> list[tuple[str, str]]:
@@ -97,7 +116,22 @@ class Encoder:
         return bool(self.flagged or self.date_parts or self.vocabularies or self.map)
 
     def encoded_schema(self, schema: Schema) -> Schema:
-        return replace(schema, numeric=self.names, categorical=(), dates=())
+        counts = self.schema.frequency_weights
+        return replace(
+            schema,
+            numeric=self.names,
+            categorical=(),
+            dates=(),
+            groups=(),
+            frequency_weights=counts,
+        )
+
+    def with_group_labels(self, block: Block, training: bool = True) -> Block:
+        """Among its columns, under the groups' names."""
+        labels = {
+            group.name: group.labels(block, self.schema.task, training) for group in self.groups
+        }
+        return replace(block, columns={**block.columns, **labels})
 
     def encode(self, block: Block) -> Iterator[Block]:
         """The same rows in order, with X holding the encoded features."""
@@ -161,7 +195,12 @@ class Encoder:
             tuple(Vocabulary(**fields | exact) for fields in document["vocabularies"]),
             document["map"] and FeatureMap(**document["map"]),
             tuple(document["shared"]),
+            tuple(Group(**with_tuples(fields)) for fields in document.get("groups", ())),
         )
+
+
+def _named_groups(settings: FeatureSettings) -> tuple[Group, ...]:
+    return tuple(map(Group, settings.groups)) if isinstance(settings, GroupedSettings) else ()
 
 
 def _affordable_levels(summary: Summary, other_columns: int) -> int:

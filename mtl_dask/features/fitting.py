@@ -29,7 +29,7 @@ def fit_encoder(
     if source.schema.tabular:
         encoder = Encoder.from_summary(summary or summarise(source), settings)
     else:
-        encoder = Encoder(source.schema, shared=settings.shared_only)
+        encoder = Encoder.of_numbers(source.schema, settings)
     if settings.map is None:
         return encoder
     numbers = replace(source.schema, categorical=(), dates=())
@@ -41,4 +41,5 @@ def fit_encoder(
 def encoded(source: Source, encoder: Encoder) -> Source:
     """The same rows, with X holding the encoded features."""
     source = conformed(source, encoder.schema)
+    source = source.map(encoder.with_group_labels) if encoder.groups else source
     return source.flat_map(encoder.encode, encoder.encoded_schema(source.schema))

@@ -13,6 +13,7 @@ from mtl_dask.engine.executor import current_client
 from mtl_dask.engine.lazy import map_rows
 from mtl_dask.engine.source import Source
 from mtl_dask.errors import SettingsError, require_rows
+from mtl_dask.features.constant import varies
 from mtl_dask.features.maps import FeatureMap
 from mtl_dask.features.settings import FeatureSettings, GaussianSettings, ReductionSettings
 from mtl_dask.moments import Moments
@@ -56,7 +57,9 @@ def _gaussian(source: Source, settings: GaussianSettings) -> FeatureMap:
     ).fit(np.zeros((1, n)))
     # A column that was constant says nothing about distance.
     centre = moments.origin + mean
-    scale = np.divide(1, deviation, out=np.zeros(n), where=deviation > 1e-14 * np.abs(centre))
+    scale = np.divide(
+        1, deviation, out=np.zeros(n), where=varies(centre, deviation, moments.origin)
+    )
     matrix = sampler.random_weights_ * scale[:, None]
     return FeatureMap("gaussian", centre=centre, matrix=matrix, phase=sampler.random_offset_)
 

@@ -14,7 +14,7 @@ from mtl_dask.core.schema import Schema, require_columns
 from mtl_dask.core.zones import conversions, convert_clocks, require_comparable
 from mtl_dask.engine.source import Source, Step
 from mtl_dask.errors import DataError, SettingsError
-from mtl_dask.features.settings import FeatureSettings
+from mtl_dask.features.settings import FeatureSettings, GroupedSettings
 
 
 def with_task_column(source: Source, column: int | str) -> Source:
@@ -62,6 +62,10 @@ def column_at(names: tuple[str, ...], column: int | str) -> str:
 
 def with_roles(source: Source, settings: FeatureSettings) -> Source:
     """Give columns the roles that the settings name. Doing so again changes nothing."""
+    if settings.weight_type == "frequency":
+        source = replace(source, schema=replace(source.schema, frequency_weights=True))
+    if isinstance(settings, GroupedSettings) and settings.groups:
+        source, settings = _with_groups(source, settings)
     given = source.schema
     roles = {role: name for role in ("weight", "offset") if (name := getattr(settings, role))}
     for role, name in roles.items():
@@ -86,6 +90,17 @@ def with_roles(source: Source, settings: FeatureSettings) -> Source:
     return source if schema == given else _rearranged(source, schema)
 
 
+def _with_groups(source: Source, settings: GroupedSettings) -> tuple[Source, FeatureSettings]:
+    """Their columns are read as categories are. An array's columns then go by their names."""
+    given = source.schema
+    if (given.task,) in settings.groups:
+        raise SettingsError(f"{given.task!r} is the task, so it cannot be in groups too")
+    columns = tuple(dict.fromkeys(n for group in settings.groups for n in group if n != given.task))
+    require_columns(columns, given.features)
+    source = replace(source, schema=replace(given, groups=columns, tabular=True))
+    return source, settings.model_copy(update={"categorical": (*settings.categorical, *columns)})
+
+
 def conformed(source: Source, schema: Schema) -> Source:
     """The source with a model's features in the model's order: by name where both have names."""
     given = source.schema
@@ -100,6 +115,8 @@ def conformed(source: Source, schema: Schema) -> Source:
     }
     if schema.offset is not None and given.offset is None and "offset" not in roles:
         raise DataError(f"the model needs the offset column {schema.offset!r}")
+    if schema.groups and not given.tabular and set(given.features) == set(schema.features):
+        source = replace(source, schema=(given := replace(given, tabular=True)))
     if not (schema.tabular and given.tabular):
         if others := schema.categorical + schema.dates:
             raise DataError(f"the model needs a table, since column {others[0]!r} is not numeric")

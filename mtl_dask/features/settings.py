@@ -52,6 +52,8 @@ class FeatureSettings(Section):
     #: The column of row weights, and a column that is added to each score as it is.
     weight: str | None = None
     offset: str | None = None
+    #: Whether a weight says how precise a row is, on any scale, or how many times it occurred.
+    weight_type: Literal["precision", "frequency"] = "precision"
     #: Columns whose coefficients are the same for all tasks.
     shared_only: tuple[str, ...] = ()
     #: The most levels of one category that get a column each. The rest share one.
@@ -66,3 +68,12 @@ class FeatureSettings(Section):
     @classmethod
     def of(cls, settings: "FeatureSettings | Mapping[str, Any] | None") -> Self:
         return cls.checked(settings or {}, within=["features"])
+
+
+class GroupedSettings(FeatureSettings):
+    """With what an estimator's other parameters add to them."""
+
+    #: Each is one column, or a combination of several.
+    groups: tuple[tuple[str, ...], ...] = ()
+    #: A category with more levels than this becomes a group, unless `max_levels` is given.
+    most_levels: int | None = None

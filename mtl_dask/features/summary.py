@@ -46,7 +46,7 @@ class Summary:
     def empty(cls, schema: Schema) -> Self:
         totals = np.zeros((3, len(schema.numeric) + len(schema.dates) * len(DATE_COLUMNS)))
         unknown, none = np.full((len(schema.dates), 2), np.nan), np.empty(0, np.int64)
-        counts = tuple(Counts(name, none.astype(object), none, 0) for name in schema.categorical)
+        counts = tuple(Counts(name, none.astype(object), none, 0) for name in schema.categories)
         return cls(schema, totals, unknown, unknown, counts, none)
 
     @classmethod
@@ -62,7 +62,7 @@ class Summary:
             times = np.column_stack([days, days % 1 * 24])
             earliest[number] = np.fmin.reduce(times, initial=np.nan)
             latest[number] = np.fmax.reduce(times, initial=np.nan)
-        counts = tuple(Counts.of(name, block) for name in schema.categorical)
+        counts = tuple(Counts.of(name, block) for name in schema.categories)
         tasks = np.empty(0, np.int64)
         if counts and block.task is not None:
             _, tasks = labels.distinct(block.task, block, "task")

@@ -12,15 +12,20 @@ import secrets
 import time
 import zipfile
 from contextlib import suppress
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from mtl_dask.errors import StorageError, first_line, require_intact, require_known_format
 from mtl_dask.features import Encoder
+from mtl_dask.features.basis import Basis
 from mtl_dask.model.deferred import resolved
+from mtl_dask.model.effects import Effects
+from mtl_dask.model.families import FAMILIES
 from mtl_dask.model.linear import Model
 from mtl_dask.model.products import Coefficients
+from mtl_dask.model.terms import FittedTerm, Noise
 from mtl_dask.model.uncertainty import Uncertainty
 from mtl_dask.model.validation import validate
 from mtl_dask.storage import documents
@@ -150,6 +155,11 @@ def _to_fields(model: Model) -> dict[str, Any]:
         "parameters": dict(model.parameters),
         "encoder": model.encoder.to_document(),
         "coefficients": model.coefficients._asdict(),
+        "basis": model.basis and model.basis.to_document(),
+        "effects": [asdict(effects) for effects in model.effects],
+        "terms": [vars(term) for term in model.terms],
+        "noise": model.noise and vars(model.noise),
+        "family": model.family and {"name": model.family.name, **vars(model.family)},
     }
     if isinstance(weights := model.parameters.get("class_weight"), dict):
         # JSON would turn the labels, as keys, into text.
@@ -164,4 +174,15 @@ def _from_fields(fields: dict[str, Any]) -> Model:
     fields["coefficients"] = Coefficients(**fields["coefficients"])
     if fields["uncertainty"] is not None:
         fields["uncertainty"] = Uncertainty(**fields["uncertainty"])
+    if basis := fields.get("basis"):
+        fields["basis"] = Basis.from_document(basis)
+    fields["effects"] = tuple(
+        Effects(**each | {"coefficients": Coefficients(*each["coefficients"])})
+        for each in fields.get("effects", ())
+    )
+    fields["terms"] = tuple(FittedTerm(**term) for term in fields.get("terms", ()))
+    if noise := fields.get("noise"):
+        fields["noise"] = Noise(**noise)
+    if family := fields.get("family"):
+        fields["family"] = FAMILIES[family.pop("name")](**family)
     return Model(**fields)

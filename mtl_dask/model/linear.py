@@ -1,6 +1,6 @@
-"""One linear function per task, and a shared one for tasks that are new."""
+"""A fitted model: a linear function for each task, any further effects, and a link."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,11 +11,17 @@ from scipy.special import expit, log_expit, softmax
 
 from mtl_dask.core.block import Block
 from mtl_dask.core.labels import LabelCodes
+from mtl_dask.core.matrices import select_columns
 from mtl_dask.core.schema import Schema
 from mtl_dask.errors import DataError, MissingValueError
 from mtl_dask.features import Encoder
+from mtl_dask.features.basis import Basis
 from mtl_dask.model.deferred import Deferred, resolved
+from mtl_dask.model.details import Details
+from mtl_dask.model.effects import Effects
+from mtl_dask.model.families import Family
 from mtl_dask.model.products import Coefficients, row_scores
+from mtl_dask.model.terms import FittedTerm, Noise
 from mtl_dask.model.uncertainty import Uncertainty
 
 
@@ -31,12 +37,23 @@ class Model:
     classes: np.ndarray | None = None
     #: (outputs, 2): the slope and intercept that turn each score into log-odds.
     calibration: np.ndarray | Deferred[np.ndarray] | None = None
-    #: What else the fit found, as JSON values and arrays.
-    details: dict[str, Any] = field(default_factory=dict)
+    details: Details = field(default_factory=Details)
     #: (tasks + 1, outputs): what each task's own class frequencies add to the log-odds, where
     #: balancing took them out of the scores.
     task_odds: np.ndarray | None = None
     uncertainty: Uncertainty | Deferred[Uncertainty] | None = None
+    #: Curves and surfaces, whose columns follow the encoded features.
+    basis: Basis | None = None
+    #: What is added to the tasks' linear functions: shared curves, the tasks' own, and groups.
+    effects: tuple[Effects, ...] = ()
+    #: Where variances were learned: the terms, the features' training means, and the noise.
+    terms: tuple[FittedTerm, ...] = ()
+    centre: np.ndarray | None = None
+    noise: Noise | None = None
+    #: None where scores are the predictions, or are calibrated.
+    family: Family | None = None
+    #: Whether the inverse link is averaged over the effects' posterior.
+    averaged: bool = False
 
     @property
     def schema(self) -> Schema:
@@ -46,6 +63,45 @@ class Model:
     def columns_are_tasks(self) -> bool:
         """Whether it was fitted on a 2-D y, so that every row is scored for every task."""
         return len(self.schema.target) > 1
+
+    @property
+    def task_group(self) -> str:
+        """The tasks' name among the groupings."""
+        return self.schema.task or "task"
+
+    @property
+    def is_averaged(self) -> bool:
+        return self.averaged and self.family is not None and self.family.link != "identity"
+
+    @cached_property
+    def tables(self) -> dict[str, Effects]:
+        """Each grouping's deviations from those above it, and under "" the shared coefficients."""
+        tables = {effects.group: effects for effects in self.effects}
+        shared = self.coefficients.of_tasks(slice(-1, None))
+        own = Coefficients(*(a - b for a, b in zip(self.coefficients, shared, strict=True)))
+        for name, (slopes, intercepts) in (("", shared), (self.task_group, own)):
+            linear, labels = np.arange(slopes.shape[2]), self.tasks[: len(slopes) - 1]
+            none = Coefficients(slopes[..., :0], intercepts)
+            further = tables.get(name) or Effects(name, labels, linear[:0], none, 0 * intercepts)
+            joined = Coefficients(np.dstack([slopes, further.coefficients.slopes]), intercepts)
+            tables[name] = replace(
+                further, columns=np.r_[linear, further.columns], coefficients=joined
+            )
+        return tables
+
+    @cached_property
+    def task_totals(self) -> Coefficients:
+        """The tasks' linear functions, with those of the groups that hold them."""
+        if not self.effects:
+            return self.coefficients
+        (slopes, intercepts), table = map(np.copy, self.coefficients), self.tables[self.task_group]
+        codes = np.arange(len(self.tasks))
+        while table.parent_codes is not None:
+            codes, table = table.parent_codes[codes], self.tables[table.parent]
+            linear = table.columns < slopes.shape[2]
+            slopes[:-1, :, table.columns[linear]] += table.coefficients.slopes[codes][..., linear]
+            intercepts[:-1] += table.coefficients.intercepts[codes]
+        return Coefficients(slopes, intercepts)
 
     def for_workers(self) -> Self:
         """Only what scoring needs, so that little has to travel."""
@@ -67,6 +123,53 @@ class Model:
 
     def score(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
         """The scores of raw rows, one column per output, and which rows have a new task."""
+        if self.effects:
+            eta, variance, levels = self.predictor(block)
+            scores = self.family.averaged(eta, variance) if self.family and self.averaged else eta
+            return scores, levels[self.task_group] < 0
+        return self._linear_score(block)
+
+    def expanded(self, block: Block) -> Iterator[tuple[Block, dict[str, np.ndarray]]]:
+        """Raw rows in pieces, encoded and expanded, and each row's code in each grouping."""
+        block = self.encoder.with_group_labels(block, training=False)
+        for encoded in self.encoder.encode(block):
+            for piece in self.basis.expand(encoded) if self.basis else [encoded]:
+                known = {"": np.zeros(len(piece), np.intp), self.task_group: self.task_codes(piece)}
+                others = (each for each in self.effects if each.group not in known)
+                yield (
+                    piece,
+                    known | {e.group: e.codes(piece.columns[e.group], piece) for e in others},
+                )
+
+    def predictor(self, block: Block) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
+        """For raw rows: the linear predictor, its typical posterior variance, and their codes."""
+        etas, levels, linear = [], [], slice(len(self.encoder.names))
+        for piece, codes in self.expanded(block):
+            X = select_columns(piece.X, linear) if self.basis and self.basis.expansions else piece.X
+            eta = self.score_encoded(replace(piece, X=X), codes[self.task_group])
+            etas.append(
+                sum((each.scores(piece.X, codes[each.group]) for each in self.effects), eta)
+            )
+            levels.append(codes)
+        codes = {name: np.concatenate([each[name] for each in levels]) for name in levels[0]}
+        eta = np.concatenate(etas)
+        variance = sum(
+            (e.variance.take(codes[e.group], axis=0) for e in self.effects if e.group), 0 * eta
+        )
+        return eta, variance, codes
+
+    def new_levels(self, block: Block) -> dict[str, np.ndarray]:
+        """For each group, which raw rows have a level that training did not have."""
+        tables = {effects.group: effects for effects in self.effects}
+        return {
+            group.name: tables[group.name].codes(
+                group.labels(block, self.schema.task, False), block
+            )
+            < 0
+            for group in self.encoder.groups
+        }
+
+    def _linear_score(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
         codes, scores, start = self.task_codes(block), [], 0
         if not self.encoder.expands:
             # A gap shows in the scores, so there is no need to look for one first.
@@ -109,7 +212,7 @@ class Model:
 
     def prediction(self, scores: np.ndarray) -> np.ndarray:
         if self.classes is None:
-            return self.decision(scores)
+            return self.decision(self.family.mean(scores) if self.family else scores)
         if len(self.classes) > 2:
             return self.classes[scores.argmax(axis=1)]
         return self.classes[(self.decision(scores) > 0).astype(np.intp)]
@@ -131,4 +234,4 @@ class Model:
             return expit(odds)
         if len(self.classes) == 2:
             return expit(np.hstack([-odds, odds]))
-        return softmax(log_expit(odds), axis=1)
+        return softmax(odds if self.family else log_expit(odds), axis=1)

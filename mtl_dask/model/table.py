@@ -9,10 +9,10 @@ import pandas as pd
 from mtl_dask.errors import DataError
 from mtl_dask.model.deferred import resolved
 from mtl_dask.model.linear import Model
+from mtl_dask.model.terms import INTERCEPT
 
 Labels = Sequence[Any] | np.ndarray
 
-INTERCEPT = "(intercept)"
 #: What a sparse model makes of a feature in a task, by (block part ≠ 0) + 2 (sparse part ≠ 0).
 ROLES = ("unused", "shared", "own", "both")
 

@@ -1,7 +1,7 @@
 """How far a model's coefficients and predictions may be from the truth."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -34,6 +34,10 @@ class Uncertainty:
     @staticmethod
     def projected_bytes(tasks: int, features: int) -> int:
         return 8 * (tasks + 1) * (packed_size(features + 1) + 3 * features + 3)
+
+    def of_rows(self, rows: slice | np.ndarray) -> Self:
+        arrays = {name: value[rows] for name, value in vars(self).items() if np.ndim(value)}
+        return replace(self, **arrays)
 
     def standard_errors(self, codes: np.ndarray, *, of_deviations: bool = False) -> np.ndarray:
         """(codes, outputs, features + 1), the intercept last."""

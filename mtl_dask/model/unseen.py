@@ -20,6 +20,7 @@ class Unseen(NamedTuple):
     @classmethod
     def of(cls, model: Model, block: Block, new_task: np.ndarray) -> "Unseen":
         masks = model.encoder.unseen_levels(block)
+        masks |= model.new_levels(block)
         return cls(int(new_task.sum()), Counter({name: int(masks[name].sum()) for name in masks}))
 
     @classmethod
@@ -34,7 +35,7 @@ class Unseen(NamedTuple):
         if rows := self.task_rows:
             message = f"{rows:,} row(s) of tasks that were not seen in fit got the shared model"
             warnings.warn(message, NewTaskWarning, stacklevel=5)
-        for name, rows in self.level_rows.items():
+        for name, rows in (+self.level_rows).items():
             message = (
                 f"{rows:,} row(s) with a level of {name!r} that was not seen in fit "
                 "got the training mean"

@@ -5,8 +5,10 @@ from typing import Any
 import numpy as np
 
 from mtl_dask.features import Encoder
+from mtl_dask.features.basis import Basis
 from mtl_dask.features.dates import DATE_COLUMNS
 from mtl_dask.model.deferred import resolved
+from mtl_dask.model.effects import Effects
 from mtl_dask.model.linear import Model
 from mtl_dask.model.uncertainty import Uncertainty
 from mtl_dask.moments.cells import packed_size
@@ -30,6 +32,32 @@ def validate(model: Model) -> None:
         _require_floats("task_odds", model.task_odds, rows, outputs)
     if (uncertainty := resolved(model.uncertainty)) is not None:
         _validate_uncertainty(uncertainty, rows, outputs, features)
+    if model.basis is not None:
+        _validate_basis(model.basis, features)
+    for effects in model.effects:
+        _validate_effects(effects, outputs, model.basis.width if model.basis else features)
+        if effects.group == model.task_group and len(effects.labels) != len(model.tasks):
+            raise ValueError("the tasks' effects should have a row for each task")
+
+
+def _validate_basis(basis: Basis, features: int) -> None:
+    _require_floats("the features' lower bounds", basis.low, features)
+    _require_floats("the features' upper bounds", basis.high, features)
+    for expansion in basis.expansions:
+        for margin in expansion.margins:
+            width = len(margin.knots) - 1 if len(margin.knots) else len(margin.columns)
+            _require_floats(f"the knots of {expansion.name}", margin.knots, len(margin.knots))
+            _require_floats(f"the centre of {expansion.name}", margin.centre, width)
+            _require_floats(f"the slope of {expansion.name}", margin.slope, width)
+
+
+def _validate_effects(effects: Effects, outputs: int, features: int) -> None:
+    name, rows, columns = f"of {effects.group!r}", len(effects.labels) + 1, effects.columns
+    if not np.array_equal(columns, np.intersect1d(columns, np.arange(features))):
+        raise ValueError(f"the columns {name} should be sorted positions of features")
+    _require_floats(f"slopes {name}", effects.coefficients.slopes, rows, outputs, len(columns))
+    _require_floats(f"intercepts {name}", effects.coefficients.intercepts, rows, outputs)
+    _require_floats(f"variance {name}", effects.variance, rows, outputs)
 
 
 def _validate_encoder(encoder: Encoder) -> None:

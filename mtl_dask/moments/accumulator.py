@@ -1,6 +1,7 @@
 """Moments that grow as blocks of rows arrive, in any order of tasks."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,14 +9,14 @@ import scipy.sparse as sp
 
 from mtl_dask.core.block import Block, as_numbers
 from mtl_dask.core.by_column import ByColumn
-from mtl_dask.core.matrices import Matrix, dense, require_width, stacked
+from mtl_dask.core.matrices import Matrix, dense, require_width, select_columns, stacked
 from mtl_dask.core.threads import slices, thread_count
 from mtl_dask.errors import DataError, LimitError
 from mtl_dask.kernels.compilation import frozen, frozen_rows
 from mtl_dask.moments.cells import Cells
 from mtl_dask.moments.directory import Directory
-from mtl_dask.moments.kernel import add_rows, sort_by_cell
-from mtl_dask.moments.labelled import Moments
+from mtl_dask.moments.kernel import BAND, add_rows, sort_by_cell
+from mtl_dask.moments.labelled import Moments, shared_only_first
 from mtl_dask.moments.sparse import SparseColumns, canonical_csr
 
 #: Rows wait until there are so many for each cell, since a visit costs more than a row.
@@ -41,13 +42,34 @@ class Accumulator:
         folds: int = 1,
         budget: float = np.inf,
         earlier: Moments | None = None,
+        *,
+        shared_only: Sequence[int] = (),
+        pooled: bool = False,
+        parents: Sequence[str] = (),
+        frequency_weights: bool = False,
     ) -> None:
-        """`budget` is the most bytes to take. The result includes the `earlier` moments."""
+        """`budget` is the most bytes to take. The result includes the `earlier` moments.
+
+        The `shared_only` features come first. If `pooled`, their products with each other are
+        summed over all tasks.
+        """
+        self._shared_only, self._order = tuple(shared_only), None
+        if shared_only and max(shared_only) >= len(shared_only):
+            self._order = shared_only_first(shared_only, len(features))
+            features = [features[j] for j in self._order]
         self._features, self._targets, self._budget = features, targets, budget
-        self._width = len(features) + len(targets)
-        self._directory = Directory(folds, earlier)
-        self._earlier, self._whole_weights = earlier, earlier.whole_weights if earlier else True
-        self._cells, self._rows = Cells.zeros(0, self._width), np.zeros(0, np.int64)
+        self._width, self._omitted = (
+            len(features) + len(targets),
+            len(shared_only) * pooled // BAND * BAND,
+        )
+        self._directory = Directory(folds, parents, earlier)
+        self._earlier, self._frequency_weights = earlier, frequency_weights
+        self._shared = None
+        if self._omitted:
+            shared = earlier.shared if earlier else None
+            self._shared = Accumulator(features[: self._omitted], (), folds, earlier=shared)
+        self._cells = Cells.zeros(0, self._width, self._omitted)
+        self._rows = np.zeros(0, np.int64)
         self._origin: np.ndarray | None = None
         # With sparse rows, `_cells` holds the filled columns, and `_raw` sums for the others.
         self._sparse: SparseColumns | None = None
@@ -56,6 +78,12 @@ class Accumulator:
         self._waiting_rows = 0
 
     def add(self, block: Block) -> None:
+        if self._order is not None:
+            require_width(block.X, len(self._order))
+            block = replace(block, X=select_columns(block.X, self._order))
+        if self._shared:
+            X = select_columns(block.X, slice(self._omitted))
+            self._shared.add(replace(block, X=X, y=None, task=None))
         for rows in self._pieces(len(block), 2**18):
             piece = block.take(rows)
             self._waiting.append((piece, self._coded(piece)))
@@ -78,7 +106,17 @@ class Accumulator:
             cells.add(earlier.cells_about(origin), np.arange(len(earlier.cells)))
             rows[: len(earlier.rows)] += earlier.rows
         keys = self._directory.keys()
-        moments = Moments(*keys, rows, cells, origin, len(self._features), self._whole_weights)
+        moments = Moments(
+            *keys,
+            rows,
+            cells,
+            origin,
+            len(self._features),
+            self._frequency_weights,
+            self._shared.result() if self._shared else None,
+            self._directory.parents.result(),
+            self._shared_only,
+        )
         return moments if rows.all() else moments.select(rows > 0).without_unused_labels()
 
     def _pieces(self, rows: int, size: int) -> list[slice]:
@@ -95,8 +133,6 @@ class Accumulator:
         cell = self._directory.cells_of(block, None if self._targets else block.y)
         if (count := self._directory.count) > known:
             self._require_room(count)
-        if weight is not None:
-            self._whole_weights &= bool((weight == np.rint(weight)).all())
         return _Coded(block.X, Y, frozen(np.empty(0) if weight is None else weight, float), cell)
 
     def _add_waiting(self) -> None:
@@ -106,9 +142,9 @@ class Accumulator:
         X, Y, weight, cell = rows = _joined([coded for _, coded in waiting])
         if self._origin is None and sp.issparse(X):
             # The first rows set the form.
-            self._sparse = SparseColumns(canonical_csr(X), self._width)
-            self._cells = Cells.zeros(0, len(self._sparse.dense))
-            self._raw = Cells.zeros(0, self._width)
+            self._sparse = SparseColumns(canonical_csr(X), self._width, self._omitted)
+            self._cells = Cells.zeros(0, len(self._sparse.dense), self._sparse.dense_omitted)
+            self._raw = Cells.zeros(0, self._width, self._omitted)
         if self._directory.count > len(self._cells):
             self._make_room()
         pieces: Iterable[_Coded] = [rows]
@@ -133,7 +169,8 @@ class Accumulator:
         if self._origin is None:
             row = weight.argmax() if len(weight) else 0
             self._origin = np.concatenate([X[row], Y[row]])
-        if not add_rows(X, Y, weight, order, bounds, self._origin, *self._cells.arrays):
+        cells = self._cells.omitted, *self._cells.arrays
+        if not add_rows(X, Y, weight, order, bounds, self._origin, *cells):
             return False
         if self._sparse:
             shifted = np.hstack([X, Y]) - self._origin
@@ -147,10 +184,11 @@ class Accumulator:
         return frozen(Y if block.offset is None else Y - block.offset[:, None], np.float64)
 
     def _require_room(self, count: int) -> None:
-        if Cells.projected_bytes(count, self._width) > self._budget:
+        if Cells.projected_bytes(count, self._width, self._omitted) > self._budget:
             raise LimitError(f"{count:,} cells of moments are past the budget")
         # Each thread has moments of its own, which are copied as they grow and merge.
-        Cells.require_room(count, self._width, len(self._features), copies=2 + 2 * thread_count())
+        copies = 2 + 2 * thread_count()
+        Cells.require_room(count, self._width, len(self._features), copies, self._omitted)
 
     def _make_room(self) -> None:
         # Pages that are never written cost nothing, so spare room is free.

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from math import isqrt
 from typing import Self
 
 import numpy as np
 
 from mtl_dask.core.limits import require_memory
 from mtl_dask.core.threads import even_slices, thread_count, thread_map
-from mtl_dask.kernels.compilation import frozen, kernel
+from mtl_dask.kernels.compilation import frozen, kernel, summing_kernel
 from mtl_dask.kernels.vectors import ALL, LANES, first_lanes, load, prefetch, store
 
 
@@ -35,29 +36,32 @@ class Cells:
 
     weight: np.ndarray
     mean: np.ndarray
-    #: Packed lower triangles, one per row.
+    #: Packed lower triangles, one per row, less their first `omitted` rows.
     scatter: np.ndarray
 
     @classmethod
-    def zeros(cls, count: int, width: int) -> Self:
-        return cls(np.zeros(count), np.zeros((count, width)), np.zeros((count, packed_size(width))))
+    def zeros(cls, count: int, width: int, omitted: int = 0) -> Self:
+        size = packed_size(width) - packed_size(omitted)
+        return cls(np.zeros(count), np.zeros((count, width)), np.zeros((count, size)))
 
     @classmethod
     def merge(cls, parts: Sequence["Cells"]) -> Self:
         """Add up parts that have the same cells."""
-        merged = cls.zeros(len(parts[0]), parts[0].width)
+        merged = cls.zeros(len(parts[0]), parts[0].width, parts[0].omitted)
         for part in parts:
             merged.add(part, np.arange(len(merged)))
         return merged
 
     @staticmethod
-    def projected_bytes(count: int, width: int) -> int:
-        return 8 * count * (1 + width + packed_size(width))
+    def projected_bytes(count: int, width: int, omitted: int = 0) -> int:
+        return 8 * count * (1 + width + packed_size(width) - packed_size(omitted))
 
     @classmethod
-    def require_room(cls, count: int, width: int, features: int, copies: int) -> None:
+    def require_room(
+        cls, count: int, width: int, features: int, copies: int, omitted: int = 0
+    ) -> None:
         require_memory(
-            copies * cls.projected_bytes(count, width),
+            copies * cls.projected_bytes(count, width, omitted),
             f"The moments of {features:,} features in {count:,} cell(s)",
             "Use fewer features or a map that reduces them, or share many tasks over a cluster.",
         )
@@ -74,23 +78,41 @@ class Cells:
 
     @property
     def nbytes(self) -> int:
-        return self.projected_bytes(len(self), self.width)
+        return self.projected_bytes(len(self), self.width, self.omitted)
 
     @property
     def width(self) -> int:
         return int(self.mean.shape[1])
 
+    @property
+    def omitted(self) -> int:
+        """The leading columns whose products with each other are not kept, and read as zero."""
+        return isqrt(2 * (packed_size(self.width) - self.scatter.shape[1]))
+
+    @property
+    def positions(self) -> np.ndarray:
+        """Where each pair of columns lies in a row of `scatter`; negative if it is omitted."""
+        return packed_positions(self.width) - packed_size(self.omitted)
+
     def matrices(self, columns: np.ndarray | None = None) -> np.ndarray:
         """The scatter as full symmetric matrices, over all columns or the given ones."""
-        positions = packed_positions(self.width)
-        if columns is not None:
-            positions = positions[np.ix_(columns, columns)]
-        return self.scatter.take(positions, axis=1)
+        positions = self.positions
+        return self._entries(positions if columns is None else positions[np.ix_(columns, columns)])
 
     def squares(self) -> np.ndarray:
         """The diagonal of each scatter matrix."""
         index = np.arange(self.width)
-        return self.scatter.take(index * (index + 3) // 2, axis=1)
+        return self._entries(index * (index + 3) // 2 - packed_size(self.omitted))
+
+    def _entries(self, positions: np.ndarray) -> np.ndarray:
+        entries = self.scatter.take(np.maximum(positions, 0), axis=1)
+        return entries * (positions >= 0) if self.omitted else entries
+
+    def quadratic_forms(self, vectors: np.ndarray) -> np.ndarray:
+        """vᵀ S v for each cell's own vector."""
+        forms = np.empty(len(self))
+        _quadratic_forms(frozen(self.scatter), frozen(vectors), self.omitted, forms)
+        return forms
 
     def overall_mean(self) -> np.ndarray:
         return self.weight @ self.mean / self.weight.sum()
@@ -103,7 +125,13 @@ class Cells:
         def add_to(cells: slice) -> None:
             inside = np.where(target < cells.stop, target - cells.start, -1)
             _add_cells(
-                weight, mean, scatter, frozen(factor), frozen(inside, np.int64), *self[cells].arrays
+                weight,
+                mean,
+                scatter,
+                frozen(factor),
+                frozen(inside, np.int64),
+                self.omitted,
+                *self[cells].arrays,
             )
 
         # Each thread writes cells of its own, so the order of the sums stays the same.
@@ -111,7 +139,7 @@ class Cells:
 
     def grouped(self, target: np.ndarray, count: int, factor: np.ndarray | None = None) -> "Cells":
         """The `count` cells that result from adding cell i to target[i]."""
-        groups = Cells.zeros(count, self.width)
+        groups = Cells.zeros(count, self.width, self.omitted)
         groups.add(self, target, factor)
         return groups
 
@@ -121,18 +149,23 @@ class Cells:
 
     def select(self, columns: np.ndarray) -> Self:
         """The moments of some of the columns, in the given order."""
-        positions = pack(packed_positions(self.width)[np.ix_(columns, columns)])
-        return type(self)(self.weight, self.mean[:, columns], self.scatter.take(positions, axis=1))
+        positions = pack(self.positions[np.ix_(columns, columns)])
+        return type(self)(self.weight, self.mean[:, columns], self._entries(positions))
 
-    def transformed(self, matrix: np.ndarray) -> Self:
-        """The moments of the rows v @ matrix."""
-        scatter = pack(matrix.T @ self.matrices() @ matrix)
+    def leading(self, width: int) -> Self:
+        """The moments of the first columns."""
+        size = packed_size(width) - packed_size(self.omitted)
+        return type(self)(self.weight, self.mean[:, :width], self.scatter[:, :size])
+
+    def transformed(self, matrix: np.ndarray, omitted: int = 0) -> Self:
+        """The moments of the rows v @ matrix. Omitted columns may only reach omitted ones."""
+        scatter = pack(matrix.T @ self.matrices() @ matrix)[:, packed_size(omitted) :]
         return type(self)(self.weight, self.mean @ matrix, scatter)
 
     def with_constants(self, values: np.ndarray) -> Self:
         """Append columns that are constant within each cell."""
         mean = np.hstack([self.mean, values])
-        extra = packed_size(mean.shape[1]) - self.scatter.shape[1]
+        extra = packed_size(mean.shape[1]) - packed_size(self.width)
         return type(self)(self.weight, mean, np.pad(self.scatter, ((0, 0), (0, extra))))
 
 
@@ -143,6 +176,7 @@ def _add_cells(
     new_scatter: np.ndarray,
     factor: np.ndarray,
     target: np.ndarray,
+    omitted: int,
     weight: np.ndarray,
     mean: np.ndarray,
     scatter: np.ndarray,
@@ -160,10 +194,11 @@ def _add_cells(
         for j in range(width):
             gap[0, j] = new_mean[new, j] - mean[cell, j]
             mean[cell, j] += share * gap[0, j]
-        for i in range(width * (spread > 0)):
+        for i in range(omitted, width * (spread > 0)):
             # What spills past the diagonal is overwritten by the next row.
+            start = (i * (i + 1) - omitted * (omitted + 1)) // 2
             for j in range(0, i + 1, LANES):
-                store(outer, 0, i * (i + 1) // 2 + j, ALL, load(gap, 0, j, ALL) * gap[0, i])
+                store(outer, 0, start + j, ALL, load(gap, 0, j, ALL) * gap[0, i])
         for at in range(0, size, LANES):
             prefetch(new_scatter, following, 8 * at)
             prefetch(scatter, target[following], 8 * at)
@@ -172,3 +207,18 @@ def _add_cells(
                 load(new_scatter, new, at, lanes) * factor[new] + load(outer, 0, at, ALL) * spread
             )
             store(scatter, cell, at, lanes, load(scatter, cell, at, lanes) + gain)
+
+
+@summing_kernel
+def _quadratic_forms(
+    scatter: np.ndarray, vectors: np.ndarray, omitted: int, out: np.ndarray
+) -> None:
+    for cell in range(len(out)):
+        total, start, packed, vector = 0.0, np.uint64(0), scatter[cell], vectors[cell]
+        for i in range(omitted, len(vector)):
+            below = 0.0
+            for j in range(np.uint64(i)):
+                below += packed[start + j] * vector[j]
+            total += vector[i] * (2 * below + packed[start + np.uint64(i)] * vector[i])
+            start += np.uint64(i + 1)
+        out[cell] = total

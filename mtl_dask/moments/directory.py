@@ -1,18 +1,22 @@
 """Which cell each (task, fold, class) has. Cells are numbered as rows first bring them."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from mtl_dask.core.block import Block, Column
 from mtl_dask.core.labels import LabelCodes
 from mtl_dask.kernels.compilation import frozen, kernel
 from mtl_dask.moments.labelled import Moments
+from mtl_dask.moments.parents import ParentFinder
 
 
 class Directory:
-    def __init__(self, folds: int, earlier: Moments | None = None) -> None:
+    def __init__(self, folds: int, parents: Sequence[str], earlier: Moments | None = None) -> None:
         """The cells of `earlier` moments keep their numbers."""
         self._tasks = LabelCodes("task", earlier.tasks if earlier else None)
         self._classes = LabelCodes("class", earlier.classes if earlier else None)
+        self.parents = ParentFinder(parents, earlier.parents if earlier else None)
         #: The cell of each (task, fold, class), or -1.
         self._cells, self.count = np.full((0, folds, 0), -1, np.int32), 0
         if earlier:
@@ -22,6 +26,7 @@ class Directory:
         """The cell of each row, given the rows' classes if they have any."""
         no_tasks = block.task is None
         task = np.zeros(len(block), np.intp) if no_tasks else self._tasks.encode(block.task, block)
+        self.parents.add(block, task, len(self._tasks.labels))
         label = None if classes is None else self._classes.encode(classes, block)
         return self._numbered(task, block.fold, label)
 

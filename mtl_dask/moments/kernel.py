@@ -50,13 +50,14 @@ def add_rows(
     order: np.ndarray,
     bounds: np.ndarray,
     origin: np.ndarray,
+    omitted: int,
     weight: np.ndarray,
     mean: np.ndarray,
     scatter: np.ndarray,
 ) -> bool:
     """Add the rows [X, Y] to their cells, and say whether all their products were finite.
 
-    Empty `row_weight` means ones.
+    Empty `row_weight` means ones. The scatter's `omitted` rows are a multiple of BAND.
     """
     width, finite, fetched = mean.shape[1], True, 0
     # Odd, so that panels do not compete for the same places in the cache.
@@ -70,13 +71,14 @@ def add_rows(
             _fill(tile, data, order[start:stop], row_weight, weights, cells, cell)
             # A few of the next rows are fetched for each band, as all at once would stall.
             fetched, wanted = max(fetched, stop), min(stop + max(stop - start, 12), len(order))
-            quota = (wanted - fetched) * BAND // max(width, 1) + 1
-            for top in range(0, width, BAND):
+            quota = (wanted - fetched) * BAND // max(width - omitted, 1) + 1
+            for top in range(omitted, width, BAND):
                 for _ in range(min(quota, wanted - fetched)):
                     row, fetched = order[np.uintp(fetched)], fetched + 1
                     prefetch_row(X, row)
                     prefetch(Y, row, 0)
-                finite &= _add_band(tile, stop - start, scatter, cell, top, min(BAND, width - top))
+                band = top, min(BAND, width - top), omitted * (omitted + 1) // 2
+                finite &= _add_band(tile, stop - start, scatter, cell, band)
     return finite
 
 
@@ -150,10 +152,13 @@ def _joined(X: np.ndarray, Y: np.ndarray, row: int, j: int, of_X: int, lanes: in
 
 @inlined
 def _add_band(
-    tile: np.ndarray, rows: int, scatter: np.ndarray, cell: int, top: int, height: int
+    tile: np.ndarray, rows: int, scatter: np.ndarray, cell: int, band: tuple[int, int, int]
 ) -> bool:
-    """Add the tile's products to a band of the scatter's rows. Says if its diagonal is finite."""
-    panel, (last, lane) = 0, divmod(top, LANES)
+    """Add the tile's products to a band of the scatter's rows. Says if its diagonal is finite.
+
+    The band is its first row, its height, and the entries that the packed triangle omits.
+    """
+    panel, (last, lane) = 0, divmod(band[0], LANES)
     factors, check = tile[last, lane:], repeated(0)
     # Two panels at a time, since it takes eight separate sums to keep the multipliers busy.
     while panel < last:
@@ -161,14 +166,14 @@ def _add_band(
         for at in range(0, rows * LANES, LANES):
             left = _plus_products(left, load(tile, panel, at, ALL), factors, at)
             right = _plus_products(right, load(tile, panel + 1, at, ALL), factors, at)
-        _add_sums(left, scatter, cell, top, height, panel)
-        check = _add_sums(right, scatter, cell, top, height, panel + 1)
+        _add_sums(left, scatter, cell, band, panel)
+        check = _add_sums(right, scatter, cell, band, panel + 1)
         panel += 2
     if panel == last:
         left = (repeated(0), repeated(0), repeated(0), repeated(0))
         for at in range(0, rows * LANES, LANES):
             left = _plus_products(left, load(tile, panel, at, ALL), factors, at)
-        check = _add_sums(left, scatter, cell, top, height, panel)
+        check = _add_sums(left, scatter, cell, band, panel)
     return bool(np.isfinite(total(check)))
 
 
@@ -186,13 +191,13 @@ def _plus_products(sums: Any, values: Vector, factors: np.ndarray, at: int) -> A
 
 @inlined
 def _add_sums(
-    sums: Any, scatter: np.ndarray, cell: int, top: int, height: int, panel: int
+    sums: Any, scatter: np.ndarray, cell: int, band: tuple[int, int, int], panel: int
 ) -> Vector:
     """Add a band's sums for one panel. Returns the total of those that reach the diagonal."""
-    j, check = panel * LANES, repeated(0)
+    j, check, (top, height, omitted) = panel * LANES, repeated(0), band
     for i in range(BAND):
         if i < height:
-            at = (top + i) * (top + i + 1) // 2 + j
+            at = (top + i) * (top + i + 1) // 2 + j - omitted
             prefetch(scatter, cell + 1, 8 * at)
             # Some processors are slow to store chosen lanes, even if all are chosen.
             if j + LANES <= top:

@@ -1,14 +1,16 @@
 """Moments by task, fold and class, and the ways to merge, select and reweight them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 
 from mtl_dask.core import labels
 from mtl_dask.core.labels import positive_classes
-from mtl_dask.moments.cells import Cells
+from mtl_dask.moments.cells import Cells, packed_size
+from mtl_dask.moments.parents import Parents, merge_parents
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,8 +32,13 @@ class Moments:
     #: Means are relative to this row of the data, so that a large offset costs them no digits.
     origin: np.ndarray
     n_features: int
-    #: Whether every sample weight was a whole number.
-    whole_weights: bool = True
+    #: Whether weights count repeated rows. Otherwise they are precisions, of no matter what scale.
+    frequency_weights: bool = False
+    #: For each fold, over all tasks: the moments of the columns that the cells omit.
+    shared: "Moments | None" = None
+    parents: Parents = field(default_factory=dict)
+    #: The features on which no task has a slope. They come first in the cells.
+    shared_only: tuple[int, ...] = ()
 
     @classmethod
     def merge(cls, parts: Sequence[Self]) -> Self:
@@ -45,29 +52,41 @@ class Moments:
             np.concatenate([part.fold for part in parts]),
             np.concatenate([c[part.label] for c, part in zip(class_codes, parts, strict=True)]),
         )
-        Cells.require_room(len(task), first.cells.width, first.n_features, copies=3)
-        cells, start = Cells.zeros(len(task), first.cells.width), 0
+        width, omitted = first.cells.width, first.cells.omitted
+        Cells.require_room(len(task), width, first.n_features, 3, omitted)
+        cells, start = Cells.zeros(len(task), width, omitted), 0
         for part in parts:
             cells.add(part.cells_about(first.origin), target[start : start + len(part.cells)])
             start += len(part.cells)
         rows = _sum_rows(target, np.concatenate([part.rows for part in parts]))
-        whole = all(part.whole_weights for part in parts)
+        shared = [part.shared for part in parts if part.shared]
         return cls(
-            tasks, classes, task, fold, label, rows, cells, first.origin, first.n_features, whole
+            *(tasks, classes, task, fold, label, rows, cells),
+            first.origin,
+            first.n_features,
+            first.frequency_weights,
+            Moments.merge(shared) if shared else None,
+            merge_parents([part.parents for part in parts], task_codes, len(tasks)),
+            first.shared_only,
         )
+
+    @property
+    def order(self) -> np.ndarray:
+        """The feature at each position in the cells."""
+        return shared_only_first(self.shared_only, self.n_features)
 
     @property
     def n_targets(self) -> int:
         return self.cells.width - self.n_features
 
     @property
-    def observations(self) -> float:
-        """How much evidence the rows carry.
+    def cell_observations(self) -> np.ndarray:
+        """How much evidence each cell's rows carry."""
+        return self.cells.weight if self.frequency_weights else self.rows
 
-        Whole-number weights repeat rows, as everywhere in scikit-learn. Other weights are
-        relative precisions, whose scale must not matter.
-        """
-        return float(self.cells.weight.sum() if self.whole_weights else self.rows.sum())
+    @property
+    def observations(self) -> float:
+        return float(self.cell_observations.sum())
 
     @property
     def task_rows(self) -> np.ndarray:
@@ -80,18 +99,30 @@ class Moments:
         return replace(self.cells, mean=self.cells.mean + (self.origin - origin))
 
     def feature_means(self) -> np.ndarray:
-        return (self.origin + self.cells.overall_mean())[: self.n_features]
+        return (self.origin + self.cells.overall_mean())[np.argsort(self.order)]
 
     def select(self, cells: np.ndarray | slice) -> Self:
         """Some of the cells. The labels stay, so that codes keep their meaning."""
         keys = {name: getattr(self, name)[cells] for name in ("task", "fold", "label", "rows")}
         return replace(self, cells=self.cells[cells], **keys)
 
+    def of_folds(self, folds: Collection[int]) -> Self:
+        """Their rows, with only the tasks that those have."""
+        chosen = self.select(np.isin(self.fold, list(folds)))
+        shared = self.shared and self.shared.of_folds(folds)
+        return replace(chosen, shared=shared).without_unused_labels().with_classes(self.classes)
+
+    def of_tasks(self, tasks: np.ndarray) -> Self:
+        """Their rows, without the products that were summed over all tasks."""
+        chosen = self.select(pd.Index(self.tasks).isin(tasks)[self.task])
+        return replace(chosen, shared=None).without_unused_labels().with_classes(self.classes)
+
     def without_unused_labels(self) -> Self:
         used_tasks, task = np.unique(self.task, return_inverse=True)
         used_classes, label = np.unique(self.label, return_inverse=True)
         tasks, classes = self.tasks[used_tasks], self.classes[used_classes]
-        return replace(self, tasks=tasks, classes=classes, task=task, label=label)
+        parents = {name: of_task[used_tasks] for name, of_task in self.parents.items()}
+        return replace(self, tasks=tasks, classes=classes, task=task, label=label, parents=parents)
 
     def with_classes(self, classes: np.ndarray) -> Self:
         """Know of these classes too, though no row has them yet."""
@@ -99,11 +130,11 @@ class Moments:
         return replace(self, classes=every, label=codes[self.label])
 
     def reweighted(self, factor: np.ndarray | float) -> Self:
-        """Multiply the weight of every row by its cell's factor."""
+        """Multiply the weight of every row by one factor, or by its cell's."""
+        shared = self.shared and self.shared.reweighted(float(factor))
         factor = np.broadcast_to(factor, len(self.cells))
         weight, scatter = self.cells.weight * factor, self.cells.scatter * factor[:, None]
-        whole = self.whole_weights and bool((factor == np.rint(factor)).all())
-        return replace(self, cells=Cells(weight, self.cells.mean, scatter), whole_weights=whole)
+        return replace(self, cells=Cells(weight, self.cells.mean, scatter), shared=shared)
 
     def balancing(self, group: np.ndarray) -> np.ndarray:
         """The factor on each cell that gives each class a weight of one within its group."""
@@ -148,15 +179,52 @@ class Moments:
             return self
         (task, fold, label), target = _distinct_keys(self.task, fold, label)
         cells, rows = self.cells.grouped(target, len(task)), _sum_rows(target, self.rows)
-        return replace(self, task=task, fold=fold, label=label, rows=rows, cells=cells)
+        shared = self.shared and self.shared.collapsed(folds=folds)
+        return replace(
+            self, task=task, fold=fold, label=label, rows=rows, cells=cells, shared=shared
+        )
 
     def as_one_task(self) -> Self:
-        return self.merge([replace(self, tasks=np.zeros(1, np.int64), task=0 * self.task)])
+        """One cell for each fold and class."""
+        one = replace(self, tasks=np.zeros(1, np.int64), task=0 * self.task, parents={})
+        return self.merge([one])
 
-    def outline(self) -> Self:
-        """The weight and row count of each task and class, with no columns."""
-        cells = self.cells.select(np.arange(0))
-        return replace(self, cells=cells, origin=np.zeros(0), n_features=0).collapsed(classes=False)
+    def counts(self) -> Self:
+        """The weight and the rows of each cell, with no columns."""
+        cells = Cells(self.cells.weight, *np.empty((2, len(self.cells), 0)))
+        return replace(
+            self, cells=cells, origin=np.zeros(0), n_features=0, shared=None, shared_only=()
+        )
+
+    def leading(self, width: int) -> Self:
+        """Without the targets past so many columns."""
+        return replace(self, cells=self.cells.leading(width), origin=self.origin[:width])
+
+    def total(self) -> Cells:
+        """All rows as one cell that omits nothing."""
+        total = self.cells.pooled()
+        if self.shared is None:
+            return replace(
+                total, scatter=np.pad(total.scatter, ((0, 0), (packed_size(total.omitted), 0)))
+            )
+        return replace(total, scatter=np.hstack([self.shared.total().scatter, total.scatter]))
+
+    def to_document(self) -> dict[str, Any]:
+        """JSON values and arrays."""
+        return vars(self) | {
+            "cells": self.cells.arrays,
+            "shared": self.shared and self.shared.to_document(),
+        }
+
+    @classmethod
+    def from_document(cls, document: dict[str, Any]) -> Self:
+        shared = document["shared"] and cls.from_document(document["shared"])
+        rich: dict[str, Any] = {
+            "cells": Cells(*document["cells"]),
+            "shared": shared,
+            "shared_only": tuple(document["shared_only"]),
+        }
+        return cls(**document | rich)
 
     def __sizeof__(self) -> int:
         """Dask places and spills results by this."""
@@ -182,12 +250,13 @@ class Moments:
 
     def mean_and_deviation(self) -> tuple[np.ndarray, np.ndarray]:
         """Each column's mean, relative to `origin`, and its standard deviation over all rows."""
-        weight, total = self.cells.weight, self.cells.weight.sum()
-        mean = self.cells.overall_mean()
-        gaps, ones = self.cells.mean - mean, np.ones((1, len(weight)))
-        within = Cells(total, mean[None], ones @ self.cells.scatter).squares()[0]
-        squares = within + weight @ np.square(gaps, out=gaps)
-        return mean, np.sqrt(np.maximum(squares, 0) / total)
+        total = self.total()
+        return total.mean[0], np.sqrt(np.maximum(total.squares()[0], 0) / total.weight[0])
+
+
+def shared_only_first(shared_only: Sequence[int], features: int) -> np.ndarray:
+    first = np.array(shared_only, np.intp)
+    return np.concatenate([first, np.delete(np.arange(features), first)])
 
 
 def _distinct_keys(*keys: np.ndarray) -> tuple[tuple[np.ndarray, ...], np.ndarray]:

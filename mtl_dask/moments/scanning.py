@@ -5,14 +5,14 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from mtl_dask.core.block import Block
+from mtl_dask.engine.executor import current_client
 from mtl_dask.engine.scan import scan
 from mtl_dask.engine.source import Source
 from mtl_dask.errors import LimitError
 from mtl_dask.moments import Accumulator, Moments
 from mtl_dask.moments.shuffle import shard_moments
+from mtl_dask.moments.statistics import Statistics
 
 Accumulate = Callable[..., Moments]
 
@@ -20,36 +20,45 @@ Accumulate = Callable[..., Moments]
 WHOLE_BYTES, WHOLE_SHARE = 2**29, 1 / 8
 
 
-def scan_moments(source: Source, *, classes: bool = False, folds: int = 1) -> Moments:
-    """The moments of a source whose features are all numeric; with `classes`, y holds labels."""
-    accumulate = accumulation(source, classes, folds)
+def scan_moments(source: Source, *, classes: bool = False, **layout: Any) -> Moments:
+    """The moments of a source whose features are all numeric; with `classes`, y holds labels.
+
+    The `layout` of the cells is as for an `Accumulator`.
+    """
+    accumulate = _accumulation(source, classes, layout)
     return scan(source.in_any_order(), accumulate, Moments.merge, "Accumulating")
 
 
-def scan_or_shard(
-    source: Source,
-    client: Any,
-    accumulate: Accumulate,
-    shard_of: Callable[[Block, int], np.ndarray],
-) -> Moments | list[Any]:
-    """The moments here if they are small, else on the workers.
+def scan_statistics(
+    source: Source, *, classes: bool = False, shard: bool = True, **layout: Any
+) -> Statistics:
+    """The same moments: here if they are small or there is no cluster, else on its workers.
 
     Nothing tells the number of tasks beforehand, so a plain scan goes first and gives up as soon
     as it passes its budget. Rows in mixed order show that within their first blocks.
     """
+    if (
+        not shard
+        or source.in_memory
+        or source.schema.task is None
+        or not (client := current_client())
+    ):
+        return Statistics.whole(scan_moments(source, classes=classes, **layout))
     workers = client.scheduler_info(n_workers=-1)["workers"].values()
     shares = [w["memory_limit"] / w["nthreads"] * WHOLE_SHARE for w in workers if w["memory_limit"]]
-    budget = min([WHOLE_BYTES, *shares])
+    budget, accumulate = min([WHOLE_BYTES, *shares]), _accumulation(source, classes, layout)
     source, within = source.in_any_order(), partial(_within, budget, accumulate)
     if moments := scan(source, within, partial(_merged_within, budget), "Accumulating"):
-        return moments
-    return shard_moments(source, client, accumulate, shard_of)
+        return Statistics.whole(moments)
+    return Statistics.sharded(client, shard_moments(source, client, accumulate))
 
 
-def accumulation(source: Source, classes: bool, folds: int = 1) -> Accumulate:
+def _accumulation(source: Source, classes: bool, layout: dict[str, Any]) -> Accumulate:
     """The function from blocks of this source to their moments."""
-    targets = () if classes else source.schema.target
-    return partial(_accumulate, partial(Accumulator, source.schema.numeric, targets, folds))
+    schema = source.schema
+    targets = () if classes else schema.target
+    layout = layout | {"frequency_weights": schema.frequency_weights}
+    return partial(_accumulate, partial(Accumulator, schema.numeric, targets, **layout))
 
 
 def _accumulate(

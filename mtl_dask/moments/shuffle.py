@@ -13,7 +13,9 @@ from mtl_dask.core.block import Block
 from mtl_dask.core.threads import slices
 from mtl_dask.engine.scan import HELD_BYTES, plan_runs, run_graph
 from mtl_dask.engine.source import Source
+from mtl_dask.engine.waiting import as_done
 from mtl_dask.moments import Moments
+from mtl_dask.moments.hashing import label_hashes
 
 #: Many small shards, because updating one takes twice its size for a moment.
 SHARDS_PER_THREAD = 16
@@ -25,14 +27,11 @@ def shard_moments(
     source: Source,
     client: Any,
     accumulate: Callable[..., Moments],
-    shard_of: Callable[[Block, int], np.ndarray],
 ) -> list[Any]:
-    """Futures of moments with no task in common. `shard_of(block, count)` places each row."""
-    from distributed import wait
-
+    """Futures of moments with no task in common."""
     threads = client.nthreads()
     homes = [worker for worker in sorted(threads) for _ in range(threads[worker])]
-    split = partial(_split, shard_of, len(homes))
+    split = partial(_split, len(homes))
     runs, size = plan_runs(source, client, HELD_BYTES), WAVE_RUNS * len(homes)
     shards: list[Any] = [None] * (len(homes) * SHARDS_PER_THREAD)
     with progress.track("Accumulating by shard", len(source.parts)) as advance:
@@ -49,10 +48,8 @@ def shard_moments(
                     update = accumulate, shards[shard], delivered, number, first + size >= len(runs)
                     shards[shard] = submit(_updated, *update)
             del parcels, delivered
-            wait(shards)
-            for future in shards:
-                if future.status != "finished":
-                    future.result()
+            for _ in as_done(client, shards):
+                pass
             advance(sum(map(len, wave)))
     return shards
 
@@ -62,14 +59,12 @@ def _near(worker: str) -> dict[str, Any]:
     return {"workers": [worker], "allow_other_workers": True}
 
 
-def _split(
-    shard_of: Callable[[Block, int], np.ndarray], groups: int, blocks: Iterator[Block]
-) -> list[list[list[Block]]]:
+def _split(groups: int, blocks: Iterator[Block]) -> list[list[list[Block]]]:
     """For each group of shards, for each of its shards, the blocks that go there."""
     count = groups * SHARDS_PER_THREAD
     pieces: list[list[Block]] = [[] for _ in range(count)]
     for block in blocks:
-        shard = shard_of(block, count).astype(np.min_scalar_type(count))
+        shard = (label_hashes(block.task, block, "task") % count).astype(np.min_scalar_type(count))
         order, stops = np.argsort(shard, kind="stable"), np.bincount(shard, None, count).cumsum()
         grouped = block.take(order)
         for piece, (start, stop) in zip(pieces, pairwise([0, *stops]), strict=True):

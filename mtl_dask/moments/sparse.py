@@ -12,6 +12,7 @@ import scipy.sparse as sp
 
 from mtl_dask.kernels.compilation import frozen, frozen_csr, kernel
 from mtl_dask.moments.cells import Cells
+from mtl_dask.moments.kernel import BAND
 
 
 def canonical_csr(X: Any) -> Any:
@@ -30,10 +31,12 @@ def filled_columns(X: Any) -> np.ndarray:
 class SparseColumns:
     """The split of the columns of [X, Y], as judged from a first block."""
 
-    def __init__(self, X: Any, width: int) -> None:
-        self._filled = filled_columns(X)
+    def __init__(self, X: Any, width: int, omitted: int) -> None:
+        self._filled, self._omitted = filled_columns(X), omitted
         #: The filled features, then the targets.
         self.dense = np.concatenate([self._filled, np.arange(X.shape[1], width)])
+        #: How many of those the dense kernel can omit too.
+        self.dense_omitted = int((self.dense < omitted).sum()) // BAND * BAND
         self._slot = np.full(width, -1)
         self._slot[self.dense] = np.arange(len(self.dense))
 
@@ -53,12 +56,12 @@ class SparseColumns:
     ) -> bool:
         """Add the sparse columns' sums and products to `raw`. Says whether they were finite."""
         arrays = (shifted, weight, order, cell, self._slot, self.dense, raw.mean, raw.scatter)
-        _add_products(*frozen_csr(X), *arrays)
+        _add_products(*frozen_csr(X), self._omitted, *arrays)
         return bool(np.isfinite(X.data.sum(dtype=np.float64)))
 
     def finish(self, dense: Cells, raw: Cells) -> Cells:
         """The moments of all columns. `raw` is used up."""
-        _centre(*dense.arrays, self._slot, raw.mean, raw.scatter)
+        _centre(*dense.arrays, self._slot, dense.omitted, raw.omitted, raw.mean, raw.scatter)
         return Cells(dense.weight, raw.mean, raw.scatter)
 
 
@@ -73,12 +76,12 @@ def _gather(
 
 
 @kernel
-def _position(i: Any, j: Any) -> int:
-    return max(i, j) * (max(i, j) + 1) // 2 + min(i, j)
+def _position(i: Any, j: Any, omitted: int) -> int:
+    return (max(i, j) * (max(i, j) + 1) - omitted * (omitted + 1)) // 2 + min(i, j)
 
 
 @kernel
-def _add_products(values: Any, bounds: Any, columns: Any, *arrays: Any) -> None:
+def _add_products(values: Any, bounds: Any, columns: Any, omitted: int, *arrays: Any) -> None:
     shifted, weight, order, cell, slot, dense, sums, products = arrays
     for row in order:
         total, packed = sums[cell[row]], products[cell[row]]
@@ -89,10 +92,14 @@ def _add_products(values: Any, bounds: Any, columns: Any, *arrays: Any) -> None:
             weighted = np.float64(values[entry]) * (weight[row] if len(weight) else 1.0)
             total[i] += weighted
             for k in range(len(dense)):
-                packed[_position(i, dense[k])] += weighted * shifted[row, k]
+                if max(i, dense[k]) >= omitted:
+                    packed[_position(i, dense[k], omitted)] += weighted * shifted[row, k]
+            if i < omitted:
+                continue
+            start = _position(i, 0, omitted)
             for other in range(bounds[row], entry + 1):
                 if slot[columns[other]] < 0:
-                    packed[i * (i + 1) // 2 + columns[other]] += weighted * values[other]
+                    packed[start + columns[other]] += weighted * values[other]
 
 
 @kernel
@@ -101,6 +108,8 @@ def _centre(
     dense_mean: np.ndarray,
     dense_scatter: np.ndarray,
     slot: np.ndarray,
+    dense_omitted: int,
+    omitted: int,
     mean: np.ndarray,
     scatter: np.ndarray,
 ) -> None:
@@ -109,10 +118,11 @@ def _centre(
             mean[cell, i] = (
                 dense_mean[cell, slot[i]] if slot[i] >= 0 else mean[cell, i] / weight[cell]
             )
-            for j in range(i + 1):
+            for j in range((i + 1) * (i >= omitted)):
+                at = _position(i, j, omitted)
                 if slot[i] >= 0 and slot[j] >= 0:
-                    scatter[cell, _position(i, j)] = dense_scatter[
-                        cell, _position(slot[i], slot[j])
+                    scatter[cell, at] = dense_scatter[
+                        cell, _position(slot[i], slot[j], dense_omitted)
                     ]
                 else:
-                    scatter[cell, _position(i, j)] -= weight[cell] * mean[cell, i] * mean[cell, j]
+                    scatter[cell, at] -= weight[cell] * mean[cell, i] * mean[cell, j]

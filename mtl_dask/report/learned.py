@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from mtl_dask.model import Model, coefficient_table
+from mtl_dask.model.details import penalties
 from mtl_dask.moments import Moments
 from mtl_dask.report import figures
 from mtl_dask.report.section import METRIC_NAMES, Bar, Section, counted, written
@@ -30,19 +31,19 @@ def tuning_section(model: Model, search: SearchResult | None, moments: Moments |
         figure = figures.surface(search.candidates, search.means, best, metric, search.sign)
         return Section("Tuning", text, figure=figure)
 
-    names = [name for name in PENALTIES if model.details.get(name) is not None]
+    sizes = penalties(model.details)
     by_likelihood = "pooling" in model.parameters and "covariance" in model.parameters
     by_likelihood &= model.parameters.get("class_weight") is None
     how = "by maximum marginal likelihood" if by_likelihood else "on held-out rows"
     ways: dict[str, list[str]] = {}
-    for name in names:
+    for name, size in sizes.items():
         # A penalty that is left out altogether is infinite.
-        auto = model.parameters.get(name) == "auto" and np.isfinite(model.details[name])
+        auto = model.parameters.get(name) == "auto" and np.isfinite(size)
         way = f"Chosen {how}" if auto else "Fixed"
-        ways.setdefault(way, []).append(f"{PENALTIES[name]} = {model.details[name]:.4g}")
+        ways.setdefault(way, []).append(f"{PENALTIES[name]} = {size:.4g}")
     text = " ".join(f"{way}: {' and '.join(values)}." for way, values in ways.items())
     if tried := model.details.get("validation"):
-        labels, chosen_sizes = [PENALTIES[n] for n in names], [model.details[n] for n in names]
+        labels, chosen_sizes = [PENALTIES[name] for name in sizes], list(sizes.values())
         figure = figures.paths(np.asarray(tried["penalties"]), tried["loss"], chosen_sizes, labels)
         return Section("Tuning", text, figure=figure)
     if moments is None or (surface := likelihood_surface(model, moments)) is None:
@@ -93,7 +94,10 @@ def _coefficients(model: Model) -> Section:
 
 
 def _roles(model: Model) -> Section:
-    block, own = ((model.details[name] != 0).any(axis=1) for name in ("block_coef", "sparse_coef"))
+    block, own = (
+        (part != 0).any(axis=1)
+        for part in (model.details["block_coef"], model.details["sparse_coef"])
+    )
     shared, owners = block.any(axis=0), own.sum(axis=0)
     used, rows = np.flatnonzero(shared | (owners > 0)), []
     # Alternate, so that a table that is cut short still shows both kinds.

@@ -13,9 +13,10 @@ from mtl_dask.engine.source import Source
 from mtl_dask.moments import Moments
 from mtl_dask.moments.scanning import scan_moments
 from mtl_dask.solvers.mixed.grid import BATCH_ENTRIES, OfTasks, Solutions, solve_grid
+from mtl_dask.solvers.mixed.isotropic import IsotropicProblem
 from mtl_dask.solvers.mixed.problem import Problem, Structure
 from mtl_dask.solvers.mixed.rows import Rows
-from mtl_dask.solvers.mixed.targets import ClassWeight, moment_problem, with_targets
+from mtl_dask.solvers.mixed.targets import ClassWeight, with_targets
 
 FOLDS = 5
 
@@ -64,7 +65,7 @@ def split_solutions(
 ) -> Iterator[Solutions]:
     """Each row (ν, λ) fitted on the training folds alone. Task codes are those of `moments`."""
     training = moments.select(np.isin(moments.fold, split.training))
-    problem = moment_problem(training, structure, class_weight)
+    problem = IsotropicProblem.of(training, structure, class_weight)
     return problem_solutions(problem, training.task, len(moments.tasks), candidates)
 
 

@@ -12,11 +12,11 @@ from mtl_dask.selection.cross_validation import (
     squared_errors,
 )
 from mtl_dask.solvers.comparison.trace_norm import Minimum, in_original_units
+from mtl_dask.solvers.mixed.isotropic import IsotropicProblem
 from mtl_dask.solvers.mixed.problem import Structure
-from mtl_dask.solvers.mixed.proximal import MomentProblem
-from mtl_dask.solvers.mixed.targets import moment_problem, with_targets
+from mtl_dask.solvers.mixed.targets import with_targets
 
-Path = Callable[[MomentProblem, Iterable[float], float], Iterator[list[Minimum]]]
+Path = Callable[[IsotropicProblem, Iterable[float], float], Iterator[list[Minimum]]]
 
 #: Each γ, as a share of what a typical task adds to the diagonal of its own system.
 SHARES = 2.0 ** np.arange(3, -25, -1)
@@ -28,7 +28,7 @@ PATIENCE = 3
 
 def validate_gamma(moments: Moments, structure: Structure, path: Path) -> float:
     """The γ with the least held-out squared error, found from strong to weak."""
-    whole = moment_problem(moments, structure)
+    whole = IsotropicProblem.of(moments, structure)
     gammas = SHARES * whole.unit * whole.observations / whole.n_tasks
     scorers = [
         _held_out_errors(moments, split.held_out, structure, path, gammas)
@@ -51,7 +51,7 @@ def _held_out_errors(
 ) -> Iterator[float]:
     training = moments.select(moments.fold != fold)
     held_out = with_targets(moments.select(moments.fold == fold)).collapsed()
-    problem = moment_problem(training, structure)
+    problem = IsotropicProblem.of(training, structure)
     codes = codes_in_fit(training.task, len(moments.tasks))
     for solutions in path(problem, gammas, TOLERANCE):
         fitted = in_original_units(problem, solutions)

@@ -3,23 +3,28 @@
 import numpy as np
 
 from mtl_dask.moments import Moments
+from mtl_dask.moments.statistics import Statistics
 from mtl_dask.selection.cross_validation import each_against_the_rest, held_out_errors
 from mtl_dask.selection.wide import dual_errors
+from mtl_dask.solvers.mixed.isotropic import IsotropicProblem
 from mtl_dask.solvers.mixed.problem import Structure
 from mtl_dask.solvers.mixed.rows import Rows
-from mtl_dask.solvers.mixed.targets import ClassWeight, moment_problem
+from mtl_dask.solvers.mixed.targets import ClassWeight
 
 
 def validate_penalties(
-    data: Moments | Rows,
+    given: Statistics | Rows,
     structure: Structure,
     class_weight: ClassWeight,
     nu: float | None,
     lam: float | None,
 ) -> tuple[float, float]:
     """ν and λ, each as given or else the one with the least held-out error."""
+    data: Moments | Rows = given if isinstance(given, Rows) else given.gathered()
     weighted = structure, class_weight
-    problem = data.problem(*weighted) if isinstance(data, Rows) else moment_problem(data, *weighted)
+    problem = (
+        data.problem(*weighted) if isinstance(data, Rows) else IsotropicProblem.of(data, *weighted)
+    )
     tasks = problem.n_tasks
     # What a typical task adds to the diagonal of its own system.
     unit = problem.unit * problem.observations / tasks

@@ -25,9 +25,10 @@ from mtl_dask.selection.periods import as_times, even_cuts, period_of
 from mtl_dask.selection.row_scoring import held_out_row_scores
 from mtl_dask.selection.settings import SearchSettings
 from mtl_dask.solvers.mixed.grid import Solutions
+from mtl_dask.solvers.mixed.isotropic import IsotropicProblem
 from mtl_dask.solvers.mixed.problem import Problem, Structure
 from mtl_dask.solvers.mixed.rows import Rows
-from mtl_dask.solvers.mixed.targets import ClassWeight, moment_problem, with_targets
+from mtl_dask.solvers.mixed.targets import ClassWeight, with_targets
 
 FROM_MOMENTS = ("mse", "rmse", "r2", "explained_variance")
 FOR_REGRESSION = (*FROM_MOMENTS, "mae")
@@ -127,7 +128,9 @@ class Search:
 
         training, objective = parts[0].collapsed(classes=False), (self.structure, self.class_weight)
         with serial_blas():
-            problem = rows.problem(*objective) if rows else moment_problem(training, *objective)
+            problem = (
+                rows.problem(*objective) if rows else IsotropicProblem.of(training, *objective)
+            )
             candidates = self._candidates(problem)
             del problem
             scores = self._scores((held or sources)[-1], moments, rows, splits, candidates)

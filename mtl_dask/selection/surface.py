@@ -6,9 +6,10 @@ import pandas as pd
 
 from mtl_dask.core.threads import serial_blas
 from mtl_dask.model import Model
+from mtl_dask.model.details import penalties
 from mtl_dask.moments import Moments
+from mtl_dask.solvers.mixed.isotropic import IsotropicProblem
 from mtl_dask.solvers.mixed.problem import Structure
-from mtl_dask.solvers.mixed.targets import moment_problem
 
 POWERS = range(-4, 5)
 #: Beyond this many features, the solves would delay a report.
@@ -25,13 +26,14 @@ class Surface(NamedTuple):
 def likelihood_surface(model: Model, moments: Moments) -> Surface | None:
     """None where the likelihood is not what would choose the model's penalties."""
     parameters = model.parameters
-    form = tuple(parameters.get(name) for name in ("pooling", "covariance", "class_weight"))
-    if form != ("partial", "isotropic", None) or len(model.encoder.names) > WIDEST:
+    form = tuple(parameters.get(name) for name in ("pooling", "class_weight"))
+    learned = "task_covariance" in model.details or "lam" not in model.details
+    if form != ("partial", None) or learned or len(model.encoder.names) > WIDEST:
         return None
     structure = Structure.of(parameters, model.encoder)
-    nu, lam = model.details["nu"], model.details["lam"]
+    nu, lam = penalties(model.details).values()
     with serial_blas():
-        problem = moment_problem(moments, structure).sample()
+        problem = IsotropicProblem.of(moments, structure).sample()
         rho = structure.rho(nu, lam, len(model.tasks))
         marginals = {k: problem.marginal(rho * 4.0**k) for k in range(-8, 9)}
     points = pd.DataFrame(

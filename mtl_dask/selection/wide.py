@@ -53,7 +53,7 @@ def dual_solutions(
 ) -> Iterator[Solutions]:
     training = rows.take(np.flatnonzero(np.isin(rows.fold, split.training)))
     problem = training.problem(structure, class_weight)
-    return problem_solutions(problem, training.task, len(rows.outline.tasks), candidates)
+    return problem_solutions(problem, training.task, len(rows.counts.tasks), candidates)
 
 
 def dual_errors(

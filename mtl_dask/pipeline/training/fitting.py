@@ -19,6 +19,7 @@ from mtl_dask.features.fitting import fit_encoder
 from mtl_dask.io.files import open_files
 from mtl_dask.metrics.scores import Scores, evaluate
 from mtl_dask.model import Model
+from mtl_dask.model.details import penalties
 from mtl_dask.moments import Moments
 from mtl_dask.pipeline.config import inputs
 from mtl_dask.pipeline.config.spec import Pipeline
@@ -189,7 +190,9 @@ def _from_rows(estimator: Any, source: Source, encoder: Encoder, start: Model | 
 def _chosen(model: Model) -> dict[str, Any]:
     """The penalties that a model chose. A trial that takes them needs no passes to choose."""
     automatic = [name for name, value in model.parameters.items() if value == "auto"]
-    return {name: model.details[name] for name in automatic if model.details.get(name)}
+    return {
+        name: size for name, size in penalties(model.details).items() if size and name in automatic
+    }
 
 
 def _baselines(estimator: Any) -> dict[str, Any]:

@@ -103,11 +103,11 @@ class Accumulating:
         return Cells.projected_bytes(min(2 * self.tasks, rows), len(self.encoder.names) + 1)
 
     def dump(self, total: Halves) -> Any:
-        halves = [vars(half) | {"cells": half.cells.arrays} for half in total]
+        halves = [half.to_document() for half in total]
         return {"encoder": self.encoder.to_document(), "halves": halves}
 
     def restore(self, document: Any, pieces: Sequence[Piece]) -> Halves | None:
-        halves = [Moments(**h | {"cells": Cells(*h["cells"])}) for h in document["halves"]]
+        halves = list(map(Moments.from_document, document["halves"]))
         old, new = Encoder.from_document(document["encoder"]), self.encoder
         if (summary := self.survey_of(pieces).summary) is None:
             return Halves(*halves) if old.map is None and new.map is None else None

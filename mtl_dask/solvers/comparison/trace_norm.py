@@ -4,6 +4,7 @@
 
 The norm is the trace norm of a group's weights, or the sum of each feature's l2 norm. Argyriou,
 Evgeniou and Pontil alternate a ridge under D⁻¹ with an update of D. ADMM reaches the same minimum
+from mtl_dask.solvers.mixed.isotropic import IsotropicProblem
 from one eigendecomposition per task, with exact zeros, and stops on the duality gap.
 """
 
@@ -15,7 +16,7 @@ import numpy as np
 
 from mtl_dask.core.limits import require_memory
 from mtl_dask.model import Coefficients
-from mtl_dask.solvers.mixed.proximal import MomentProblem
+from mtl_dask.solvers.mixed.isotropic import IsotropicProblem
 
 RELAXATION = 1.7
 #: The gap is measured every so many steps. ρ stops adapting in the end, as convergence needs.
@@ -65,7 +66,7 @@ class Errors:
     total: float
 
     @classmethod
-    def of(cls, problem: MomentProblem) -> list[Self]:
+    def of(cls, problem: IsotropicProblem) -> list[Self]:
         """Each output's. A penalised intercept is a last feature; a free one is profiled out."""
         cells, n = problem.cells, len(problem.variance)
         what = f"Feature learning on {len(cells):,} task(s) × {n:,} features"
@@ -73,7 +74,7 @@ class Errors:
         scale = np.append(problem.variance**-0.5, np.ones(cells.width - n))
         rows = _equivalent_rows(cells.matrices()) * scale
         if not problem.structure.free_intercept:
-            mean = np.insert((cells.mean + problem.shift) * scale, n, 1, axis=1)
+            mean = np.insert(cells.mean * scale, n, 1, axis=1)
             mean *= np.sqrt(cells.weight)[:, None]
             rows, n = np.hstack([mean[:, None], np.insert(rows, n, 0, axis=2)]), n + 1
         # Of rows, not of their Gram matrix, where a timestamp would drown the other features.
@@ -156,16 +157,16 @@ class Splitting:
         return Minimum(weights, groups, float(objective), float(gap), iteration)
 
 
-def in_original_units(problem: MomentProblem, solutions: Sequence[Minimum]) -> Coefficients:
+def in_original_units(problem: IsotropicProblem, solutions: Sequence[Minimum]) -> Coefficients:
     """From each output's solution."""
     n, stacked = len(problem.variance), np.stack([each.weights for each in solutions], axis=1)
     slopes = stacked[..., :n] / np.sqrt(problem.variance)
     if problem.structure.free_intercept:
-        mean = problem.cells.mean + problem.shift
+        mean = problem.cells.mean
         intercepts = mean[:, n:] - np.einsum("tkj,tj->tk", slopes, mean[:, :n])
     else:
         intercepts = stacked[..., n]
-    intercepts = intercepts + problem.centre[n:] - slopes @ problem.centre[:n]
+    intercepts = intercepts + problem.hierarchy.centre[n:] - slopes @ problem.hierarchy.centre[:n]
     return with_mean_task(slopes, intercepts)
 
 

@@ -6,6 +6,7 @@ Platt's logistic fit then runs on points drawn from these Gaussians.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +14,10 @@ import scipy.optimize
 from scipy.special import expit, log_expit, log_softmax, ndtri
 
 from mtl_dask.core.threads import serial_blas
-from mtl_dask.model import Coefficients
-from mtl_dask.moments import Moments
+from mtl_dask.model import Coefficients, Uncertainty
 from mtl_dask.moments.cells import packed_positions
-from mtl_dask.solvers.mixed.frequencies import by_class, frequency_odds, observations
-from mtl_dask.solvers.mixed.mixed import MixedProblem
-from mtl_dask.solvers.mixed.posterior import posterior
+from mtl_dask.moments.statistics import Statistics
+from mtl_dask.solvers.mixed.frequencies import by_class, frequency_odds
 from mtl_dask.solvers.mixed.rows import Rows
 from mtl_dask.solvers.mixed.targets import ClassWeight, with_targets
 
@@ -27,7 +26,7 @@ POINTS = 64
 SAMPLE_ENTRIES, SAMPLE_TASKS = 2**21, (8, 2000)
 
 
-class Scores(NamedTuple):
+class HeldOutScores(NamedTuple):
     """The held-out scores of groups of rows that share a task and a class."""
 
     weight: np.ndarray
@@ -40,37 +39,37 @@ class Scores(NamedTuple):
 
 
 def calibrate(
-    moments: Moments,
+    statistics: Statistics,
     class_weight: ClassWeight,
-    problem: MixedProblem,
-    factor: np.ndarray,
-    pooling: str,
     coefficients: Coefficients,
+    posterior: Callable[[], Uncertainty],
 ) -> np.ndarray:
     """(outputs, 2): the slope and intercept that turn each score into log-odds."""
-    n, moments = moments.n_features, by_class(moments)
+    moments = by_class(statistics.gathered())
+    n, order = moments.n_features, moments.order
     odds = frequency_odds(moments, leave_out=True) if class_weight == "balanced" else None
     count = np.clip(SAMPLE_ENTRIES // (n + len(moments.classes)) ** 2, *SAMPLE_TASKS)
-    step = max(1, len(moments.tasks) // count)
-    chosen = moments.task % step == 0
+    chosen = moments.task % max(1, len(moments.tasks) // count) == 0
     sample = moments.select(chosen)
-    weighted, tasks = with_targets(sample, class_weight).cells, sample.task // step
+    place = np.argsort(order)
+    sample = replace(sample, cells=sample.cells.select(place), origin=sample.origin[place])
+    weighted = with_targets(sample, class_weight).cells
     with serial_blas():
-        uncertainty = posterior(problem.with_cells(problem.cells[::step]), factor, pooling)
-        rows = tasks % len(uncertainty.noise)
+        uncertainty = posterior()
+        rows = sample.task % len(uncertainty.noise)
         gap = sample.cells.mean + (sample.origin - uncertainty.centres[rows])
         gap = np.column_stack([gap, np.ones(len(gap))])
         gram = weighted.weight[:, None, None] * gap[:, :, None] * gap[:, None, :]
         gram[:, :n, :n] += weighted.matrices(np.arange(n))
         covariances = uncertainty.covariances[rows].take(packed_positions(n + 1), axis=1)
-        leverage = np.einsum("cij,cij->c", covariances, gram) / observations(sample)
+        leverage = np.einsum("cij,cij->c", covariances, gram) / sample.cell_observations
 
         slopes, intercepts = (array[sample.task] for array in coefficients)
         mean = np.einsum("ckj,cj->ck", slopes, sample.cells.mean + sample.origin) + intercepts
         scatter = slopes @ sample.cells.matrices() @ slopes.swapaxes(1, 2)
         # Leaving a row out divides its error by 1 − leverage. A task's only row has no such limit.
         growth, targets = 1 / np.maximum(1 - leverage, 1e-3), weighted.mean[:, n:]
-        scores = Scores(
+        scores = HeldOutScores(
             sample.cells.weight * (moments.observations / moments.cells.weight.sum()),
             sample.label,
             targets + growth[:, None] * (mean - targets),
@@ -84,17 +83,19 @@ def calibrate_rows(
     rows: Rows, class_weight: ClassWeight, left_out: Callable[[], np.ndarray]
 ) -> np.ndarray:
     """The same from rows, each of which has its own left-out score."""
-    mean, outline = left_out(), rows.outline
+    mean, counts = left_out(), rows.counts
     odds = np.zeros_like(mean)
     if class_weight == "balanced":
-        cells, keys = (each.task * len(outline.classes) + each.label for each in (outline, rows))
-        odds = frequency_odds(outline, leave_out=True)[np.searchsorted(cells, keys)]
-    weight = rows.weight * (outline.observations / rows.weight.sum())
+        cells, keys = (each.task * len(counts.classes) + each.label for each in (counts, rows))
+        odds = frequency_odds(counts, leave_out=True)[np.searchsorted(cells, keys)]
+    weight = rows.weight * (counts.observations / rows.weight.sum())
     exact = np.zeros((*mean.shape, mean.shape[1]))
-    return platt(Scores(weight, rows.label, mean, exact, odds), keep_decision=class_weight is None)
+    return platt(
+        HeldOutScores(weight, rows.label, mean, exact, odds), keep_decision=class_weight is None
+    )
 
 
-def platt(scores: Scores, keep_decision: bool) -> np.ndarray:
+def platt(scores: HeldOutScores, keep_decision: bool) -> np.ndarray:
     """One slope, and intercepts. With `keep_decision` the predicted class stays the likeliest."""
     outputs = scores.mean.shape[1]
     values, vectors = np.linalg.eigh(scores.covariance)

@@ -18,10 +18,11 @@ from mtl_dask.core.matrices import less_row
 from mtl_dask.model import Coefficients
 from mtl_dask.moments.sparse import filled_columns
 from mtl_dask.solvers.mixed.marginal import Marginal
-from mtl_dask.solvers.mixed.problem import Scaling, Structure
+from mtl_dask.solvers.mixed.problem import Structure
+from mtl_dask.solvers.mixed.standardization import Standardization
 
 
-class Design(NamedTuple):
+class DualFeatures(NamedTuple):
     """The features in the objective's coordinates: Z = matrix − shift = (X − centre) / scale."""
 
     matrix: Any
@@ -33,7 +34,7 @@ class Design(NamedTuple):
     variance: float
 
     @classmethod
-    def of(cls, X: Any, weight: np.ndarray, standardize: bool) -> "Design":
+    def of(cls, X: Any, weight: np.ndarray, standardize: bool) -> "DualFeatures":
         share, X = weight / weight.sum(), X.astype(np.float64, copy=False)
         if sp.issparse(X):
             origin, filled = np.zeros(X.shape[1]), filled_columns(X)
@@ -44,7 +45,7 @@ class Design(NamedTuple):
         mean = share @ Z
         squares = share @ Z**2 if sp.issparse(Z) else np.einsum("i,ij,ij->j", share, Z, Z)
         deviation = np.sqrt(np.maximum(squares - mean**2, 0))
-        variance = Scaling.from_deviation(mean, deviation, origin).variance
+        variance = Standardization.from_deviation(origin, mean, deviation).variance
         if not standardize:
             zeros = np.zeros(len(mean))
             return cls(X, zeros, zeros, zeros + 1, float(np.exp(np.log(variance).mean())))
@@ -54,8 +55,10 @@ class Design(NamedTuple):
 
     def gram(self, columns: Any = slice(None)) -> np.ndarray:
         matrix, shift = self.matrix[:, columns], self.shift[columns]
-        products, pull = matrix @ matrix.T, matrix @ shift - shift @ shift / 2
-        return (products.toarray() if sp.issparse(products) else products) - pull - pull[:, None]
+        products, shifted = matrix @ matrix.T, matrix @ shift - shift @ shift / 2
+        return (
+            (products.toarray() if sp.issparse(products) else products) - shifted - shifted[:, None]
+        )
 
     def combine(self, multipliers: np.ndarray, rows: slice) -> np.ndarray:
         """(outputs, features): the sum of some rows, each times its multiplier."""
@@ -91,7 +94,7 @@ class _System:
 
 @dataclass(frozen=True)
 class DualProblem:
-    design: Design
+    features: DualFeatures
     targets: np.ndarray
     weight: np.ndarray
     #: Rows are sorted by task; task t has those from bounds[t] to bounds[t + 1].
@@ -105,7 +108,7 @@ class DualProblem:
 
     @property
     def unit(self) -> float:
-        return float(self.weight.sum() / self.observations * self.design.variance)
+        return float(self.weight.sum() / self.observations * self.features.variance)
 
     def sample(self) -> Self:
         return self
@@ -114,8 +117,8 @@ class DualProblem:
         systems = self._systems(rho, 0.0)
         errors = np.vstack([system.whiten(self._centred_targets[rows]) for rows, system in systems])
         log_determinant = sum(system.log_determinant for _, system in systems)
-        freedom = self.observations - self.structure.free_intercept * len(systems)
-        unshared = Marginal((errors**2).sum(axis=0), log_determinant, freedom)
+        residual_dof = self.observations - self.structure.free_intercept * len(systems)
+        unshared = Marginal((errors**2).sum(axis=0), log_determinant, residual_dof)
         if self.structure.pooling != "partial":
             return unshared
         whiten = systems[0][1].whiten
@@ -157,12 +160,12 @@ class DualProblem:
 
     @cached_property
     def _gram(self) -> np.ndarray:
-        return self.design.gram()
+        return self.features.gram()
 
     @cached_property
     def _own_gram(self) -> np.ndarray:
         shared_only = list(self.structure.shared_only)
-        return self._gram - self.design.gram(shared_only) if shared_only else self._gram
+        return self._gram - self.features.gram(shared_only) if shared_only else self._gram
 
     @property
     def _target_centre(self) -> np.ndarray:
@@ -188,13 +191,13 @@ class DualProblem:
     def _separate(self, rows: slice, rho: float) -> tuple[np.ndarray, np.ndarray]:
         alpha, intercept = self._separate_system(rows, rho).solve(self._centred_targets[rows])
         penalised = alpha.sum(axis=0) / rho * (not self.structure.free_intercept)
-        return self.design.combine(alpha, rows) / rho, intercept + penalised
+        return self.features.combine(alpha, rows) / rho, intercept + penalised
 
     def _joint(self, rho: float, nu: float) -> list[tuple[np.ndarray, np.ndarray]]:
         ((_, system),) = self._systems(rho, nu)
         alpha, intercept = system.solve(self._centred_targets)
-        sums = [self.design.combine(alpha[rows], rows) for rows in self._tasks]
-        shared, own = nu * np.sum(sums, axis=0), np.full(len(self.design.scale), 1 / rho)
+        sums = [self.features.combine(alpha[rows], rows) for rows in self._tasks]
+        shared, own = nu * np.sum(sums, axis=0), np.full(len(self.features.scale), 1 / rho)
         own[list(self.structure.shared_only)] = 0
         tasks = [
             (shared + own * total, intercept + alpha[rows].sum(axis=0) / rho)
@@ -204,5 +207,7 @@ class DualProblem:
 
     def _in_original_units(self, models: list[tuple[np.ndarray, np.ndarray]]) -> Coefficients:
         slopes, intercepts = map(np.array, zip(*models, strict=True))
-        slopes /= self.design.scale
-        return Coefficients(slopes, intercepts + self._target_centre - slopes @ self.design.centre)
+        slopes /= self.features.scale
+        return Coefficients(
+            slopes, intercepts + self._target_centre - slopes @ self.features.centre
+        )

@@ -1,85 +1,105 @@
-"""Choose ν and λ by maximising the marginal likelihood, with no validation rows.
+"""What the rows say of each coefficient's prior variance, under the present ones.
 
-The objective is that of a Gaussian mixed model: noise σ², deviations N(0, σ²/ρ) and shared slopes
-N(0, σ²ν). σ² has a closed form, ν is cheap given ρ, and each ρ costs one solve of every task.
+For a coefficient u with prior variance σ²τ, twice the log likelihood's slope in log τ is
+u²/σ²τ − edf. Its effective degrees of freedom, edf, are the share of τ that the data removes.
 """
 
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
 
 import numpy as np
 
-from mtl_dask.solvers.mixed.marginal import Marginal
-from mtl_dask.solvers.mixed.problem import Problem
-
-#: Where to look, as the logarithms of ρ and of 1/ν in the problem's unit.
-START, STRIDE, STEP = 5.0, 2.0, 0.25
-GRID = np.arange(-10, 18 + STEP, STEP)
-#: Differences in deviance that the data can tell apart, and that are not worth another solve.
-SIGNIFICANT, NEGLIGIBLE = 2.0, 0.002
+from mtl_dask.solvers.mixed.elimination import Prior
+from mtl_dask.solvers.mixed.factorization import Deviations, Factorization
+from mtl_dask.solvers.mixed.shared import SharedRegression
+from mtl_dask.solvers.mixed.terms import SHARED
 
 
-def choose_penalties(problem: Problem, nu: float | None, lam: float | None) -> tuple[float, float]:
-    """ν and λ, each as given or else the most likely."""
-    n_tasks, unit = problem.n_tasks, problem.unit
-    if problem.structure.pooling != "partial":
-        return nu or 1 / _best_rho(problem, lambda marginal, _: marginal.deviance(1.0)), lam or 0
-    if nu and lam:
-        return nu, lam
+@dataclass(frozen=True)
+class Evidence:
+    """That of one grouping, or of the shared coefficients."""
 
-    def nu_at(marginal: Marginal, rho: float) -> float:
-        if nu or lam:
-            return nu or lam / (n_tasks * rho)  # type: ignore[operator]
-        deviances = marginal.deviance(np.exp(-GRID) / unit)
-        return float(np.exp(-_lowest(GRID, deviances)) / unit)
+    #: The feature of each row below. The one after the last is the intercept.
+    columns: np.ndarray
+    #: Summed over the levels: u²/τ for each output, and edf.
+    squares: np.ndarray
+    edf: np.ndarray
+    #: The same given the coefficients above, and twice the Fisher information for log τ.
+    local_edf: np.ndarray
+    information: np.ndarray
+    #: For each level, summed over its coefficients.
+    level_squares: np.ndarray
+    level_edf: np.ndarray
+    #: For each level, where they were asked for: its errors' scatter about their mean, and the edf
+    #: of the slopes that were fitted to it.
+    level_errors: np.ndarray
+    slope_edf: np.ndarray
 
-    rho = _best_rho(problem, lambda marginal, rho: marginal.deviance(nu_at(marginal, rho)))
-    chosen = nu_at(problem.marginal(rho), rho)
-    return chosen, lam or rho * n_tasks * chosen
-
-
-def _best_rho(problem: Problem, objective: Callable[[Marginal, float], np.ndarray]) -> float:
-    """Walk downhill in strides on a sample of the tasks, then in steps on all of them."""
-
-    def heights(tasks: Problem) -> Callable[[float], float]:
-        def height(position: float) -> float:
-            rho = problem.unit * np.exp(position)
-            return float(objective(tasks.marginal(rho), rho))
-
-        return cache(height)
-
-    sample, every = problem.sample(), heights(problem)
-    # A sample cannot place ρ where it sees next to no difference between tasks; all tasks may.
-    flat = NEGLIGIBLE if sample is problem else SIGNIFICANT
-    position = _descend(heights(sample), START, STRIDE, flat)
-    if abs(_descend(every, position, STEP, NEGLIGIBLE, most=3) - position) >= 3 * STEP:
-        position = _descend(every, position, STRIDE, NEGLIGIBLE)
-    return float(problem.unit * np.exp(_descend(every, position, STEP, NEGLIGIBLE)))
+    @classmethod
+    def merge(cls, parts: Sequence[Self]) -> Self:
+        sums = ("squares", "edf", "local_edf", "information")
+        by_level = ("level_squares", "level_edf", "level_errors", "slope_edf")
+        return cls(
+            parts[0].columns,
+            *(np.sum([getattr(part, name) for part in parts], axis=0) for name in sums),
+            *(np.concatenate([getattr(part, name) for part in parts]) for name in by_level),
+        )
 
 
-def _descend(
-    height: Callable[[float], float], position: float, step: float, flat: float, most: int = 100
-) -> float:
-    """Step downhill until a step gains less than `flat`, and interpolate the minimum there."""
-    direction = step if height(position + step) < height(position) else -step
-    for _ in range(most):
-        ahead = position + direction
-        if not GRID[0] < ahead < GRID[-1] or height(ahead) > height(position) - flat:
-            break
-        position = ahead
-    near = [position - step, position, position + step]
-    return _lowest(np.array(near), np.array([height(each) for each in near]))
+def gather_evidence(
+    factorization: Factorization, shared: SharedRegression, restricted: bool, errors: bool
+) -> dict[str, Evidence]:
+    """By grouping. Unless it is `restricted`, the shared coefficients count as known."""
+    hierarchy, outputs = factorization.hierarchy, len(shared.squares)
+    visit = partial(_of_levels, hierarchy.random_columns, outputs, errors)
+    found = factorization.descend(
+        visit, shared.coefficients, shared.root[:, : None if restricted else 0]
+    )
+    names = [grouping.name for grouping in hierarchy.groupings]
+    evidence = dict(zip(names, map(Evidence.merge, found), strict=True))
+    return evidence | {SHARED: _of_shared(hierarchy.order, shared)}
 
 
-def _lowest(positions: np.ndarray, heights: np.ndarray) -> float:
-    """The minimum of the parabola through the lowest point of a grid and its neighbours."""
-    if np.ptp(heights) < NEGLIGIBLE:
-        return float(np.median(positions))
-    best = int(heights.argmin())
-    if not 0 < best < len(heights) - 1:
-        return float(positions[best])
-    left, middle, right = heights[best - 1 : best + 2]
-    step = positions[1] - positions[0]
-    vertex = positions[best] + step * (left - right) / (2 * (left - 2 * middle + right))
-    # Rounded, so that rounding errors, which vary with the chunking, do not reach the model.
-    return round(64 * float(vertex)) / 64
+def scaled_squares(deviations: np.ndarray, prior: Prior) -> np.ndarray:
+    """u²/τ for (levels, coefficients, directions)."""
+    squares = np.square(deviations) / prior.variances[:, None]
+    return squares if prior.spread is None else squares / prior.spread[:, None, None]
+
+
+def _of_levels(columns: np.ndarray, outputs: int, with_errors: bool, found: Deviations) -> Evidence:
+    elimination, prior = found.elimination, found.elimination.prior
+    random = elimination.random
+    square = elimination.loadings[:, :, random.start : random.stop + 1]
+    edf = np.einsum("tii->ti", square)
+    squares = scaled_squares(found.own[..., :outputs], prior)
+    root = found.own[..., outputs:]
+    inherited = (1 / elimination.spread) @ np.einsum("tik,tik->ti", root, root) / prior.variances
+    errors = np.empty(0)
+    if with_errors:
+        residual = np.tile(np.delete(found.directions[:, 0], random.stop), (len(edf), 1))
+        residual[:, random] -= found.total[:, :-1, 0]
+        residual[:, : random.start] *= not elimination.cells.omitted
+        errors = elimination.cells.quadratic_forms(residual)
+    local = edf.sum(axis=0)
+    return Evidence(
+        columns,
+        squares.sum(axis=0),
+        local - inherited,
+        local,
+        np.einsum("tij,tji->ij", square, square),
+        squares[..., 0].sum(axis=1),
+        edf.sum(axis=1),
+        errors,
+        elimination.slope_edf.sum(axis=1),
+    )
+
+
+def _of_shared(order: np.ndarray, shared: SharedRegression) -> Evidence:
+    used, none = shared.used, np.empty(0)
+    root = shared.root[used]
+    # A⁻¹S, which unlike I − A⁻¹R keeps its digits where the prior outweighs the data.
+    hat = root @ (root.T @ shared.system)
+    squares, edf = shared.coefficients[used] ** 2 * shared.ridges[:, None], hat.diagonal()
+    return Evidence(order[used], squares, edf, edf, hat * hat.T, none, none, none, none)

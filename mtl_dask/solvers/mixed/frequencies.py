@@ -39,17 +39,12 @@ def by_class(moments: Moments) -> Moments:
     )
 
 
-def observations(moments: Moments) -> np.ndarray:
-    """The observations in each cell."""
-    return moments.cells.weight if moments.whole_weights else moments.rows
-
-
 def frequency_odds(moments: Moments, leave_out: bool) -> np.ndarray:
     """For each task; or for each cell, as if one of its rows had not been seen."""
     weight = np.zeros((len(moments.tasks), len(moments.classes)))
     weight[moments.task, moments.label] = moments.cells.weight
     totals, overall = weight.sum(axis=1), weight.sum(axis=0) / weight.sum()
-    sizes = np.bincount(moments.task, observations(moments), len(weight))
+    sizes = np.bincount(moments.task, moments.cell_observations, len(weight))
     counts, seen = weight * (sizes / totals)[:, None], overall > 0
     # Frequencies are pulled toward the overall ones as far as chance explains their differences.
     expected = np.outer(sizes, overall[seen])
@@ -58,7 +53,7 @@ def frequency_odds(moments: Moments, leave_out: bool) -> np.ndarray:
     prior = 1 / np.clip((chi_squared - (len(sizes) - 1)) / room, 1e-9, 0.5) - 1
     if leave_out:
         counts = counts[moments.task]
-        counts[np.arange(len(counts)), moments.label] *= 1 - 1 / observations(moments)
+        counts[np.arange(len(counts)), moments.label] *= 1 - 1 / moments.cell_observations
     ratio = np.divide(counts, overall, out=np.zeros_like(counts), where=seen)
     logs = np.log((ratio + prior) / (counts.sum(axis=1, keepdims=True) + prior))
     return np.diff(logs) if len(overall) == 2 else logs

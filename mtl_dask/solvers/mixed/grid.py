@@ -14,8 +14,8 @@ import numpy as np
 from mtl_dask.core.threads import slices, thread_map
 from mtl_dask.kernels.batched import solve_ridge
 from mtl_dask.model import Coefficients
+from mtl_dask.solvers.mixed.isotropic import IsotropicProblem
 from mtl_dask.solvers.mixed.problem import Problem
-from mtl_dask.solvers.mixed.proximal import MomentProblem
 
 #: With fewer values of ρ, factorising for each is quicker.
 FEWEST_RHOS = 4
@@ -43,7 +43,7 @@ def solve_grid(problem: Problem, nus: np.ndarray, lams: np.ndarray) -> Iterator[
     every = [float(f"{problem.structure.rho(*pair, problem.n_tasks):.14g}") for pair in pairs]
     rhos, which = np.unique(every, return_inverse=True)
     many = problem.structure.pooling == "partial" and len(rhos) >= FEWEST_RHOS
-    if many and isinstance(problem, MomentProblem) and _even(problem):
+    if many and isinstance(problem, IsotropicProblem) and _even(problem):
         yield Solutions(np.arange(len(nus)), _Diagonalised.of(problem).solve(rhos, which, nus))
         return
     for number, rho in enumerate(rhos):
@@ -53,8 +53,11 @@ def solve_grid(problem: Problem, nus: np.ndarray, lams: np.ndarray) -> Iterator[
         yield Solutions(candidates, joined.of_tasks)
 
 
-def _even(problem: MomentProblem) -> bool:
-    squares = problem.cells.squares().sum(axis=0)[: len(problem.variance)] / problem.variance
+def _even(problem: IsotropicProblem) -> bool:
+    squares = (
+        problem.cells.squares().sum(axis=0)[: len(problem.variance)]
+        / problem.variance[problem.hierarchy.order]
+    )
     varying = squares[squares > 0]
     return bool(len(varying) and varying.max() <= WIDEST_VARIANCE_RATIO * varying.min())
 
@@ -63,7 +66,7 @@ def _even(problem: MomentProblem) -> bool:
 class _Diagonalised:
     """Columns are scaled to equal penalties and ordered: own features, the others, targets."""
 
-    problem: MomentProblem
+    problem: IsotropicProblem
     order: np.ndarray
     scale: np.ndarray
     #: For each task: e, Vᵀ, Vᵀ S[own, rest], and the mean row with its own part rotated by Vᵀ.
@@ -75,11 +78,12 @@ class _Diagonalised:
     rest: np.ndarray
 
     @classmethod
-    def of(cls, problem: MomentProblem) -> Self:
+    def of(cls, problem: IsotropicProblem) -> Self:
         cells, n = problem.cells, len(problem.variance)
-        order, own = problem.order, len(problem.own)
+        varying = np.delete(np.arange(n), list(problem.structure.shared_only))
+        order, own = np.r_[varying, np.delete(np.arange(cells.width), varying)], len(varying)
         scale = np.append(problem.variance, np.ones(cells.width - n))[order] ** -0.5
-        mean = (cells.mean + problem.shift)[:, order] * scale
+        mean = cells.mean[:, order] * scale
         values, vectors = np.empty((len(cells), own)), np.empty((len(cells), own, own))
         cross = np.empty((len(cells), own, cells.width - own))
 
@@ -111,7 +115,7 @@ class _Diagonalised:
 
         # Multiplied through by ν, every system has the same ridge.
         systems = scatter[which, :n] * nus[:, None, None]
-        shared = solve_ridge(systems, np.ones(n), systems[..., n:])[0]
+        shared = solve_ridge(systems, np.ones(n), systems[..., n:])
         targets = np.broadcast_to(np.eye(outputs), (len(nus), outputs, outputs))
         residual = np.concatenate([-shared, targets], axis=1).mT.reshape(-1, len(self.order))
         intercept = np.einsum("kj,kj->k", residual, mean[which.repeat(outputs)])
@@ -157,7 +161,11 @@ class _Diagonalised:
         codes: np.ndarray,
     ) -> Coefficients:
         """A row times residual[k] is its error under the shared slopes of output k."""
-        own, n, centre = self.values.shape[1], len(self.problem.variance), self.problem.centre
+        own, n, centre = (
+            self.values.shape[1],
+            len(self.problem.variance),
+            self.problem.hierarchy.centre,
+        )
         values, vectors, mean = self.values[codes], self.vectors[codes], self.mean[codes]
         inverse, pull, damping = self._inverted(rhos, codes)
 

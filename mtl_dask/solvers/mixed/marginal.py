@@ -18,7 +18,7 @@ class Marginal(NamedTuple):
     #: Of the rows' covariance when the shared slopes are zero, up to a constant.
     log_determinant: float
     #: Observations, less unpenalised coefficients.
-    freedom: float
+    residual_dof: float
     #: By row of the tridiagonal A: the entry left of the diagonal, that on it, and b.
     bands: np.ndarray = np.empty((0, 3))
     #: Whether A is the rows' Gram matrix and b their errors, not the slopes' normal equations.
@@ -41,7 +41,7 @@ class Marginal(NamedTuple):
         squares = forms if self.dual else self.totals - nus[:, None] * forms
         # A perfect fit leaves only rounding error, which may be negative.
         squares = np.maximum(squares, 1e-14 * np.abs(self.totals) + np.finfo(float).tiny)
-        deviances = self.freedom * np.log(squares).sum(axis=1)
+        deviances = self.residual_dof * np.log(squares).sum(axis=1)
         deviances += len(self.totals) * (self.log_determinant + log_determinants)
         return deviances.reshape(np.shape(nu))
 

@@ -2,13 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, Self
-
-import numpy as np
+from typing import Any, Literal, Protocol, Self
 
 from mtl_dask.features import Encoder
 from mtl_dask.model import Coefficients
-from mtl_dask.moments import Moments
 from mtl_dask.solvers.mixed.marginal import Marginal
 
 
@@ -33,26 +30,6 @@ class Structure:
         return lam / (n_tasks * nu) if self.pooling == "partial" else 1 / nu
 
 
-class Scaling(NamedTuple):
-    """Each feature's mean, relative to the moments' origin, and its variance (1 if constant)."""
-
-    mean: np.ndarray
-    variance: np.ndarray
-
-    @classmethod
-    def of(cls, moments: Moments) -> "Scaling":
-        n = moments.n_features
-        mean, deviation = (values[:n] for values in moments.mean_and_deviation())
-        return cls.from_deviation(mean, deviation, moments.origin[:n])
-
-    @classmethod
-    def from_deviation(
-        cls, mean: np.ndarray, deviation: np.ndarray, origin: np.ndarray
-    ) -> "Scaling":
-        rounding = 4 * np.finfo(float).eps * (np.abs(mean) + np.abs(origin))
-        return cls(mean, np.where(deviation > rounding, deviation**2, 1.0))
-
-
 class Problem(Protocol):
     @property
     def structure(self) -> Structure: ...
@@ -63,6 +40,9 @@ class Problem(Protocol):
     @property
     def unit(self) -> float:
         """What a typical row adds to the diagonal: the scale on which to look for ρ and 1/ν."""
+
+    @property
+    def observations(self) -> float: ...
 
     def sample(self) -> Self:
         """A smaller problem with about the same best ρ."""

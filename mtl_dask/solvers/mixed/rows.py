@@ -12,7 +12,7 @@ from mtl_dask.core.labels import LabelCodes
 from mtl_dask.core.matrices import stacked
 from mtl_dask.core.schema import Schema
 from mtl_dask.moments import Accumulator, Moments
-from mtl_dask.solvers.mixed.dual import Design, DualProblem
+from mtl_dask.solvers.mixed.dual import DualFeatures, DualProblem
 from mtl_dask.solvers.mixed.problem import Structure
 from mtl_dask.solvers.mixed.targets import ClassWeight, class_factors
 
@@ -22,7 +22,7 @@ class Rows:
     """Rows of positive weight, sorted by task."""
 
     #: Their labels, weights and counts, as moments with no columns.
-    outline: Moments
+    counts: Moments
     X: Any
     #: (rows, outputs): the target, or ±1 for each class.
     targets: np.ndarray
@@ -39,21 +39,23 @@ class Rows:
         classifies: bool,
         known_classes: np.ndarray | None = None,
     ) -> Self:
-        counter = Accumulator((), () if classifies else schema.target)
+        counter = Accumulator(
+            (), () if classifies else schema.target, frequency_weights=schema.frequency_weights
+        )
         for block in blocks:
             if not np.isfinite(block.X.sum()):
                 block.require_finite(block.X, schema.numeric)
             counter.add(replace(block, X=np.empty((len(block), 0))))
-        outline = Moments.merge([counter.result()]).outline()
-        outline = outline if known_classes is None else outline.with_classes(known_classes)
-        tasks, classes = LabelCodes("task", outline.tasks), LabelCodes("class", outline.classes)
+        counts = Moments.merge([counter.result()]).counts()
+        counts = counts if known_classes is None else counts.with_classes(known_classes)
+        tasks, classes = LabelCodes("task", counts.tasks), LabelCodes("class", counts.classes)
 
         def columns(block: Block) -> tuple[np.ndarray, ...]:
             zeros = np.zeros(len(block), np.intp)
             label = classes.find(block.y, block) if classifies else zeros
             offset = 0.0 if block.offset is None else block.offset
             return (
-                outline.signs()[label]
+                counts.signs()[label]
                 if classifies
                 else (as_numbers(block.y, "y") - offset)[:, None],
                 zeros if block.task is None else tasks.find(block.task, block),
@@ -66,12 +68,13 @@ class Rows:
         targets, task, label, fold, weight = map(
             np.concatenate, zip(*map(columns, blocks), strict=True)
         )
-        rows = cls(outline, X, targets.astype(float), task, label, fold, weight)
+        rows = cls(counts, X, targets.astype(float), task, label, fold, weight)
         order = np.argsort(task, kind="stable")
         return rows.take(order[weight[order] > 0])
 
     def take(self, rows: np.ndarray) -> Self:
-        return type(self)(self.outline, *(array[rows] for array in list(vars(self).values())[1:]))
+        arrays = ("X", "targets", "task", "label", "fold", "weight")
+        return replace(self, **{name: getattr(self, name)[rows] for name in arrays})
 
     def suit_dual(self, structure: Structure) -> bool:
         """Whether products of rows keep the digits of a typical feature's variation."""
@@ -86,14 +89,14 @@ class Rows:
     def class_weighted(self, class_weight: ClassWeight) -> np.ndarray:
         """Each row's weight in the objective."""
         if class_weight == "balanced":
-            group = self.task * len(self.outline.classes) + self.label
+            group = self.task * len(self.counts.classes) + self.label
             return self.weight / np.bincount(group, self.weight)[group]
-        factors = class_factors(self.outline.classes, class_weight or {})
+        factors = class_factors(self.counts.classes, class_weight or {})
         return self.weight * factors[self.label]
 
     def problem(self, structure: Structure, class_weight: ClassWeight) -> DualProblem:
-        design = Design.of(self.X, self.weight, structure.standardize)
+        features = DualFeatures.of(self.X, self.weight, structure.standardize)
         bounds = np.append(np.unique(self.task, return_index=True)[1], len(self.task))
-        observations = self.weight.sum() if self.outline.whole_weights else len(self.weight)
+        observations = self.weight.sum() if self.counts.frequency_weights else len(self.weight)
         weight = self.class_weighted(class_weight)
-        return DualProblem(design, self.targets, weight, bounds, structure, observations)
+        return DualProblem(features, self.targets, weight, bounds, structure, observations)

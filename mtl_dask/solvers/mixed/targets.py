@@ -1,14 +1,14 @@
-"""From the moments of a scan to a proximal problem: class weights, then ±1 targets."""
+"""From the moments of classes to those of a regression: class weights, then ±1 targets."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from mtl_dask.errors import SettingsError
 from mtl_dask.moments import Moments
-from mtl_dask.solvers.mixed.problem import Scaling, Structure
-from mtl_dask.solvers.mixed.proximal import MomentProblem
+from mtl_dask.moments.statistics import Statistics
 
 ClassWeight: TypeAlias = Literal["balanced"] | Mapping[Any, float] | None
 
@@ -37,11 +37,13 @@ def with_targets(moments: Moments, class_weight: ClassWeight = None) -> Moments:
     return moments if moments.n_targets else class_weighted(moments, class_weight).one_vs_rest()
 
 
-def moment_problem(
-    moments: Moments, structure: Structure, class_weight: ClassWeight = None
-) -> MomentProblem:
+def regression_statistics(statistics: Statistics, class_weight: ClassWeight) -> Statistics:
+    """One cell with targets for each task."""
+    return statistics.view(partial(_regression_moments, class_weight))
+
+
+def _regression_moments(class_weight: ClassWeight, moments: Moments) -> Moments:
     moments = moments.collapsed(classes=False)
-    scaling = Scaling.of(moments)
-    if not moments.n_targets:
-        moments = class_weighted(moments, class_weight).one_vs_rest_by_task()
-    return MomentProblem.of(moments, scaling, structure)
+    if moments.n_targets or not len(moments.cells):
+        return moments
+    return class_weighted(moments, class_weight).one_vs_rest_by_task()

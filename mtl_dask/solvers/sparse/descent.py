@@ -148,7 +148,7 @@ def _solve(matrices: np.ndarray, sides: np.ndarray) -> np.ndarray:
     index = np.arange(matrices.shape[1])
     diagonal = matrices[:, index, index]
     matrices[:, index, index] = np.where(diagonal > 0, diagonal * (1 + 1e-11), 1.0)
-    return solve_ridge(matrices, np.zeros(len(index)), sides)[0]
+    return solve_ridge(matrices, np.zeros(len(index)), sides)
 
 
 @kernel

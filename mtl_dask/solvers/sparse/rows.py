@@ -167,7 +167,7 @@ def _adder(
     order, bounds = sort_by_cell(np.where(counts, codes, tasks).astype(np.uint32), tasks + 1)
     rows = frozen_floats(X), frozen(np.empty((len(X), 0)))
     return lambda cells, weight: add_rows(
-        *rows, frozen(weight), order, bounds[:-1], origin, *cells.arrays
+        *rows, frozen(weight), order, bounds[:-1], origin, 0, *cells.arrays
     )
 
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mtl_dask.moments import Cells
+from mtl_dask.moments import Cells, Moments
 from mtl_dask.moments.cells import pack
+from mtl_dask.solvers.mixed.isotropic import IsotropicProblem
 from mtl_dask.solvers.mixed.problem import Structure
-from mtl_dask.solvers.mixed.proximal import MomentProblem
 from mtl_dask.solvers.sparse.questions import Curvature, Expansion
 
 
@@ -58,8 +58,11 @@ class SharedMeanPenalty:
         for output in range(outputs):
             moments = (array[output::outputs] for array in curvature[1:])
             cells = _regression(point[:-1, output], gradient[:, output], *moments)
-            zeros, ones = np.zeros(width), np.ones(width - 1)
-            problem = MomentProblem(cells, zeros, zeros, ones, structure, 1.0, 1.0)
+            tasks = np.arange(len(cells))
+            keys = tasks, tasks[:1], tasks, 0 * tasks, 0 * tasks, 1 + 0 * tasks
+            problem = IsotropicProblem.of(
+                Moments(*keys, cells, np.zeros(width), width - 1), structure
+            )
             ((slopes, intercepts),) = problem.solve(self.rho, [self.nu])
             target[:, output] = np.hstack([slopes[:, 0], intercepts])
         if self.across_outputs:

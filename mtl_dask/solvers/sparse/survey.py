@@ -3,16 +3,19 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 
 import numpy as np
 import scipy.sparse as sp
 from sklearn.utils.sparsefuncs import mean_variance_axis
 
 from mtl_dask.core.block import Block
+from mtl_dask.core.matrices import dense
 from mtl_dask.core.schema import Schema
 from mtl_dask.engine.scan import scan
 from mtl_dask.engine.source import Source
 from mtl_dask.errors import DataError, require_rows
+from mtl_dask.features.constant import varies
 from mtl_dask.kernels.compilation import frozen, frozen_floats, kernel
 from mtl_dask.moments import Accumulator, Cells, Moments
 
@@ -25,12 +28,19 @@ class Survey:
     spread: Cells
     #: What X takes in memory.
     nbytes: int
+    #: Any one row of X.
+    example: np.ndarray
 
     @classmethod
     def merge(cls, parts: Sequence["Survey"]) -> "Survey":
         spread = Cells.merge([part.spread for part in parts])
         moments = Moments.merge([part.moments for part in parts])
-        return cls(moments, spread, sum(part.nbytes for part in parts))
+        return cls(
+            moments,
+            spread,
+            sum(part.nbytes for part in parts),
+            max(parts, key=attrgetter("nbytes")).example,
+        )
 
     @property
     def centre(self) -> np.ndarray:
@@ -40,7 +50,7 @@ class Survey:
     def deviation(self) -> np.ndarray:
         """Zero for a feature that varies by no more than rounding."""
         deviation = np.sqrt(self.spread.scatter[:, 0] / self.spread.weight)
-        return np.where(deviation > 1e-15 * np.abs(self.centre), deviation, 0.0)
+        return np.where(varies(self.centre, deviation, self.example), deviation, 0.0)
 
 
 def survey(source: Source, classes: bool, folds: int, complete: bool) -> Survey:
@@ -55,13 +65,20 @@ def _survey(
     schema: Schema, classes: bool, folds: int, complete: bool, blocks: Iterator[Block]
 ) -> Survey:
     features = schema.numeric if complete else ("",)
-    accumulator = Accumulator(features, () if classes else schema.target, folds)
+    accumulator = Accumulator(
+        features,
+        () if classes else schema.target,
+        folds,
+        frequency_weights=schema.frequency_weights,
+    )
     spread, nbytes = Cells.zeros(len(schema.numeric), 1), 0
+    example = np.zeros(len(schema.numeric))
     for block in blocks:
+        example = dense(block.X[:1])[0].astype(np.float64)
         accumulator.add(block if complete else replace(block, X=np.zeros((len(block), 1))))
         spread.add(_spread(block, schema.numeric), np.arange(len(spread)))
         nbytes += 2 * block.X.data.nbytes if sp.issparse(block.X) else block.X.nbytes
-    return Survey(accumulator.result(), spread, nbytes)
+    return Survey(accumulator.result(), spread, nbytes, example)
 
 
 def _spread(block: Block, names: Sequence[str]) -> Cells:

@@ -1,0 +1,150 @@
+"""Which terms an estimator's parameters ask for, allow and forbid."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mtl_dask.core.settings import unknown_key
+from mtl_dask.errors import SettingsError
+from mtl_dask.features import Encoder
+from mtl_dask.model.terms import ALL_ROWS, INTERCEPT, NOISE
+from mtl_dask.selection.candidates import Candidate
+from mtl_dask.solvers.mixed.terms import SHARED, Term, source_columns
+
+
+@dataclass(frozen=True)
+class TermSettings:
+    encoder: Encoder
+    #: The task first, and those among them that have more than one level.
+    groups: tuple[str, ...]
+    varying: tuple[str, ...]
+    nested: tuple[str, ...]
+    #: The estimator's parameters.
+    parameters: Mapping[str, Any]
+
+    @cached_property
+    def sources(self) -> dict[str, tuple[int, ...]]:
+        return source_columns(self.encoder.origins)
+
+    @cached_property
+    def numbers(self) -> dict[str, int]:
+        """The feature that stands for each number, and for each date's trend."""
+        position = {name: j for j, name in enumerate(self.encoder.names)}
+        wanted = {name: name for name in self.encoder.schema.numeric}
+        wanted |= {name: f"{name} (days)" for name in self.encoder.schema.dates}
+        return {name: position[feature] for name, feature in wanted.items() if feature in position}
+
+    @property
+    def signs(self) -> dict[int, int]:
+        given = self.parameters.get("signs") or {}
+        for name, sign in given.items():
+            _require_among("signs", name, self.numbers)
+            if sign not in (1, -1):
+                raise SettingsError(f"signs: {name!r} must have the sign 1 or -1, not {sign!r}")
+        return {self.numbers[name]: int(sign) for name, sign in given.items()}
+
+    @property
+    def chooses(self) -> bool:
+        kinds = ("slopes", "curves", "task_curves", "interactions")
+        return bool(self.sources) and any(self._is_auto(kind) for kind in kinds)
+
+    def _is_auto(self, kind: str) -> bool:
+        """Given variances are those of named terms, so with them none is chosen."""
+        return self.parameters[kind] == "auto" and not self.parameters["variances"]
+
+    def allows(self, candidate: Candidate) -> bool:
+        kind = {"slope": "slopes", "curve": "task_curves" if candidate.group else "curves"}
+        if not self._is_auto(kind.get(candidate.kind, "interactions")):
+            return False
+        forbidden = self.parameters["forbid"] or ()
+        return candidate.label not in forbidden and not self._objection(candidate)
+
+    def _objection(self, candidate: Candidate) -> str:
+        if candidate.group and candidate.group not in self.varying:
+            return f"{candidate.group!r} has one level"
+        if candidate.group and candidate.sources[0] in self.encoder.shared:
+            return "it is in features.shared_only"
+        signed = set(self.parameters.get("signs") or ()) & set(candidate.sources)
+        if signed and (candidate.kind != "slope" or candidate.group not in self.nested):
+            return (
+                "a feature with a sign is linear, and varies only over groups nested with the task"
+            )
+        return ""
+
+    @cached_property
+    def required(self) -> frozenset[Candidate]:
+        found = frozenset(self._named())
+        for candidate in found:
+            if objection := self._objection(candidate):
+                raise SettingsError(f"the term {candidate.label!r} cannot be fitted: {objection}")
+        return found
+
+    def _named(self) -> Iterator[Candidate]:
+        for group, names in self._by_group("slopes", self.sources).items():
+            yield from (Candidate("slope", group, (name,)) for name in names)
+        for group, names in self._by_group("task_curves", self.numbers).items():
+            for name in names:
+                yield from (Candidate("slope", group, (name,)), Candidate("curve", group, (name,)))
+        for name in self._names("curves", self.parameters["curves"], self.numbers):
+            yield Candidate("curve", SHARED, (name,))
+        pairs = self.parameters["interactions"]
+        for pair in () if pairs in ("auto", False, None) else pairs:
+            if isinstance(pair, str) or len(set(pair)) != 2:
+                raise SettingsError(f"interactions lists pairs of columns, not {pair!r}")
+            yield Candidate(
+                "surface", SHARED, tuple(sorted(self._names("interactions", pair, self.sources)))
+            )
+
+    def _by_group(self, setting: str, known: Collection[str]) -> dict[str, list[str]]:
+        """A list is the task's, and a dict has one for each group that it names."""
+        given = self.parameters[setting]
+        by_group = given if isinstance(given, Mapping) else {self.groups[0]: given}
+        for group in by_group:
+            _require_among(setting, group, self.groups)
+        free = [name for name in known if name not in self.encoder.shared]
+        return {
+            group: self._names(setting, names, free if names is True else known)
+            for group, names in by_group.items()
+            if names is not True or group in self.varying
+        }
+
+    @staticmethod
+    def _names(setting: str, given: Any, known: Collection[str]) -> list[str]:
+        if given is True:
+            return list(known)
+        names = [] if given in ("auto", False, None) else list(given)
+        for name in names:
+            _require_among(setting, name, known)
+        return names
+
+    def base(self, intercept: int) -> list[Term]:
+        """Every model's terms. With no shrinkage, or given variances, shared slopes are free."""
+        flat = not self.parameters["shrinkage"] or self.parameters["variances"]
+        shared = [
+            Term(SHARED, name, columns, np.inf if flat else None, pool="slopes")
+            for name, columns in self.sources.items()
+        ]
+        return [*shared, *(Term(group, INTERCEPT, (intercept,)) for group in self.varying)]
+
+    def with_given_variances(self, terms: Sequence[Term]) -> tuple[Term, ...]:
+        by_key = {(term.group or ALL_ROWS, term.name): term for term in terms}
+        for group, given in (self.parameters["variances"] or {}).items():
+            if group == NOISE:
+                continue
+            _require_among("variances", group, {group for group, _ in by_key})
+            for name, sd in (given if isinstance(given, Mapping) else {INTERCEPT: given}).items():
+                _require_among(
+                    f"variances of {group!r}", name, [n for g, n in by_key if g == group]
+                )
+                if not 0 <= sd < np.inf:
+                    raise SettingsError(f"variances: {sd!r} is no standard deviation")
+                by_key[group, name] = replace(by_key[group, name], variance=None, sd=float(sd))
+        return tuple(by_key.values())
+
+
+def _require_among(setting: str, name: str, known: Collection[str]) -> None:
+    if name not in known:
+        raise SettingsError(f"{setting}: {name!r} is an {unknown_key(str(name), sorted(known))}")

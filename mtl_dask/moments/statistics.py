@@ -1,0 +1,64 @@
+"""Moments in partitions: one in memory, or many on a cluster. No task is in more than one."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import cached_property
+from operator import methodcaller
+from typing import Any, Self
+
+import numpy as np
+
+from mtl_dask.engine.partitions import Partitions
+from mtl_dask.moments.labelled import Moments
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Folds, holdouts and class weights are views of it."""
+
+    partitions: Partitions[Moments]
+
+    @classmethod
+    def whole(cls, moments: Moments) -> Self:
+        return cls(Partitions([moments]))
+
+    @classmethod
+    def sharded(cls, client: Any, futures: list[Any]) -> "Statistics":
+        """Every partition then knows of every class."""
+        counts = Partitions[Moments](futures, client).map(Moments.counts)
+        filled = [future for future, each in zip(futures, counts, strict=True) if len(each.cells)]
+        statistics = cls(Partitions(filled or futures[:1], client))
+        return statistics.view(methodcaller("with_classes", Moments.merge(counts).classes))
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.partitions.client is not None
+
+    @cached_property
+    def counts(self) -> Moments:
+        """The weight and the rows of each task, fold and class, with no columns."""
+        return _merged(self.partitions.map(Moments.counts))
+
+    @cached_property
+    def pooled(self) -> Moments:
+        """All rows as one task."""
+        return _merged(self.partitions.map(Moments.as_one_task))
+
+    def view(self, step: Callable[[Moments], Moments]) -> "Statistics":
+        """After a step that treats each task on its own."""
+        return Statistics(self.partitions.view(step))
+
+    def of_folds(self, folds: Collection[int]) -> "Statistics":
+        return self.view(methodcaller("of_folds", folds))
+
+    def of_tasks(self, tasks: np.ndarray) -> Moments:
+        """The moments of a few tasks, in this process."""
+        return _merged(self.partitions.map(methodcaller("of_tasks", tasks)))
+
+    def gathered(self) -> Moments:
+        """All the moments, in this process."""
+        return _merged(self.partitions.gathered())
+
+
+def _merged(parts: list[Moments]) -> Moments:
+    return parts[0] if len(parts) == 1 else Moments.merge(parts)

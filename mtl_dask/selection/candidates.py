@@ -1,0 +1,136 @@
+"""The terms that a model could have, how each is built, and what each would gain."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from mtl_dask.features.basis import Basis, Expansion, Lattice, Margin
+from mtl_dask.model.terms import INTERCEPT, term_label
+from mtl_dask.selection.screening import Gain, Residuals, cosine_prior, cosines
+from mtl_dask.solvers.mixed.terms import SHARED, Term
+
+#: Intervals between knots. A shared curve gets more as the rows allow.
+CURVE_INTERVALS, MOST_INTERVALS, GROUP_INTERVALS, SURFACE_INTERVALS = 12, 32, 6, 6
+#: A feature with no more different values than this is discrete.
+LATTICE_VALUES = 64
+
+
+class Candidate(NamedTuple):
+    kind: Literal["slope", "curve", "surface", "lattice"]
+    group: str
+    #: One source column, or two.
+    sources: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        """As in a model's tables, within its group."""
+        if self.kind == "lattice":
+            return INTERCEPT
+        return f"curve({self.sources[0]})" if self.kind == "curve" else " × ".join(self.sources)
+
+    @property
+    def own_group(self) -> str:
+        return f"each({', '.join(self.sources)})" if self.kind == "lattice" else self.group
+
+    @property
+    def label(self) -> str:
+        return term_label(self.own_group, self.name)
+
+
+@dataclass(eq=False)
+class Candidates:
+    """Those for a sample's encoded features."""
+
+    X: np.ndarray
+    #: The features of each source column.
+    sources: Mapping[str, tuple[int, ...]]
+    #: The feature that a source column's curve is in: a number itself, or a date's trend.
+    numbers: Mapping[str, int]
+    #: By grouping, each row's level.
+    codes: Mapping[str, np.ndarray]
+
+    def __post_init__(self) -> None:
+        self.distinct: Callable[[str], np.ndarray] = cache(lambda name: np.unique(self._x(name)))
+        self._cosines: Callable[[str], np.ndarray] = cache(lambda name: cosines(self._x(name), 8))
+        self.expansion: Callable[[Candidate], Expansion] = cache(self._expansion)
+
+    def _x(self, name: str) -> np.ndarray:
+        return np.ascontiguousarray(self.X[:, self.numbers[name]])
+
+    def can_bend(self, name: str) -> bool:
+        if name not in self.numbers:
+            return False
+        return len(np.unique(self._x(name)[:500])) > 2 or len(self.distinct(name)) > 2
+
+    def is_discrete(self, name: str) -> bool:
+        few = self.can_bend(name) and len(np.unique(self._x(name)[:500])) <= LATTICE_VALUES
+        return few and len(self.distinct(name)) <= LATTICE_VALUES
+
+    def width(self, candidate: Candidate) -> int:
+        if candidate.kind in ("curve", "surface"):
+            return self.expansion(candidate).width
+        return len(self.sources[candidate.sources[0]]) if candidate.kind == "slope" else 1
+
+    def gain(self, candidate: Candidate, residuals: Residuals) -> Gain:
+        kind, group, (first, *second) = candidate
+        codes = self.codes.get(group)
+        if kind == "slope":
+            return residuals.gain(self.X[:, self.sources[first]], codes=codes)
+        if kind == "lattice":
+            cells = np.unique(self.lattice(candidate).labels(self.X), return_inverse=True)[1]
+            return residuals.gain_of_levels(cells)
+        if kind == "curve":
+            # The first cosine is close to a slope, which is another candidate.
+            shapes = self._cosines(first)[:, 1 : 4 if group else None]
+            return residuals.gain(shapes, cosine_prior(shapes.shape[1] + 1)[1:], codes)
+        (left, left_prior), (right, right_prior) = map(self._shapes, (first, *second))
+        products = (left[:, :, None] * right[:, None]).reshape(len(left), -1)
+        return residuals.gain(products, np.outer(left_prior, right_prior).ravel())
+
+    def _shapes(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        if self.can_bend(name):
+            shapes = self._cosines(name)[:, :3]
+            return shapes - shapes.mean(axis=0), cosine_prior(shapes.shape[1])
+        shapes = self.X[:, self.sources[name]]
+        return shapes - shapes.mean(axis=0), np.ones(shapes.shape[1])
+
+    def lattice(self, candidate: Candidate) -> Lattice:
+        first, second = candidate.sources
+        columns = [self.numbers[first], self.numbers[second]]
+        return Lattice(candidate.own_group, columns, (self.distinct(first), self.distinct(second)))
+
+    def _expansion(self, candidate: Candidate) -> Expansion:
+        intervals = GROUP_INTERVALS if candidate.group else SURFACE_INTERVALS
+        if candidate.kind == "curve" and not candidate.group:
+            intervals = int(np.clip(len(self.X) ** (1 / 3), CURVE_INTERVALS, MOST_INTERVALS))
+
+        def margin(name: str) -> Margin:
+            if not self.can_bend(name):
+                return Margin.plain(self.sources[name], self.X)
+            return Margin.spline(
+                self.numbers[name], self._x(name), intervals, candidate.kind == "curve"
+            )
+
+        return Expansion(candidate.label, tuple(map(margin, candidate.sources)))
+
+    def build(self, chosen: Iterable[Candidate]) -> tuple[Basis, dict[Candidate, Term]]:
+        """The columns that some candidates need, and each one's term in those."""
+        chosen = sorted(chosen, key=lambda each: (each.group != SHARED, each))
+        expanded = [each for each in chosen if each.kind in ("curve", "surface")]
+        lattices = [self.lattice(each) for each in chosen if each.kind == "lattice"]
+        basis = Basis.of(self.X.shape[1], [self.expansion(each) for each in expanded], lattices)
+        columns: dict[Candidate, Sequence[int]] = dict(zip(expanded, basis.columns, strict=True))
+        terms = {}
+        for each in chosen:
+            own = (
+                self.sources[each.sources[0]]
+                if each.kind == "slope"
+                else columns.get(each, [basis.width])
+            )
+            terms[each] = Term(
+                each.own_group, each.name, tuple(own), pool="slopes" * (each.kind == "slope")
+            )
+        return basis, terms

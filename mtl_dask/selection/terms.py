@@ -1,0 +1,129 @@
+"""Choose a model's terms on a sample of its rows.
+
+Each stage fits the terms so far, drops those whose variance has vanished, and adds those that the
+residuals speak for. Learned variances shrink whatever is added in vain, so a stage can be generous.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+from mtl_dask.features.basis import Basis
+from mtl_dask.selection.candidates import Candidate, Candidates
+from mtl_dask.selection.screening import Gain, Residuals
+from mtl_dask.solvers.mixed.solution import Solution
+from mtl_dask.solvers.mixed.terms import SHARED, Term
+
+STAGES = 3
+#: A term must gain this much deviance, and this share of the rows' own.
+LEAST_GAIN, LEAST_SHARE = 3.0, 1e-4
+#: A further stage is worth its time while the candidates promise this share of the deviance.
+WORTH_A_STAGE = 2e-3
+#: A term with fewer degrees of freedom than this, for each 10,000 rows and one more, earns nothing.
+LEAST_EDF = 0.3
+#: With no more features that could bend, each starts with a curve. Pairs are among the strongest.
+FEW_CURVES, PAIRED_SOURCES = 8, 8
+#: The most columns that curves and surfaces add, and the most slopes that a grouping has: one that
+#: is crossed with the task pays for them in every iteration.
+MOST_COLUMNS, MOST_SLOPES, MOST_CROSSED_SLOPES = 260, 96, 16
+
+
+@dataclass(frozen=True)
+class Choice:
+    basis: Basis
+    terms: tuple[Term, ...]
+
+
+#: Fits some terms loosely, and gives the residuals too.
+TrialFit = Callable[[Choice], tuple[Solution, Residuals]]
+
+
+@dataclass(frozen=True)
+class TermSearch:
+    candidates: Candidates
+    #: The shared slopes and the groupings' intercepts, given the position of the intercept.
+    base: Callable[[int], Sequence[Term]]
+    required: frozenset[Candidate]
+    allows: Callable[[Candidate], bool]
+    #: The groupings that are nested with the task, the task first.
+    nested: tuple[str, ...]
+
+    def choice(
+        self, chosen: Mapping[Candidate, float | None], starts: Mapping[tuple[str, str], float]
+    ) -> Choice:
+        basis, own = self.candidates.build(chosen)
+        terms = [
+            replace(term, start=starts.get((term.group, term.name)))
+            for term in self.base(basis.width)
+        ]
+        terms += [
+            replace(t, start=starts.get((t.group, t.name), chosen[each])) for each, t in own.items()
+        ]
+        return Choice(basis, tuple(terms))
+
+    def run(self, fit: TrialFit) -> Choice:
+        curves = [each for each in self._all([]) if each.kind == "curve" and each.group == SHARED]
+        chosen: dict[Candidate, float | None] = dict.fromkeys(self.required)
+        chosen |= dict.fromkeys(curves if len(curves) <= FEW_CURVES else [], 0.02)
+        tried, starts, rows = set(chosen), dict[tuple[str, str], float](), len(self.candidates.X)
+        for stage in range(STAGES + 1):
+            solution, residuals = fit(self.choice(chosen, starts))
+            keys = [(term.group, term.name) for term in solution.terms]
+            starts = dict(zip(keys, solution.variances.mean(axis=1), strict=True))
+            edf = dict(zip(keys, solution.edf.max(axis=1), strict=True))
+            for each in set(chosen) - self.required:
+                if edf.get((each.own_group, each.name), 0) < LEAST_EDF * (1 + rows / 1e4):
+                    del chosen[each]
+            others = [each for each in self._all(self._strongest(solution)) if each not in tried]
+            gains = {each: self.candidates.gain(each, residuals) for each in others}
+            added = self._affordable(gains, chosen, max(LEAST_GAIN, LEAST_SHARE * rows))
+            chosen |= {
+                each: max(gains[each].variance, 1e-4) / residuals.weight.mean() for each in added
+            }
+            tried |= set(added)
+            if (
+                stage == STAGES - 1
+                or sum(gains[each].deviance for each in added) < WORTH_A_STAGE * rows
+            ):
+                break
+        return self.choice(chosen, starts)
+
+    def _all(self, paired: Sequence[str]) -> Iterator[Candidate]:
+        candidates = self.candidates
+        every = []
+        for name in candidates.sources:
+            every += [Candidate("slope", group, (name,)) for group in candidates.codes]
+            if candidates.can_bend(name):
+                every += [
+                    Candidate("curve", group, (name,)) for group in (SHARED, *candidates.codes)
+                ]
+        for pair in combinations(sorted(paired), 2):
+            every.append(Candidate("surface", SHARED, pair))
+            if all(map(candidates.is_discrete, pair)):
+                every.append(Candidate("lattice", SHARED, pair))
+        return filter(self.allows, every)
+
+    def _strongest(self, solution: Solution) -> list[str]:
+        """The source columns whose terms add the most variance."""
+        strength = dict.fromkeys(self.candidates.sources, 0.0)
+        for term, variance in zip(solution.terms, solution.variances.mean(axis=1), strict=True):
+            if (name := term.name.removeprefix("curve(").removesuffix(")")) in strength or (
+                name := term.name
+            ) in strength:
+                strength[name] += variance
+        return sorted(strength, key=lambda name: -strength[name])[:PAIRED_SOURCES]
+
+    def _affordable(
+        self, gains: Mapping[Candidate, Gain], chosen: Mapping[Candidate, object], least: float
+    ) -> list[Candidate]:
+        """The best candidates that fit within the limits on columns."""
+        width, taken = self.candidates.width, list(chosen)
+        for each in sorted(gains, key=lambda each: -gains[each].deviance):
+            if gains[each].deviance < least:
+                break
+            columns = sum(width(c) for c in [*taken, each] if c.kind in ("curve", "surface"))
+            slopes = sum(width(c) for c in [*taken, each] if c.group == each.group)
+            most = MOST_SLOPES if each.group in self.nested else MOST_CROSSED_SLOPES
+            if columns <= MOST_COLUMNS and (each.group == SHARED or slopes <= most):
+                taken.append(each)
+        return taken[len(chosen) :]

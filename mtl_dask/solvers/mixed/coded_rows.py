@@ -1,0 +1,188 @@
+"""A compact copy of the rows, through which crossed groupings act on each other.
+
+It has each row's level in every chain, its weight, and the features on which levels have slopes.
+It lies on the workers, which spill it as they need to, or here: in memory, or in temporary files.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+from uuid import uuid4
+
+import numpy as np
+
+from mtl_dask.core.block import Block
+from mtl_dask.core.labels import LabelCodes
+from mtl_dask.core.matrices import dense, select_columns
+from mtl_dask.engine.executor import current_client
+from mtl_dask.engine.partitions import Partitions
+from mtl_dask.kernels.compilation import frozen, kernel
+from mtl_dask.kernels.vectors import ALL, LANES, load, prefetch, repeated, store
+from mtl_dask.solvers.mixed.design import Design, group_column
+from mtl_dask.solvers.mixed.hierarchy import Hierarchy
+
+#: Each thread keeps this much in memory, unless the rows were there already.
+HELD_BYTES = 2**26
+#: The columns of a table are a multiple of this.
+PANEL = 2 * LANES
+
+
+class Piece(NamedTuple):
+    #: (rows, chains): where the level's coefficients start in the table of all chains'.
+    starts: np.ndarray
+    values: np.ndarray
+    #: Empty for ones.
+    weight: np.ndarray
+
+
+@dataclass(frozen=True)
+class CodedRows:
+    pieces: Partitions[list[Piece | Path]]
+    #: The slopes of chain c are on the values columns[bounds[c]:bounds[c + 1]].
+    columns: np.ndarray
+    bounds: np.ndarray
+    #: Chain c has the table's rows from offsets[c] to offsets[c + 1].
+    offsets: np.ndarray
+    folder: TemporaryDirectory[str] | None
+
+    @classmethod
+    def of(cls, design: Design, hierarchies: Sequence[Hierarchy]) -> "CodedRows":
+        slopes = [hierarchy.random_columns[:-1] for hierarchy in hierarchies]
+        features, columns = np.unique(np.concatenate(slopes), return_inverse=True)
+        sizes = [len(own) + 1 for own in slopes]
+        groupings = [hierarchy.groupings[0] for hierarchy in hierarchies]
+        offsets = np.cumsum(
+            [0, *(size * len(g.labels) for size, g in zip(sizes, groupings, strict=True))]
+        )
+        spills = not design.rows.in_memory and not current_client()
+        folder = TemporaryDirectory(prefix="mtl-dask-") if spills else None
+        coder = _Coder(
+            design.task,
+            [LabelCodes(grouping.name, grouping.labels) for grouping in groupings],
+            sizes,
+            offsets,
+            features,
+            hierarchies[0].centre[features],
+            Path(folder.name) if folder else None,
+        )
+        pieces = Partitions.of_runs(design.rows, coder, "Coding levels")
+        return cls(pieces, columns, np.cumsum([0, *map(len, slopes)]), offsets, folder)
+
+    def product(self, table: np.ndarray, reads: range, writes: range) -> np.ndarray:
+        """Zᵀ W Z @ table, from the coefficients of some chains to the rows of some."""
+        layout = frozen(self.columns, np.uintp), frozen(self.bounds, np.intp)
+        chains = reads.start, reads.stop, writes.start, writes.stop
+        wanted = slice(self.offsets[writes.start], self.offsets[writes.stop])
+        first, *others = self.pieces.map(partial(_product, layout, chains, frozen(table), wanted))
+        return sum(others, first)
+
+
+@dataclass(frozen=True)
+class _Coder:
+    task: str
+    labels: list[LabelCodes]
+    sizes: list[int]
+    offsets: np.ndarray
+    features: np.ndarray
+    centre: np.ndarray
+    folder: Path | None
+
+    def __call__(self, blocks: Iterator[Block]) -> list[Piece | Path]:
+        pieces: list[Piece | Path] = []
+        held = 0
+        for piece in map(self._piece, map(Block.counted, blocks)):
+            held += sum(array.nbytes for array in piece)
+            if self.folder and held > HELD_BYTES:
+                with (path := self.folder / uuid4().hex).open("wb") as file:
+                    for array in piece:
+                        np.save(file, array)
+                pieces.append(path)
+            else:
+                pieces.append(piece)
+        return pieces
+
+    def _piece(self, block: Block) -> Piece:
+        starts = np.empty((len(block), len(self.labels)), np.uint32)
+        for chain, known in enumerate(self.labels):
+            codes = known.find(group_column(self.task, known.role, block), block)
+            block.require(codes >= 0, f"the data changed during the fit: {known.role} is new")
+            starts[:, chain] = self.offsets[chain] + codes * self.sizes[chain]
+        values = np.empty((len(block), 0))
+        if len(self.features):
+            values = dense(select_columns(block.X, self.features)) - self.centre
+        return Piece(starts, values, np.empty(0) if block.weight is None else block.weights)
+
+
+def _product(
+    layout: tuple[np.ndarray, np.ndarray],
+    chains: tuple[int, ...],
+    table: np.ndarray,
+    wanted: slice,
+    pieces: list[Piece | Path],
+) -> np.ndarray:
+    out = np.zeros(table.shape)
+    for piece in pieces:
+        if isinstance(piece, Path):
+            with piece.open("rb") as file:
+                piece = Piece(*(np.load(file) for _ in Piece._fields))
+        starts, values, weight = map(frozen, piece)
+        if len(layout[0]):
+            _add_product(starts, values, weight, *layout, chains, frozen(table), out)
+        else:
+            _add_intercept_product(starts, weight, chains, frozen(table), out)
+    return out[wanted]
+
+
+@kernel
+def _add_product(
+    starts: np.ndarray,
+    values: np.ndarray,
+    weight: np.ndarray,
+    columns: np.ndarray,
+    bounds: np.ndarray,
+    chains: Any,
+    table: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    first_read, last_read, first_write, last_write = chains
+    for row in range(len(starts)):
+        share = weight[row] if len(weight) else 1.0
+        for j in range(0, table.shape[1], PANEL):
+            near = far = repeated(0)
+            for chain in range(first_read, last_read):
+                at = starts[row, chain] - bounds[chain]
+                for k in range(bounds[chain], bounds[chain + 1] + 1):
+                    z = values[row, columns[np.uintp(k)]] if k < bounds[chain + 1] else 1.0
+                    near += load(table, at + k, j, ALL) * z
+                    far += load(table, at + k, j + LANES, ALL) * z
+            near, far = near * share, far * share
+            for chain in range(first_write, last_write):
+                at = starts[row, chain] - bounds[chain]
+                for k in range(bounds[chain], bounds[chain + 1] + 1):
+                    z = values[row, columns[np.uintp(k)]] if k < bounds[chain + 1] else 1.0
+                    store(out, at + k, j, ALL, load(out, at + k, j, ALL) + near * z)
+                    store(out, at + k, j + LANES, ALL, load(out, at + k, j + LANES, ALL) + far * z)
+
+
+@kernel
+def _add_intercept_product(
+    starts: np.ndarray, weight: np.ndarray, chains: Any, table: np.ndarray, out: np.ndarray
+) -> None:
+    """With no slopes, a row's time is that of fetching its levels, so they are asked for early."""
+    first_read, last_read, first_write, last_write = chains
+    for row in range(len(starts)):
+        share, ahead = weight[row] if len(weight) else 1.0, np.uintp(min(row + 24, len(starts) - 1))
+        for j in range(0, table.shape[1], PANEL):
+            near = far = repeated(0)
+            for chain in range(first_read, last_read):
+                prefetch(table, starts[ahead, np.uintp(chain)], 8 * j)
+                at = starts[row, np.uintp(chain)]
+                near, far = near + load(table, at, j, ALL), far + load(table, at, j + LANES, ALL)
+            for chain in range(first_write, last_write):
+                prefetch(out, starts[ahead, np.uintp(chain)], 8 * j)
+                at = starts[row, np.uintp(chain)]
+                store(out, at, j, ALL, load(out, at, j, ALL) + near * share)
+                store(out, at, j + LANES, ALL, load(out, at, j + LANES, ALL) + far * share)

@@ -1,0 +1,126 @@
+"""The rows of a fit, and the passes that turn them into statistics."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+from mtl_dask.core import labels
+from mtl_dask.core.block import Block, Column
+from mtl_dask.core.limits import memory_limit
+from mtl_dask.core.threads import slices
+from mtl_dask.engine.executor import current_client
+from mtl_dask.engine.scan import scan
+from mtl_dask.engine.source import Part, Source, chained
+from mtl_dask.moments.scanning import scan_statistics
+from mtl_dask.moments.statistics import Statistics
+from mtl_dask.solvers.mixed.nesting import Chain
+from mtl_dask.solvers.mixed.targets import regression_statistics
+from mtl_dask.solvers.mixed.terms import Terms
+
+#: Stored rows up to this size are read once and kept, by a fit that needs several passes.
+HELD_BYTES = 2**28
+#: Kept rows are cut into pieces that stay in cache while they are reweighted.
+PIECE_ROWS = 2**15
+
+
+@dataclass(frozen=True)
+class Design:
+    #: Encoded rows, with the first group as their tasks and the others among their columns.
+    #: None where only their statistics are at hand.
+    source: Source | None
+    task: str
+    #: The task's chain first. Passes check the nesting.
+    chains: tuple[Chain, ...]
+    #: Those of the first chain under the rows' own weights, where they are known already.
+    statistics: Statistics | None = None
+    #: Whether y holds classes, which become targets of ±1.
+    classes: bool = False
+    #: For rows that are held with codes in place of their labels: the sorted labels.
+    labels: Mapping[str, np.ndarray] = field(default_factory=dict)
+    #: Whether the solution is to have those codes too, and not the labels.
+    keeps_codes: bool = False
+    #: Under a link: the rough mean of each column of y.
+    typical_target: np.ndarray | None = None
+
+    @property
+    def rows(self) -> Source:
+        assert self.source is not None
+        return self.source
+
+    def scan(self, terms: Terms, chain: Chain) -> Statistics:
+        """One pass, for one cell with targets for each level of the chain's first grouping."""
+        rows = self.rows
+        if chain != (self.task,):
+            rows = rows.map(partial(_grouped_by, self.task, chain[0]))
+        # Crossed groupings are coupled through every level, so none can stay on a worker.
+        shard = len(self.chains) == 1
+        found = scan_statistics(rows, classes=self.classes, shard=shard, **terms.layout(chain))
+        return regression_statistics(found, None)
+
+    def mapped(self, change: Callable[[Block], Block], targets: tuple[str, ...]) -> "Design":
+        """With other targets and weights. Held rows that several chains read are changed once."""
+        source = self.rows.map(change, replace(self.rows.schema, target=targets))
+        design = replace(self, source=source, statistics=None, classes=False)
+        return design.materialised() if self.labels and len(self.chains) > 1 else design
+
+    def materialised(self) -> "Design":
+        """With the steps of rows in memory applied once and for all."""
+        return replace(
+            self, source=_in_memory(self.rows, scan(self.rows, list, chained, "Loading"))
+        )
+
+    def held(self) -> "Design":
+        """The same, read and coded once, if the rows are small enough."""
+        if self.source is None:
+            return self
+        source, n = self.rows, len(self.rows.schema.numeric)
+        room = memory_limit() // 4 if source.in_memory else HELD_BYTES * (not current_client())
+        if self.labels or source.n_rows is None or source.n_rows * 8 * (n + 4) > room:
+            return self
+        groups = [name for chain in self.chains for name in chain]
+        found = scan(source, partial(_factorized, self.task, groups), chained, "Loading")
+        if not found:
+            return self
+        known, recoded = {}, {}
+        for name in groups:
+            known[name], recoded[name] = labels.union([own[name] for _, own in found], name)
+        blocks = []
+        for number, (block, _) in enumerate(found):
+            codes = {name: recoded[name][number].take(block.columns[name]) for name in groups}
+            blocks.append(replace(block, task=codes.pop(self.task), columns=codes))
+        return replace(self, source=_in_memory(source, blocks), statistics=None, labels=known)
+
+
+def group_column(task: str, group: str, block: Block) -> Column:
+    """Rows that have no tasks are all of one."""
+    if group != task:
+        return block.columns[group]
+    return np.zeros(len(block), np.int64) if block.task is None else block.task
+
+
+def _grouped_by(task: str, group: str, block: Block) -> Block:
+    columns = {**block.columns, task: group_column(task, task, block)}
+    return replace(block, task=columns[group], columns=columns)
+
+
+def _factorized(
+    task: str, groups: Sequence[str], blocks: Iterator[Block]
+) -> list[tuple[Block, dict[str, np.ndarray]]]:
+    found = []
+    for block in filter(len, map(Block.counted, blocks)):
+        pairs = {
+            name: labels.distinct(group_column(task, name, block), block, name) for name in groups
+        }
+        codes = {name: pair[0] for name, pair in pairs.items()}
+        found.append(
+            (replace(block, columns=codes), {name: pair[1] for name, pair in pairs.items()})
+        )
+    return found
+
+
+def _in_memory(source: Source, blocks: Sequence[Block]) -> Source:
+    pieces = [block.take(rows) for block in blocks for rows in slices(len(block), PIECE_ROWS)]
+    parts = [Part(partial(iter, [piece]), len(piece), len(piece)) for piece in pieces]
+    return Source(source.schema, parts, in_memory=True)

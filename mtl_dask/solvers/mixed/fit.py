@@ -1,0 +1,256 @@
+"""The one fit: terms, under a family and sign constraints, to the statistics of some rows.
+
+A Gaussian model with nested groupings needs one pass, or none if its statistics are known. Any
+other family repeats that fit on rows that are weighted by their loss's curvature, and learns the
+variances in the same rounds.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from mtl_dask.core.threads import serial_blas
+from mtl_dask.errors import DataError, require_rows
+from mtl_dask.model.families import Family, Gaussian
+from mtl_dask.moments import Moments
+from mtl_dask.moments.statistics import Statistics
+from mtl_dask.solvers.mixed.crossed import Estimate
+from mtl_dask.solvers.mixed.design import Design
+from mtl_dask.solvers.mixed.hierarchy import NotNestedError
+from mtl_dask.solvers.mixed.learner import Learner
+from mtl_dask.solvers.mixed.nesting import without_nesting
+from mtl_dask.solvers.mixed.reweighting import Reweighting, Starting, Tally, Targets
+from mtl_dask.solvers.mixed.signs import Signs
+from mtl_dask.solvers.mixed.solution import Predictor, Solution
+from mtl_dask.solvers.mixed.standardization import Standardization
+from mtl_dask.solvers.mixed.system import System
+from mtl_dask.solvers.mixed.terms import Terms
+
+MOST_PASSES = 100
+#: Rounds of the variances in each pass, and the passes in which the tasks' noise may change.
+ROUNDS_PER_PASS, NOISE_PASSES = 3, range(3, 7)
+#: Tasks' noise is worth further passes over stored rows once equal weights waste half the data.
+WASTEFUL = 2.0
+#: Of crossed coefficients, relative to their size.
+ACCURACY, EXACT = 1e-5, 1e-11
+GAUSSIAN = Gaussian()
+
+
+def fit(
+    terms: Terms,
+    design: Design,
+    family: Family = GAUSSIAN,
+    signs: Signs | None = None,
+    standardization: Standardization | None = None,
+    looseness: float = 1.0,
+) -> Solution:
+    """`looseness` multiplies the tolerances, for a fit that only has to show what matters."""
+    while True:
+        try:
+            with serial_blas():
+                if family.link == "identity":
+                    return _fit_gaussian(terms, design, signs or {}, standardization, looseness)
+                return _Iteration(terms, design.held(), family, signs or {}, looseness).run()
+        except NotNestedError as error:
+            if design.source is None:
+                raise DataError(
+                    f"the groups {design.chains[0][0]!r} and {error.name!r} are crossed, "
+                    "so their model needs the rows and not only their moments"
+                ) from None
+            design = replace(
+                design, chains=without_nesting(design.chains, error.name), statistics=None
+            )
+
+
+def _tolerance(learner: Learner, looseness: float) -> float:
+    """The gain in deviance that is not worth another round. Small problems can afford all."""
+    levels = sum(len(grouping.labels) for grouping, _ in learner.system.groupings.values())
+    tolerance = max(1e-4, 2e-5 * levels) if learner.terms.shrinkage else 1e-13 * levels
+    # Probes leave noise in the gradient.
+    return looseness * max(tolerance, 1e-6 * (levels > 100 and learner.system.crossing is not None))
+
+
+def _first_system(terms: Terms, design: Design, standardization: Standardization | None) -> System:
+    statistics = design.statistics or design.scan(terms, design.chains[0])
+    require_rows(len(statistics.counts.cells))
+    return System.of(
+        terms, design, statistics, standardization or Standardization.of(statistics.pooled)
+    )
+
+
+def _fit_gaussian(
+    terms: Terms,
+    design: Design,
+    signs: Signs,
+    standardization: Standardization | None,
+    looseness: float,
+) -> Solution:
+    design = design.held() if len(design.chains) > 1 and not design.statistics else design
+    learner = Learner(_first_system(terms, design, standardization), GAUSSIAN, signs)
+    tolerance, passes = _tolerance(learner, looseness), 2 * len(design.chains) - 1
+    accuracy = ACCURACY if learner.variances.learned.any() else EXACT
+    if learner.learns:
+        learner.learn(tolerance, own_noise=terms.task_noise and learner.system.is_reweightable)
+    if terms.correlated:
+        learner.correlate(terms.shrinkage)
+    learner.solve(accuracy)
+    if terms.task_noise and learner.learns and _needs_rows_for_noise(learner, design):
+        design = replace(design, source=design.rows.map(Targets(GAUSSIAN)))
+        # A wild task first shows itself, and the others' noise shows once it is set aside.
+        for updates_left in (True, True, False):
+            weighted = _reweighted(
+                design, learner, Predictor.of([learner], [learner.estimate]), GAUSSIAN, 0
+            )
+            statistics, tally = _scan(weighted, terms)
+            passes += 1
+            if learner.noise.variances is not None:
+                learner.system = System.of(
+                    terms, weighted, statistics, learner.system.standardization
+                )
+                learner.learn(tolerance)
+                learner.solve(accuracy)
+            noise = learner.noise_from(tally.task_errors / _precision(learner))
+            if not updates_left or noise.distance(learner.noise) < 0.15:
+                break
+            learner.noise = noise
+    return Solution.of([learner], GAUSSIAN, design, passes)
+
+
+def _needs_rows_for_noise(learner: Learner, design: Design) -> bool:
+    """Cells that cannot be reweighted still bound each task's noise, by its own fit's errors."""
+    if learner.system.is_reweightable or design.source is None or len(learner.dispersion) > 1:
+        return False
+    if learner.terms.noise_passes:
+        return True
+    learner.measure(1.0, errors=True)
+    task = learner.system.main.groupings[0]
+    variances = learner.noise_from(learner.evidence[task.name].level_errors).variances
+    if variances is None:
+        return False
+    share = task.weight / task.weight.sum()
+    return bool((share @ variances) * (share @ (1 / np.maximum(variances, 0.25))) > WASTEFUL)
+
+
+class _Iteration:
+    """Iteratively reweighted least squares, with one learner for each output."""
+
+    def __init__(
+        self, terms: Terms, design: Design, family: Family, signs: Signs, looseness: float
+    ) -> None:
+        self.terms, self.design, self.family, self.looseness = terms, design, family, looseness
+        self.passes, self.learners, typical = 1, [], design.typical_target
+        assert typical is not None
+        standardization = None
+        for output in range(len(typical)):
+            guessed = design.mapped(Starting(family, typical, output), ("the target",))
+            system = _first_system(terms, guessed, standardization)
+            learner, standardization = Learner(system, family, signs), system.standardization
+            learner.solve(1e-2)
+            self.learners.append(learner)
+        self.learns = self.learners[0].learns
+
+    def run(self) -> Solution:
+        learners, converged = self.learners, False
+        estimates = accepted = [learner.estimate for learner in learners]
+        least, halvings = np.inf, 0
+        while self.passes < MOST_PASSES and not converged:
+            self.passes += 1
+            predictor = Predictor.of(learners, estimates)
+            designs = [
+                _reweighted(self.design, each, predictor, self.family, k)
+                for k, each in enumerate(learners)
+            ]
+            statistics, tallies = zip(
+                *(_scan(design, self.terms) for design in designs), strict=True
+            )
+            deviance = sum(tally.deviance for tally in tallies)
+            objective = deviance + self._penalty(estimates)
+            # Averaging over the posterior, and new variances, move the objective a little too.
+            slack = 0.03 if self.learns else 1e-9
+            if halvings < 10 and not objective <= (least + self._penalty(accepted)) * (1 + slack):
+                estimates, halvings = list(map(_halfway, accepted, estimates)), halvings + 1
+                continue
+            accepted, least, halvings = estimates, deviance, 0
+            steps = map(self._advance, learners, designs, statistics, tallies, accepted)
+            converged = all(list(steps))
+            estimates = [learner.estimate for learner in learners]
+            family = (
+                self.family.with_shape(tallies[0].shape)
+                if self.terms.dispersion is None
+                else self.family
+            )
+            if self._changes_weights(family, tallies[0]) and self.passes < MOST_PASSES // 2:
+                least, converged = np.inf, False
+        for learner in learners:
+            learner.converged = converged
+        return Solution.of(learners, self.family, self.design, self.passes)
+
+    def _penalty(self, estimates: Sequence[Estimate]) -> float:
+        return sum(map(Learner.penalty, self.learners, estimates))
+
+    def _advance(
+        self,
+        learner: Learner,
+        design: Design,
+        statistics: Statistics,
+        tally: Tally,
+        earlier: Estimate,
+    ) -> bool:
+        """One Newton step. Says whether it was too short to matter."""
+        centre = learner.system.main.centre[-1]
+        learner.system = System.of(self.terms, design, statistics, learner.system.standardization)
+        earlier.shared[-1] += centre - learner.system.main.centre[-1]
+        gain = 0.0
+        if self.learns:
+            gain = learner.learn(_tolerance(learner, 100 * self.looseness), ROUNDS_PER_PASS)
+        learner.solve(100 * ACCURACY if self.learns else EXACT)
+        squares = float(learner.estimate.squares[0])
+        decrement = tally.squares + learner.penalty(earlier) - squares
+        if not self.learns:
+            return decrement < 1e-13 * self.looseness * squares
+        assert learner.sums is not None
+        enough = self.looseness * (1e-3 + 3e-4 * learner.sums.edf.sum())
+        return bool(decrement / learner.dispersion[0] + gain < enough)
+
+    def _changes_weights(self, family: Family, tally: Tally) -> bool:
+        """Take on a new shape and new task noise, where they differ enough to matter."""
+        learner, changes = self.learners[0], False
+        shapes = [np.log(list(vars(each).values())) for each in (family, self.family)]
+        if self.passes > 2 and np.abs(shapes[0] - shapes[1]).sum() > 0.01:
+            self.family, changes = family, True
+        if self.terms.task_noise and self.learns and self.passes in NOISE_PASSES:
+            noise = learner.noise_from(tally.task_errors / _precision(learner))
+            if noise.distance(learner.noise) > 0.05:
+                learner.noise, changes = noise, True
+        return changes
+
+
+def _precision(learner: Learner) -> np.ndarray | float:
+    return 1.0 if learner.noise.precision is None else learner.noise.precision
+
+
+def _reweighted(
+    design: Design, learner: Learner, predictor: Predictor, family: Family, output: int
+) -> Design:
+    task, precision = learner.system.main.groupings[0], learner.noise.precision
+    by_label = None if precision is None else precision[np.argsort(task.labels)]
+    averaged = bool(learner.variances.learned.any())
+    step = Reweighting(family, predictor, output, averaged, task.name, by_label)
+    return design.mapped(step, step.columns)
+
+
+def _scan(design: Design, terms: Terms) -> tuple[Statistics, Tally]:
+    """The moments of the features and the working target, and what else the pass added up."""
+    statistics = design.scan(terms, design.chains[0])
+    return statistics.view(partial(Moments.leading, width=terms.n_features + 1)), Tally.of(
+        statistics
+    )
+
+
+def _halfway(first: Estimate, second: Estimate) -> Estimate:
+    deviations = {
+        name: (own + second.deviations[name]) / 2 for name, own in first.deviations.items()
+    }
+    return Estimate((first.shared + second.shared) / 2, deviations, second.squares)

@@ -1,0 +1,58 @@
+"""The constrained optimum where some features' total slopes may have only one sign.
+
+The constraint holds for the shared slope and for every level's total, so for new levels too. A
+slope that would cross zero is pinned there, and let go once it pulls back to its own side: the
+primal-dual active set method.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from mtl_dask.solvers.mixed.crossed import Estimate, WarmStart
+from mtl_dask.solvers.mixed.system import Factorized, Priors, System
+from mtl_dask.solvers.mixed.terms import ABSENT, SHARED
+
+#: By feature: 1 or -1.
+Signs = Mapping[int, int]
+MOST_ROUNDS = 60
+
+
+def solve_with_signs(
+    system: System, priors: Priors, signs: Signs, warm: WarmStart, tolerance: float
+) -> tuple[Estimate, list[Factorized], Priors]:
+    """`priors` may have the pins of an earlier solution to start from, and come back with these."""
+    for _ in range(MOST_ROUNDS):
+        estimate, chains = system.solve(priors, warm, tolerance)
+        pinned = _violations(system, priors, signs, estimate)
+        if all(
+            np.array_equal(pins, priors.pinned.get(name, 0 * pins)) for name, pins in pinned.items()
+        ):
+            break
+        priors = replace(priors, pinned=pinned)
+    else:
+        warm.converged = False
+    return estimate, chains, priors
+
+
+def _violations(
+    system: System, priors: Priors, signs: Signs, estimate: Estimate
+) -> dict[str, np.ndarray]:
+    """A pinned slope gives way a little, toward the side that it would rather be on."""
+    if not signs:
+        return {}
+    hierarchy, features, wanted = system.main, list(signs), np.array(list(signs.values()))
+    total, found = estimate.shared[None, features, 0], {}
+
+    def note(name: str, varies: np.ndarray | bool) -> None:
+        found[name] = np.zeros((len(total), hierarchy.n_features), bool)
+        found[name][:, features] = (total * wanted < 0) & varies
+
+    note(SHARED, True)
+    for grouping in hierarchy.groupings[::-1]:
+        own = np.zeros((len(grouping.labels), hierarchy.n_features + 1))
+        own[:, hierarchy.random_columns] = estimate.deviations[grouping.name][..., 0]
+        total = total[grouping.parent] + own[:, features]
+        note(grouping.name, priors.variances[grouping.name][features] > ABSENT)
+    return found

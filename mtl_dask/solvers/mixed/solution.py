@@ -1,0 +1,270 @@
+"""What a fit found, in the features' own units."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from mtl_dask.core.block import Block
+from mtl_dask.model import Coefficients, Uncertainty
+from mtl_dask.model.effects import Effects
+from mtl_dask.model.families import Family
+from mtl_dask.model.terms import FittedTerm, Noise
+from mtl_dask.solvers.mixed.covariance import deviance
+from mtl_dask.solvers.mixed.crossed import Estimate
+from mtl_dask.solvers.mixed.design import Design, group_column
+from mtl_dask.solvers.mixed.learner import Learner
+from mtl_dask.solvers.mixed.posterior import posterior
+from mtl_dask.solvers.mixed.terms import ABSENT, SHARED, Term
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """The shared coefficients, and each grouping's deviations from those above it."""
+
+    task: str
+    effects: Mapping[str, Effects]
+
+    @classmethod
+    def of(cls, learners: Sequence[Learner], estimates: Sequence[Estimate]) -> "Predictor":
+        """With the learners' outputs side by side."""
+        parts = list(map(_effects, learners, estimates))
+        effects = {name: _side_by_side([part[name] for part in parts]) for name in parts[0]}
+        return cls(learners[0].terms.groups[0], effects)
+
+    def __call__(self, block: Block) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
+        """Each encoded row's predictor less its offset, its variance, and the row's levels."""
+        eta = variance = np.zeros(1)
+        codes = {}
+        for name, effects in self.effects.items():
+            codes[name] = effects.codes(
+                group_column(self.task, name, block) if name else None, block
+            )
+            eta = eta + effects.scores(block.X, codes[name])
+            variance = variance + effects.variance.take(codes[name], axis=0) if name else variance
+        return eta, variance, codes
+
+
+@dataclass(frozen=True)
+class Solution:
+    predictor: Predictor
+    family: Family
+    #: For each output, σ² for a typical task's row of weight one.
+    dispersion: np.ndarray
+    #: The grouping whose levels have a noise variance each, and those as multiples of σ².
+    noise_group: str
+    noise: np.ndarray | None
+    terms: tuple[Term, ...]
+    #: (terms, outputs): θ, the standard deviation of a term's coefficients, and their edf.
+    variances: np.ndarray
+    deviations: np.ndarray
+    edf: np.ndarray
+    #: By grouping: the rows of each level.
+    rows: Mapping[str, np.ndarray]
+    feature_means: np.ndarray
+    row_weight: float
+    is_sharded: bool
+    converged: bool
+    rounds: int
+    passes: int
+    #: Whether the mean is averaged over the posterior, as it was in the fit.
+    averaged: bool
+    #: Few callers need these, so they are left as work to do. The first takes a count of features.
+    uncertainty: Callable[[int], Uncertainty]
+    task_covariance: Callable[[], np.ndarray]
+    log_likelihood: Callable[[], float]
+
+    @classmethod
+    def of(
+        cls,
+        learners: Sequence[Learner],
+        family: Family,
+        design: Design,
+        passes: int,
+    ) -> "Solution":
+        first, labels = learners[0], {} if design.keeps_codes else design.labels
+        predictor = Predictor.of(learners, [learner.estimate for learner in learners])
+        named = {
+            name: replace(effects, labels=labels[name][effects.labels])
+            if name in labels
+            else effects
+            for name, effects in predictor.effects.items()
+        }
+        groupings = {name: grouping for name, (grouping, _) in first.system.groupings.items()}
+        inner, standardization = first.system.main.groupings[0], first.system.standardization
+        noise = first.noise.variances
+        variances, deviations, edf = map(np.hstack, zip(*map(_term_figures, learners), strict=True))
+        return cls(
+            replace(predictor, effects=named),
+            family,
+            np.concatenate([learner.dispersion for learner in learners]),
+            inner.name,
+            None if noise is None else noise[np.argsort(inner.labels)],
+            first.terms.terms,
+            variances,
+            deviations,
+            edf,
+            {name: g.rows[np.argsort(g.labels)].astype(np.int64) for name, g in groupings.items()},
+            standardization.origin + standardization.mean,
+            first.system.main.row_weight,
+            first.system.main.cells.client is not None,
+            all(learner.converged and learner.warm.converged for learner in learners),
+            first.rounds,
+            passes,
+            bool(first.variances.learned.any()),
+            partial(_uncertainty, first),
+            partial(_task_covariance, first),
+            partial(_log_likelihood, first),
+        )
+
+    @property
+    def fitted_terms(self) -> tuple[FittedTerm, ...]:
+        flat = np.array([np.inf if term.variance == np.inf else 1.0 for term in self.terms])[
+            :, None
+        ]
+        figures = self.deviations * flat, np.sqrt(self.variances * self.dispersion) * flat, self.edf
+        return tuple(
+            FittedTerm(term.group, term.name, list(term.columns), *own)
+            for term, *own in zip(self.terms, *figures, strict=True)
+        )
+
+    @property
+    def fitted_noise(self) -> Noise:
+        if self.noise is None:
+            return Noise(self.dispersion, self.row_weight)
+        # The mean over all tasks would be that of a wild one.
+        usual = np.minimum(self.noise, np.quantile(self.noise, 0.95, method="lower")).mean()
+        return Noise(
+            self.dispersion, self.row_weight, self.noise_group, np.append(self.noise, usual)
+        )
+
+    def further_effects(self, features: int) -> tuple[Effects, ...]:
+        """All that `task_coefficients` leaves out."""
+        further = []
+        for name, effects in self.predictor.effects.items():
+            if name in (SHARED, self.predictor.task):
+                first, (slopes, intercepts) = (
+                    np.searchsorted(effects.columns, features),
+                    effects.coefficients,
+                )
+                rest = Coefficients(slopes[..., first:].copy(), 0 * intercepts)
+                effects = replace(effects, columns=effects.columns[first:], coefficients=rest)
+            further.append(effects)
+        return tuple(further)
+
+    def task_coefficients(self, features: int) -> Coefficients:
+        """The shared coefficients plus each task's own, for the first features."""
+        shared, own = (self.predictor.effects[name] for name in (SHARED, self.predictor.task))
+        count = np.searchsorted(own.columns, features)
+        if count == features:
+            slopes = own.coefficients.slopes[..., :count] + shared.coefficients.slopes[..., :count]
+        else:
+            slopes = shared.coefficients.slopes[..., :features].repeat(len(own.labels) + 1, axis=0)
+            slopes[..., own.columns[:count]] += own.coefficients.slopes[..., :count]
+        return Coefficients(slopes, own.coefficients.intercepts + shared.coefficients.intercepts)
+
+
+def _effects(learner: Learner, estimate: Estimate) -> dict[str, Effects]:
+    system, n = learner.system, learner.terms.n_features
+    centre, outputs = system.main.centre, estimate.shared.shape[1]
+    slopes, intercept = estimate.shared[:-1].T, estimate.shared[-1] + centre[n:]
+    shared = Coefficients(slopes[None].copy(), (intercept - slopes @ centre[:n])[None])
+    found = {
+        SHARED: Effects(SHARED, np.empty(0, np.int64), np.arange(n), shared, np.zeros((1, outputs)))
+    }
+    for hierarchy in system.hierarchies:
+        ranks = [np.argsort(grouping.labels) for grouping in hierarchy.groupings]
+        for number, grouping in enumerate(hierarchy.groupings):
+            name, order = grouping.name, ranks[number]
+            prior = learner.priors.variances[name]
+            used = np.flatnonzero(prior[hierarchy.random_columns[:-1]] > ABSENT)
+            used = used[np.argsort(hierarchy.random_columns[used])]
+            columns, values = hierarchy.random_columns[used], estimate.deviations[name]
+            slopes, intercepts = (
+                np.zeros((len(order) + 1, outputs, len(used))),
+                np.zeros((len(order) + 1, outputs)),
+            )
+            slopes[:-1] = values[order[:, None], used].mT
+            intercepts[:-1] = values[order, -1] - slopes[:-1] @ centre[columns]
+            variance = np.zeros(len(order) + 1)
+            if name in learner.evidence:
+                variance[:-1] = (learner.evidence[name].level_edf / grouping.weight)[order]
+                if (
+                    number == 0
+                    and hierarchy is system.main
+                    and learner.priors.precision is not None
+                ):
+                    variance[:-1] /= learner.priors.precision[order]
+            variance[-1] = prior[columns] @ system.standardization.variance[columns] + prior[-1]
+            outer = hierarchy.groupings[number + 1].name if number + 1 < len(ranks) else ""
+            found[name] = Effects(
+                name,
+                grouping.labels[order],
+                columns,
+                Coefficients(slopes, intercepts),
+                np.outer(variance, learner.dispersion),
+                outer,
+                grouping.parent[order] if outer else None,
+            )
+    return found
+
+
+def _side_by_side(parts: Sequence[Effects]) -> Effects:
+    if len(parts) == 1:
+        return parts[0]
+    arrays = zip(*((*part.coefficients, part.variance) for part in parts), strict=True)
+    slopes, intercepts, variance = (np.concatenate(each, axis=1) for each in arrays)
+    return replace(parts[0], coefficients=Coefficients(slopes, intercepts), variance=variance)
+
+
+def _term_figures(learner: Learner) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    variances, ones = learner.variances, np.ones(len(learner.dispersion))
+    own = variances.values * [scale.sum() / max(len(scale), 1) for scale in variances.scales]
+    edf = np.full(len(own), np.nan) if learner.sums is None else learner.sums.edf
+    return (
+        np.outer(variances.values, ones),
+        np.sqrt(np.outer(own, learner.dispersion)),
+        np.outer(edf, ones),
+    )
+
+
+def _uncertainty(learner: Learner, features: int) -> Uncertainty:
+    if learner.sums is None:
+        learner.measure(1e-3)
+    system, task = learner.system, learner.terms.groups[0]
+    root = system.shared_root(learner.priors, learner.chains)
+    number = [hierarchy is system.groupings[task][1] for hierarchy in system.hierarchies].index(
+        True
+    )
+    root = root[np.argsort(system.main.columns)][system.hierarchies[number].columns]
+    return posterior(*learner.chains[number], root, task, features, learner.dispersion)
+
+
+def _task_covariance(learner: Learner) -> np.ndarray:
+    """(outputs, features + 1, features + 1), with the intercept last and taken at zero."""
+    task, n = learner.terms.groups[0], learner.terms.n_features
+    hierarchy, rotation = learner.system.groupings[task][1], learner.priors.rotation
+    columns = hierarchy.random_columns
+    variances = learner.priors.variances[task][columns]
+    factor = np.diag(np.sqrt(variances) * (variances > ABSENT))
+    root = np.zeros((n + 1, len(columns)))
+    root[columns] = factor if rotation is None else rotation @ factor
+    root[-1] -= hierarchy.centre[:n] @ root[:-1]
+    return learner.dispersion[:, None, None] * (root @ root.T)
+
+
+def _log_likelihood(learner: Learner) -> float:
+    """Of a Gaussian model with no crossed groupings; else NaN."""
+    if learner.system.crossing is not None:
+        return np.nan
+    terms, hierarchy, (factorized,) = learner.terms, learner.system.main, learner.chains
+    value = deviance(factorized, learner.dof, terms.restricted)
+    value -= hierarchy.observations * np.log(hierarchy.row_weight)
+    # Coefficients that have no prior are integrated out in their own units.
+    flat = [j for term in terms.terms if term.variance == np.inf for j in term.columns]
+    is_flat = np.isin(hierarchy.order[factorized.shared.used], flat) & (
+        factorized.shared.system.diagonal() > 0
+    )
+    value += terms.restricted * np.log(factorized.shared.ridges[is_flat]).sum()
+    return float(-value * len(learner.dispersion) / 2)

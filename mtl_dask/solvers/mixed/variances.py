@@ -1,0 +1,197 @@
+"""Learn each term's variance, by Fisher scoring on the restricted likelihood.
+
+    minimise  −2 log likelihood(θ) + κ Σₖ (log(θₖ/θ̄) + θ̄/θₖ)
+
+The sum is over the terms of a pool, whose common variance θ̄ is learned too. A level's information
+gives the curvature within its grouping, and the last few steps correct it for what couples one
+grouping to another (BFGS).
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from mtl_dask.solvers.mixed.evidence import Evidence
+from mtl_dask.solvers.mixed.terms import ABSENT, SHARED, Term, Terms
+
+#: Where learning starts: the variance that a term adds to a row, as a multiple of the noise's.
+START_SHARED, START_INTERCEPT, START_SLOPES = 0.3, 0.5, 0.02
+#: The range of that multiple. The top also stands for no prior on a shared slope.
+LEAST, MOST = 1e-13, 1e10
+#: A step multiplies a variance by no less and no more than these.
+SHORTEST, LONGEST = 0.03, 30.0
+SECANTS = 4
+
+
+class TermSums(NamedTuple):
+    #: (terms, outputs), (terms,) and (terms, terms): those of `Evidence`, by term.
+    squares: np.ndarray
+    edf: np.ndarray
+    information: np.ndarray
+
+
+class Variances:
+    """The terms' variances θ, as multiples of the noise variance, while they are learned."""
+
+    def __init__(
+        self, terms: Terms, feature_variance: np.ndarray, row_weight: float, dispersion: float
+    ) -> None:
+        self.terms, self._unit = terms, 1 / row_weight
+        variance = np.append(feature_variance, 1.0)
+        #: For each term, the diagonal of D.
+        self.scales = [_scale(term, variance[list(term.columns)]) for term in terms.terms]
+        self.learned = np.array([term.is_learned for term in terms.terms], bool)
+        self.absolute = np.array([term.sd is not None for term in terms.terms], bool)
+        self.values = np.array([self._start(term) for term in terms.terms])
+        self._set_absolute(dispersion)
+        self._pools = _pools(terms, self.learned)
+        self._secants: list[tuple[np.ndarray, np.ndarray]] = []
+        self._last: tuple[np.ndarray, np.ndarray] | None = None
+
+    def _start(self, term: Term) -> float:
+        if term.variance is not None:
+            return MOST * self._unit if term.variance == np.inf else term.variance
+        if term.start is not None:
+            return term.start
+        if term.group == SHARED:
+            return (
+                self._unit * START_SHARED / (len(term.columns) if term.scaling == "column" else 1)
+            )
+        is_intercept = term.columns == (self.terms.n_features,)
+        return self._unit * (START_INTERCEPT if is_intercept else START_SLOPES)
+
+    def _set_absolute(self, dispersion: float) -> None:
+        for k in np.flatnonzero(self.absolute):
+            wanted = (self.terms.terms[k].sd or 0.0) ** 2 / self.scales[k][0] / dispersion
+            self.values[k] = np.clip(wanted, ABSENT, MOST * self._unit)
+
+    def of_group(self, group: str) -> np.ndarray:
+        """The prior variance of each feature's coefficient, and of the intercept."""
+        variances = np.full(self.terms.n_features + 1, ABSENT)
+        for term, scale, value in zip(self.terms.terms, self.scales, self.values, strict=True):
+            if term.group == group:
+                variances[list(term.columns)] = np.maximum(scale * value, ABSENT)
+        return variances
+
+    def sums(self, evidence: Mapping[str, Evidence]) -> TermSums:
+        count, outputs = len(self.values), evidence[SHARED].squares.shape[1]
+        sums = TermSums(np.zeros((count, outputs)), np.zeros(count), np.zeros((count, count)))
+        for group, found in evidence.items():
+            own = [k for k, term in enumerate(self.terms.terms) if term.group == group]
+            members = np.zeros((len(own), self.terms.n_features + 1))
+            for row, k in zip(members, own, strict=True):
+                row[list(self.terms.terms[k].columns)] = 1
+            members = members[:, found.columns]
+            local = np.maximum(members @ found.local_edf, 1e-300)
+            sums.squares[own] = members @ found.squares
+            sums.edf[own] = np.clip(members @ found.edf, 1e-6 * local, local)
+            # What the groupings above take of the edf, they take of the information too.
+            left = np.sqrt(sums.edf[own] / local)
+            information = members @ found.information @ members.T
+            sums.information[np.ix_(own, own)] = information * np.outer(left, left)
+        return sums
+
+    def step(self, sums: TermSums, dispersion: np.ndarray, dof: float | None) -> float:
+        """Move toward the optimum, and return the fall in deviance that is expected of the move.
+
+        `dof` is what the dispersion was estimated from, if it was.
+        """
+        before = self.values.copy()
+        self._set_absolute(float(dispersion.mean()))
+        gain = float(sums.edf @ np.log(self.values / before) ** 2) if self.absolute.any() else 0.0
+        if not (learned := self.learned & (sums.edf > 1e-200)).any():
+            return gain
+        slope = (sums.squares / dispersion).mean(axis=1) - sums.edf
+        curvature = sums.information - (np.outer(sums.edf, sums.edf) / dof if dof else 0.0)
+        both = np.outer(learned, learned)
+        curvature = _positive(curvature * both, np.sqrt(sums.information.diagonal() + 1e-300))
+        self._add_priors(slope, curvature)
+        slope, scale = slope * learned, np.sqrt(curvature.diagonal())
+        curvature = self._with_secants(curvature, slope)
+        # A variance that has sunk out of sight may come back in one step.
+        longest = np.maximum(LONGEST, 0.1 * sums.edf / (sums.information.diagonal() + 1e-300))
+        lowest = np.maximum(SHORTEST, LEAST * self._unit / self.values).clip(max=1) - 1
+        highest = np.minimum(longest, MOST * self._unit / self.values).clip(min=1) - 1
+        step = _bounded_solve(curvature, slope, lowest * learned, highest * learned, scale)
+        self.values = self.values * (1 + step)
+        self._last = np.log1p(step), slope
+        return gain + float(abs(slope @ step))
+
+    def forget_steps(self) -> None:
+        """The moments have changed, so earlier slopes say nothing of the curvature."""
+        self._last = None
+
+    def _add_priors(self, slope: np.ndarray, curvature: np.ndarray) -> None:
+        weight, target = self.terms.shrinkage, self.terms.target
+        for pool in self._pools:
+            if target is None:
+                common = 1 / np.mean(1 / self.values[pool])
+                curvature[np.ix_(pool, pool)] -= weight / len(pool)
+            else:
+                columns = [self.terms.terms[k].columns[0] for k in pool]
+                common = target[columns] / [self.scales[k][0] for k in pool]
+            slope[pool] += weight * (common / self.values[pool] - 1)
+            curvature[pool, pool] += weight
+
+    def _with_secants(self, curvature: np.ndarray, slope: np.ndarray) -> np.ndarray:
+        if self._last is not None:
+            step, earlier = self._last
+            # Only short steps tell the curvature here. A vanishing variance takes long ones.
+            short = np.abs(step) < 0.5
+            if np.abs(step * earlier)[~short].sum() < 0.1 * abs(step @ earlier):
+                self._secants = [*self._secants, (step * short, (earlier - slope) * short)][
+                    -SECANTS:
+                ]
+            else:
+                self._secants = []
+        for step, change in self._secants:
+            expected = curvature @ step
+            if 0.05 * (step @ expected) < step @ change:
+                curvature = curvature - np.outer(expected, expected) / (step @ expected)
+                curvature += np.outer(change, change) / (step @ change)
+        return curvature
+
+
+def _scale(term: Term, variance: np.ndarray) -> np.ndarray:
+    if term.scaling == "term":
+        return np.ones(len(variance)) / (variance.sum() or 1)
+    return 1 / variance if term.scaling == "column" else np.ones(len(variance))
+
+
+def _pools(terms: Terms, learned: np.ndarray) -> list[np.ndarray]:
+    """A given target holds for all the task's terms, in place of their pools."""
+    pools: dict[tuple[str, str], list[int]] = {}
+    for k in np.flatnonzero(learned).tolist():
+        term = terms.terms[k]
+        if terms.target is not None:
+            if term.group == terms.groups[0]:
+                pools.setdefault((term.group, ""), []).append(k)
+        elif term.pool:
+            pools.setdefault((term.group, term.pool), []).append(k)
+    return [np.array(pool) for pool in pools.values()]
+
+
+def _positive(matrix: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """Terms that the data cannot tell apart, or from the noise, leave it singular."""
+    values, vectors = np.linalg.eigh(matrix / np.outer(scale, scale))
+    return (vectors * np.maximum(values, 0.01)) @ vectors.T * np.outer(scale, scale)
+
+
+def _bounded_solve(
+    matrix: np.ndarray, side: np.ndarray, low: np.ndarray, high: np.ndarray, scale: np.ndarray
+) -> np.ndarray:
+    """Minimise ½ xᵀ matrix x − sideᵀx within bounds, by the primal-dual active set method."""
+    matrix, side = matrix / np.outer(scale, scale) + 1e-13 * np.eye(len(side)), side / scale
+    low, high = low * scale, high * scale
+    x, held = np.zeros(len(side)), low == high
+    for _ in range(20):
+        free = np.flatnonzero(~held)
+        x[free] += np.linalg.solve(matrix[np.ix_(free, free)], (side - matrix @ x)[free])
+        wanted = x + (side - matrix @ x) / matrix.diagonal()
+        outside = (wanted < low) | (wanted > high) | (low == high)
+        x = np.where(outside, np.clip(wanted, low, high), x)
+        if (outside == held).all():
+            break
+        held = outside
+    return np.clip(x, low, high) / scale
