@@ -10,12 +10,13 @@ import pandas as pd
 from mtl_dask.engine.source import Source
 from mtl_dask.errors import NoRowsError, SettingsError
 from mtl_dask.metrics.ranking import Areas, Ranking
-from mtl_dask.metrics.tally import Tally, loss_names, output_count, scan_tally
+from mtl_dask.metrics.tally import Tally, deviance_family, loss_names, output_count, scan_tally
 from mtl_dask.model import Model
+from mtl_dask.model.families import Family
 from mtl_dask.moments import Moments
 
 #: The metrics of which less is better.
-LOSSES = frozenset({"mse", "rmse", "mae", "log_loss"})
+LOSSES = frozenset({"deviance", "mse", "rmse", "mae", "log_loss"})
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Scores:
     sample: pd.DataFrame = field(repr=False)
     _tally: Tally = field(repr=False)
     _columns: dict[str, int] = field(repr=False)
+    _deviance_family: Family | None = field(repr=False)
 
     def is_paired_with(self, other: "Scores") -> bool:
         """Whether one call scored both models, and so on the same rows."""
@@ -52,13 +54,16 @@ class Scores:
     def minus(self, other: "Scores", loss: str | None = None, balanced: bool = False) -> Difference:
         """The paired difference from another model that was evaluated in the same call.
 
-        `loss` is "squared_error", "absolute_error", "log_loss" or "error" (the share of wrong
-        classes); by default the first that both have. `balanced` weighs all classes equally.
+        `loss` is "deviance" (of one family), "squared_error", "absolute_error", "log_loss" or
+        "error" (the share of wrong classes); by default the first that both have. `balanced`
+        weighs all classes equally.
         """
         tally = self._tally
         if not self.is_paired_with(other):
             raise SettingsError("only models from one call of evaluate are scored on the same rows")
+        comparable = self._deviance_family == other._deviance_family
         shared = [name for name in self._columns if name in other._columns]
+        shared = [name for name in shared if comparable or name != "deviance"]
         if (loss := loss or shared[0]) not in shared:
             raise SettingsError(f"loss must be one of {shared}, not {loss!r}")
         contrast = np.zeros((tally.losses.cells.width, 1))
@@ -111,7 +116,9 @@ def evaluate(source: Source, models: Mapping[str, Model]) -> dict[str, Scores]:
         frame = pd.DataFrame({"rows": losses.task_rows, **per_task}, pd.Index(tasks, name="task"))
         sample = tally.sample[:, [1, 2 + 2 * number, 3 + 2 * number]]
         sampled = pd.DataFrame(sample, columns=["weight", "predicted", "observed"])
-        results[name] = Scores(overall, tally.rows, frame, bounds, sampled, kept, columns)
+        results[name] = Scores(
+            overall, tally.rows, frame, bounds, sampled, kept, columns, deviance_family(model)
+        )
     return results
 
 
@@ -140,6 +147,7 @@ def _from_losses(
         squares = mean("squared_error") * weight
         variation = cells.grouped(group, len(weight)).squares()[:, -1]
         return {
+            **({"deviance": mean("deviance")} if "deviance" in columns else {}),
             "rmse": np.sqrt(squares / weight),
             "mae": mean("absolute_error"),
             "r2": 1 - _ratio(squares, variation),

@@ -17,16 +17,33 @@ from mtl_dask.features.roles import conformer
 from mtl_dask.metrics import ranking
 from mtl_dask.metrics.ranking import Ranking
 from mtl_dask.model import Model
+from mtl_dask.model.families import Family, NegativeBinomial, Poisson
 from mtl_dask.moments import Accumulator, Moments
 
 SAMPLE_ROWS = 20_000
 
 
+def deviance_family(model: Model) -> Family | None:
+    """The family whose deviance a regressor is judged by. None without a link."""
+    if model.family is None or model.family.link != "log":
+        return None
+    # The negative binomial's own deviance falls as α grows, so no two fits could be compared by it.
+    return Poisson() if isinstance(model.family, NegativeBinomial) else model.family
+
+
 def loss_names(model: Model) -> tuple[str, ...]:
     """The losses that each row has under a model, the most telling first."""
     if model.classes is None:
-        return ("squared_error", "absolute_error")
+        errors = ("squared_error", "absolute_error")
+        return ("deviance", *errors) if deviance_family(model) else errors
     return ("error",) if model.calibration is None else ("log_loss", "error")
+
+
+def shared_losses(first: Model, second: Model) -> list[str]:
+    """Those by which two models can be compared, the most telling first."""
+    shared = [name for name in loss_names(first) if name in loss_names(second)]
+    same_family = deviance_family(first) == deviance_family(second)
+    return [name for name in shared if same_family or name != "deviance"]
 
 
 class Judged(NamedTuple):
@@ -156,9 +173,7 @@ def _tally(
 def _judge(model: Model, block: Block) -> Judged:
     scores, _ = model.score(block)
     if model.classes is None:
-        y = block.y.reshape(len(block), -1)
-        error = scores - y
-        return Judged([error**2, np.abs(error)], scores, y, [])
+        return _judge_regression(model, block, scores)
 
     multiclass = len(model.classes) > 2
     if model.columns_are_tasks:
@@ -182,6 +197,16 @@ def _judge(model: Model, block: Block) -> Judged:
             given = np.take_along_axis(probability, label, axis=1) * (label >= 0)
         losses.insert(0, -np.log(np.maximum(given, np.finfo(float).eps)))
     return Judged(losses, predicted, observed, ranked)
+
+
+def _judge_regression(model: Model, block: Block, scores: np.ndarray) -> Judged:
+    y, mean = block.y.reshape(len(block), -1), model.prediction(scores).reshape(scores.shape)
+    losses = [(mean - y) ** 2, np.abs(mean - y)]
+    if model.family and (family := deviance_family(model)):
+        problem = f"the {model.family.name} family needs a target that is {family.support}; not so"
+        block.require(family.supports(y[:, 0]), problem)
+        losses.insert(0, family.deviance(y.astype(np.float64, copy=False), mean))
+    return Judged(losses, mean, y, [])
 
 
 def _with_sample_of(sample: np.ndarray, weight: np.ndarray, judged: Sequence[Judged]) -> np.ndarray:
