@@ -186,6 +186,13 @@ def test_clean_nights_of_repeated_rows_pass_and_make_a_small_change_surprising(t
     assert found["challenger"] < 1.05 * found["champion"]
 
 
+@pytest.mark.parametrize(("copies", "outcome"), [(2, "promoted"), (4, "rejected")])
+def test_a_day_of_duplicates_is_allowed_less_harm(tmp_path, copies, outcome):
+    chain = started(tmp_path, days=6, gate={"tolerance": 0.4, "task_tolerance": 100})
+    chain.drop("again", pd.concat([sales(6).eval("units = units + 1.2")] * copies))
+    assert chain.run().outcome == outcome
+
+
 def test_a_wild_reference_row_hides_no_harm(tmp_path):
     chain = started(tmp_path, gate={"task_tolerance": 1e9})
     held = np.isin((rows := sales(0)).visits, kept(chain).column("visits"))

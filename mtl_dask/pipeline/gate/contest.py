@@ -5,6 +5,7 @@ show in the harm that they do on the champion's reference rows. The champion is 
 trial, which never saw those, so having been fitted on them is no advantage to it.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +19,7 @@ from mtl_dask.pipeline.config.spec import Gate
 from mtl_dask.pipeline.gate.comparison import Check, Pairs, Status, compare, compare_tasks
 from mtl_dask.pipeline.gate.reference import Evidence, Reference, positions
 from mtl_dask.pipeline.gate.sample import Sample
-from mtl_dask.pipeline.gate.surprise import Surprises, surprise
+from mtl_dask.pipeline.gate.surprise import Surprises, has_swollen_day, surprise
 from mtl_dask.selection.folds import row_fraction
 
 SERVING, TRIAL, TASKS = "serving model", "trial", "each task"
@@ -41,7 +42,13 @@ class Champion:
 
 class Contest:
     def __init__(
-        self, gate: Gate, model: Model, trial: Model | None, champion: Champion, evidence: Evidence
+        self,
+        gate: Gate,
+        model: Model,
+        trial: Model | None,
+        champion: Champion,
+        evidence: Evidence,
+        rows_by_day: Mapping[int, int],
     ) -> None:
         ours, theirs = model.schema, champion.model.schema
         if (ours.task, ours.target) != (theirs.task, theirs.target):
@@ -59,6 +66,8 @@ class Contest:
         #: The champion's losses on its reference rows.
         self.baseline = self._losses(evidence.kept, self._rival)
         tonight = surprise(self._losses(evidence.new, self._rival), self.baseline, gate.min_rows)
+        if champion.reference and has_swollen_day(rows_by_day, champion.reference.rows_by_day):
+            tonight = np.inf
         earlier = champion.reference.surprises if champion.reference else ()
         self._surprises = Surprises(tonight, np.array(earlier, float))
 

@@ -44,7 +44,7 @@ def judge(
     evidence = evidence or borrowed(reference.sample, window, champion.lineage)
     changed = blame_settings(champion.lineage["settings"], pipeline.recipe)
     try:
-        contest = Contest(gate, model, trained.gate_trial, champion, evidence)
+        contest = Contest(gate, model, trained.gate_trial, champion, evidence, rows_by_day)
         if not gate.known_rows:
             comparisons = [Check(SERVING, Status.NOT_CHECKED, "gate.known_rows is 0", "known")]
         elif old:

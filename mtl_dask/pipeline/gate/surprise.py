@@ -3,6 +3,7 @@
 Where new rows are unlike any before, a little harm to the known ones gives them away.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,8 +11,8 @@ import numpy as np
 #: A night surprises at so many times the median size of the last nights', within bounds.
 TIMES_USUAL, LEAST, MOST = 5, np.log(1.15), np.log(3)
 FEWEST_NIGHTS, NIGHTS = 5, 28
-#: With a limit below this, days hardly differ, so a model has no reason to drift.
-STEADY = np.log(1.5)
+#: A new day with so many times the usual rows surprises too: they may be duplicates.
+TIMES_USUAL_ROWS = 3
 
 
 def surprise(new: np.ndarray, known: np.ndarray, min_rows: int) -> float:
@@ -20,6 +21,12 @@ def surprise(new: np.ndarray, known: np.ndarray, min_rows: int) -> float:
         return np.nan
     tiny = np.finfo(float).tiny
     return float(np.log(new.mean() + tiny) - np.log(known.mean() + tiny))
+
+
+def has_swollen_day(now: Mapping[int, int], before: Mapping[int, int]) -> bool:
+    """Both give the rows of each day. Undated rows are all of day 0, which grows every night."""
+    most = TIMES_USUAL_ROWS * np.median(list(before.values()))
+    return any(day and rows > max(most, before.get(day, 0)) for day, rows in now.items())
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +50,7 @@ class Surprises:
         """The factor against the champion of so many nights ago, given the share of later rows."""
         drifting = self.strictness() * (1 + 2 * later_rows)
         # A champion that has learned from wrong rows is less surprised by more of them.
-        if self.limit < STEADY and (self.earlier[:nights] > self.limit).any():
+        if (self.earlier[:nights] > self.limit).any():
             return min(drifting, 0.5)
         return drifting
 
