@@ -20,18 +20,19 @@ from mtl_dask.model.terms import NOISE
 from mtl_dask.selection.candidates import Candidates
 from mtl_dask.selection.row_ids import with_row_ids
 from mtl_dask.selection.sampling import Sample, draw_sample
-from mtl_dask.selection.screening import Residuals
+from mtl_dask.selection.screening import Residuals, working_residuals
 from mtl_dask.selection.terms import Choice, TermSearch
 from mtl_dask.solvers.mixed.design import Design
 from mtl_dask.solvers.mixed.fit import fit
+from mtl_dask.solvers.mixed.predictor import Predictor
 from mtl_dask.solvers.mixed.reweighting import Targets
 from mtl_dask.solvers.mixed.solution import Solution
 from mtl_dask.solvers.mixed.terms import Terms
 
 #: Terms are chosen on at most so many rows, and so many values of their features.
 SAMPLE_ROWS, SAMPLE_VALUES = 200_000, 4_000_000
-#: How much looser than the final fit's the tolerances are while terms are being chosen.
-TRIAL_LOOSENESS = 300.0
+#: Factors on the tolerances: while terms are being chosen, and for the fit of the chosen ones.
+TRIAL_LOOSENESS, CHOSEN_LOOSENESS = 1000.0, 20.0
 #: Up to this many bytes, tasks keep the products of shared-only features for themselves.
 UNPOOLED_BYTES = 2**25
 
@@ -83,12 +84,15 @@ def _fit_with_sample(
     return problem.fit(X, level_codes(blocks, settings.groups), held if sample.is_whole else whole)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Problem:
     settings: TermSettings
     family: Family
     sample: Design
     sample_is_whole: bool = False
+    #: What the last trial leaves to the next fit: its predictor, and the sampled tasks' noise.
+    start: Predictor | None = None
+    noise: np.ndarray | None = None
 
     def fit(
         self, X: np.ndarray, codes: Mapping[str, np.ndarray], design: Design
@@ -108,7 +112,13 @@ class _Problem:
             choice = search.run(self._trial)
         else:
             choice = search.choice(dict.fromkeys(settings.required), {})
-        solution = self._solve(choice, self._expanded(design, choice.basis), 1.0)
+        has_noise = settings.chooses and self.sample_is_whole
+        design = replace(
+            self._expanded(design, choice.basis), noise=self.noise if has_noise else None
+        )
+        solution = self._solve(
+            choice, design, CHOSEN_LOOSENESS if settings.chooses else 1.0, has_noise
+        )
         named = [group.name for group in settings.encoder.groups if not group.is_category]
         require_useful_groups(solution, named, self.family.link == "identity")
         return solution, choice.basis
@@ -119,40 +129,43 @@ class _Problem:
         design = replace(design, source=design.rows.flat_map(basis.expand, schema), chains=chains)
         return design.materialised() if design.labels else design
 
-    def _solve(self, choice: Choice, design: Design, looseness: float) -> Solution:
+    def _solve(self, choice: Choice, design: Design, looseness: float, has_noise: bool) -> Solution:
         settings, parameters = self.settings, self.settings.parameters
         given = parameters["variances"] or {}
         dispersion = given[NOISE] ** 2 if NOISE in given else None
         if given and not dispersion and self.family.least_dispersion:
             dispersion = self.family.least_dispersion
-        inner = len(design.labels.get(design.chains[0][0], ()))
-        own_noise = parameters["noise"] == "task" and parameters["shrinkage"] and not given
+        unpooled, inner = Terms.unpooled, len(design.labels.get(design.chains[0][0], ()))
+        if inner and not has_noise and len(design.chains) == 1 and self.family.link == "identity":
+            unpooled = max(unpooled, int(np.sqrt(UNPOOLED_BYTES / 4 / inner)))
         terms = Terms(
             choice.basis.width,
             (*settings.groups, *(lattice.name for lattice in choice.basis.lattices)),
             settings.with_given_variances(choice.terms),
             shrinkage=parameters["shrinkage"],
             restricted=parameters["likelihood"] == "reml",
-            task_noise=bool(own_noise and self.family.has_dispersion),
+            task_noise=self._learns_noise and not (has_noise and self.family.link == "identity"),
             dispersion=dispersion,
-            noise_passes=self.sample_is_whole and looseness == 1,
-            unpooled=max(Terms.unpooled, int(np.sqrt(UNPOOLED_BYTES / 4 / inner)) if inner else 0),
+            unpooled=unpooled,
         )
-        return fit(terms, design, self.family, settings.signs, looseness=looseness)
+        return fit(
+            terms, design, self.family, settings.signs, looseness=looseness, start=self.start
+        )
+
+    @property
+    def _learns_noise(self) -> bool:
+        parameters = self.settings.parameters
+        wanted = (
+            parameters["noise"] == "task"
+            and parameters["shrinkage"]
+            and not parameters["variances"]
+        )
+        return bool(wanted and self.family.has_dispersion)
 
     def _trial(self, choice: Choice) -> tuple[Solution, Residuals]:
-        design = replace(self._expanded(self.sample, choice.basis), keeps_codes=True)
-        solution = self._solve(choice, design, TRIAL_LOOSENESS)
-        weights, residuals = [], []
-        for block in design.rows.blocks():
-            eta, variance, codes = solution.predictor(block)
-            eta = eta if block.offset is None else eta + block.offset[:, None]
-            working = solution.family.working(block.y, eta, variance * solution.averaged)
-            # Of several classes, the commonest stands for all.
-            output = 0 if design.typical_target is None else int(design.typical_target.argmax())
-            weight = block.weights * working.weight[:, output]
-            if solution.noise is not None:
-                weight = weight / np.maximum(solution.noise[codes[solution.noise_group]], 0.25)
-            weights.append(weight)
-            residuals.append(working.residual[:, output])
-        return solution, Residuals(np.concatenate(weights), np.concatenate(residuals))
+        design = replace(self._expanded(self.sample, choice.basis), noise=self.noise)
+        solution = self._solve(choice, design, TRIAL_LOOSENESS, has_noise=True)
+        self.start = replace(solution.predictor, basis=choice.basis)
+        residuals, noise = working_residuals(solution, design, self._learns_noise)
+        self.noise = noise if self.family.link == "identity" else None
+        return solution, residuals

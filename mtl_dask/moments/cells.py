@@ -145,7 +145,18 @@ class Cells:
 
     def pooled(self) -> "Cells":
         """All rows as one cell."""
-        return self.grouped(np.zeros(len(self), np.int64), 1)
+        if not (total := self.weight.sum()):
+            return Cells.zeros(1, self.width, self.omitted)
+        # About the heaviest cell first, so that a column which never varies gets no scatter.
+        anchor = self.mean[self.weight.argmax()]
+        gaps = self.mean - anchor
+        gaps -= (shift := self.weight @ gaps / total)
+        first, scatter = self.omitted, np.ones(len(self)) @ self.scatter
+        if len(self) > 1:
+            scatter += ((gaps[:, first:].T * self.weight) @ gaps)[
+                np.tri(self.width - first, self.width, first, bool)
+            ]
+        return Cells(np.array([total]), (anchor + shift)[None], scatter[None])
 
     def select(self, columns: np.ndarray) -> Self:
         """The moments of some of the columns, in the given order."""

@@ -187,7 +187,11 @@ class Moments:
     def as_one_task(self) -> Self:
         """One cell for each fold and class."""
         one = replace(self, tasks=np.zeros(1, np.int64), task=0 * self.task, parents={})
-        return self.merge([one])
+        if not len(self.cells) or self.fold.any() or self.label.any():
+            return self.merge([one])
+        return replace(
+            one.select(slice(1)), cells=self.cells.pooled(), rows=self.rows.sum(keepdims=True)
+        )
 
     def counts(self) -> Self:
         """The weight and the rows of each cell, with no columns."""

@@ -53,6 +53,7 @@ class Candidates:
     codes: Mapping[str, np.ndarray]
 
     def __post_init__(self) -> None:
+        self.levels = {name: int(codes.max()) + 1 for name, codes in self.codes.items()}
         self.distinct: Callable[[str], np.ndarray] = cache(lambda name: np.unique(self._x(name)))
         self._cosines: Callable[[str], np.ndarray] = cache(lambda name: cosines(self._x(name), 8))
         self.expansion: Callable[[Candidate], Expansion] = cache(self._expansion)

@@ -9,16 +9,20 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 
 from mtl_dask.features.basis import Basis
-from mtl_dask.selection.candidates import Candidate, Candidates
+from mtl_dask.selection.candidates import GROUP_INTERVALS, Candidate, Candidates
 from mtl_dask.selection.screening import Gain, Residuals
 from mtl_dask.solvers.mixed.solution import Solution
 from mtl_dask.solvers.mixed.terms import SHARED, Term
 
 STAGES = 3
 #: A term must gain this much deviance, and this share of the rows' own.
-LEAST_GAIN, LEAST_SHARE = 3.0, 1e-4
+LEAST_GAIN, LEAST_SHARE = 3.0, 2e-4
+#: And this much for each coefficient that it adds to a nested grouping, or to a crossed one.
+NESTED_COST, CROSSED_COST = 0.004, 0.02
+#: A lattice is one more crossed grouping, so it must gain this share.
+LATTICE_SHARE = 0.01
 #: A further stage is worth its time while the candidates promise this share of the deviance.
-WORTH_A_STAGE = 2e-3
+WORTH_A_STAGE = 1e-2
 #: A term with fewer degrees of freedom than this, for each 10,000 rows and one more, earns nothing.
 LEAST_EDF = 0.3
 #: With no more features that could bend, each starts with a curve. Pairs are among the strongest.
@@ -76,7 +80,7 @@ class TermSearch:
                     del chosen[each]
             others = [each for each in self._all(self._strongest(solution)) if each not in tried]
             gains = {each: self.candidates.gain(each, residuals) for each in others}
-            added = self._affordable(gains, chosen, max(LEAST_GAIN, LEAST_SHARE * rows))
+            added = self._affordable(gains, chosen)
             chosen |= {
                 each: max(gains[each].variance, 1e-4) / residuals.weight.mean() for each in added
             }
@@ -105,22 +109,37 @@ class TermSearch:
 
     def _strongest(self, solution: Solution) -> list[str]:
         """The source columns whose terms add the most variance."""
-        strength = dict.fromkeys(self.candidates.sources, 0.0)
-        for term, variance in zip(solution.terms, solution.variances.mean(axis=1), strict=True):
-            if (name := term.name.removeprefix("curve(").removesuffix(")")) in strength or (
-                name := term.name
-            ) in strength:
-                strength[name] += variance
+        shared = zip(solution.terms, solution.variances.mean(axis=1), strict=True)
+        variances = {term.name: variance for term, variance in shared if term.group == SHARED}
+        strength = {
+            name: sum(
+                variances.get(Candidate(kind, SHARED, (name,)).name, 0)
+                for kind in ("slope", "curve")
+            )
+            for name in self.candidates.sources
+        }
         return sorted(strength, key=lambda name: -strength[name])[:PAIRED_SOURCES]
 
+    def _least_gain(self, candidate: Candidate) -> float:
+        """What a term must gain to be worth the time that it adds."""
+        candidates, rows = self.candidates, len(self.candidates.X)
+        least = max(LEAST_GAIN, LEAST_SHARE * rows)
+        if candidate.kind == "lattice":
+            return 3 * LEAST_GAIN + LATTICE_SHARE * rows
+        if candidate.group == SHARED:
+            return least * (3 if candidate.kind == "surface" else 1)
+        width = GROUP_INTERVALS if candidate.kind == "curve" else candidates.width(candidate)
+        cost = NESTED_COST if candidate.group in self.nested else CROSSED_COST
+        return least + cost * width * candidates.levels[candidate.group]
+
     def _affordable(
-        self, gains: Mapping[Candidate, Gain], chosen: Mapping[Candidate, object], least: float
+        self, gains: Mapping[Candidate, Gain], chosen: Mapping[Candidate, object]
     ) -> list[Candidate]:
         """The best candidates that fit within the limits on columns."""
         width, taken = self.candidates.width, list(chosen)
         for each in sorted(gains, key=lambda each: -gains[each].deviance):
-            if gains[each].deviance < least:
-                break
+            if gains[each].deviance < self._least_gain(each):
+                continue
             columns = sum(width(c) for c in [*taken, each] if c.kind in ("curve", "surface"))
             slopes = sum(width(c) for c in [*taken, each] if c.group == each.group)
             most = MOST_SLOPES if each.group in self.nested else MOST_CROSSED_SLOPES

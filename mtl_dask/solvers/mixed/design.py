@@ -39,8 +39,8 @@ class Design:
     classes: bool = False
     #: For rows that are held with codes in place of their labels: the sorted labels.
     labels: Mapping[str, np.ndarray] = field(default_factory=dict)
-    #: Whether the solution is to have those codes too, and not the labels.
-    keeps_codes: bool = False
+    #: For coded rows: the noise of each level of the innermost grouping, where it is known.
+    noise: np.ndarray | None = None
     #: Under a link: the rough mean of each column of y.
     typical_target: np.ndarray | None = None
 

@@ -59,8 +59,9 @@ class Elimination:
         self.intercept_variance = prior.variances[-1] * stretch
         ridges = 1 / np.multiply.outer(stretch, prior.variances[:-1])
 
-        positions, mean = cells.positions[random], cells.mean[:, random]
-        self._positions, self._scatter = frozen(cells.positions, np.intp), frozen(cells.scatter)
+        positions, mean = cells.positions, cells.mean[:, random]
+        self._positions, self._scatter = frozen(positions, np.intp), frozen(cells.scatter)
+        positions = positions[random]
         if prior.pinned is not None and prior.pinned.any():
             scatter, diagonal = cells.scatter.copy(), positions[:, random].diagonal()
             scatter[:, diagonal] += prior.pinned * PINNING * (scatter[:, diagonal] + ridges)
@@ -92,11 +93,11 @@ class Elimination:
         return float(slopes + np.log(self.cells.weight / self.effective_weight).sum())
 
     def complement(self) -> Cells:
-        """The Schur complements, before `precision`. They omit the shared-only columns' square."""
+        """The Schur complements. They omit the shared-only columns' square."""
         size = packed_size(self.cells.width) - packed_size(self.random.start)
         scatter = np.empty((len(self.cells), size))
-        _complements(*self._arguments, self.slope_edf, scatter)
-        return Cells(self.effective_weight, self.mean, scatter)
+        _complements(*self._arguments, self.slope_edf, frozen(self.precision), scatter)
+        return Cells(self.effective_weight * self.precision, self.mean, scatter)
 
     def shared_only_products(self) -> np.ndarray:
         """That square, summed over the levels and taken about zero, less what the cells omit."""
@@ -107,8 +108,13 @@ class Elimination:
         )
         positions = self._positions[:first, :first]
         products = np.append(kept, 0.0)[np.maximum(positions, -1)]
-        weighted = self._cross[..., :first] * self.precision[:, None, None]
-        products -= np.tensordot(weighted, self.solved.solutions[..., :first], ((0, 1), (0, 1)))
+        cross = (
+            self._cross
+            if self.prior.precision is None
+            else self._cross * self.precision[:, None, None]
+        )
+        left, right = (each.reshape(-1, each.shape[2]) for each in (cross, self.solved.solutions))
+        products -= (left.T @ right)[:first, :first]
         mean = self.mean[:, :first]
         return products + (mean.T * (self.effective_weight * self.precision)) @ mean
 
@@ -185,6 +191,7 @@ def _complements(
     first: int,
     solved: tuple[np.ndarray, ...],
     edf: np.ndarray,
+    precision: np.ndarray,
     out: np.ndarray,
 ) -> None:
     solutions, ridges, _ = solved
@@ -196,7 +203,7 @@ def _complements(
             _regression(solved, t, i, first, row)
             row[first + i] = edf[t, i]
             for j in range(len(row)):
-                row[j] *= ridges[t, i]
+                row[j] *= ridges[t, i] * precision[t]
             start += len(row)
         for target in range(first + size, len(positions)):
             for j in range(target + 1):
@@ -206,7 +213,7 @@ def _complements(
                     total, side = scatter[t, positions[target, j]], j - size * (j >= first)
                     for i in range(size):
                         total -= scatter[t, positions[target, first + i]] * solutions[t, i, side]
-                out[t, start + j] = total
+                out[t, start + j] = total * precision[t]
             start += target + 1
 
 

@@ -175,7 +175,10 @@ def _add_up(count: int, batches: Batches) -> tuple[Cells, np.ndarray, float]:
     for elimination, parent in batches:
         first = elimination.random.start
         parents = parents or Cells.zeros(count, elimination.cells.width, first)
-        parents.add(elimination.complement(), parent, elimination.precision)
+        complement = elimination.complement()
+        if count == 1:
+            complement, parent = complement.pooled(), parent[:1]
+        parents.add(complement, parent)
         if first:
             products = products + elimination.shared_only_products()
         log_determinant += elimination.log_determinant

@@ -11,24 +11,28 @@ from functools import partial
 
 import numpy as np
 
+from mtl_dask.core.block import Block
 from mtl_dask.core.threads import serial_blas
 from mtl_dask.errors import DataError, require_rows
 from mtl_dask.model.families import Family, Gaussian
 from mtl_dask.moments import Moments
 from mtl_dask.moments.statistics import Statistics
 from mtl_dask.solvers.mixed.crossed import Estimate
-from mtl_dask.solvers.mixed.design import Design
+from mtl_dask.solvers.mixed.design import Design, group_column
 from mtl_dask.solvers.mixed.hierarchy import NotNestedError
 from mtl_dask.solvers.mixed.learner import Learner
 from mtl_dask.solvers.mixed.nesting import without_nesting
+from mtl_dask.solvers.mixed.noise import TaskNoise
+from mtl_dask.solvers.mixed.predictor import Predictor
 from mtl_dask.solvers.mixed.reweighting import Reweighting, Starting, Tally, Targets
 from mtl_dask.solvers.mixed.signs import Signs
-from mtl_dask.solvers.mixed.solution import Predictor, Solution
+from mtl_dask.solvers.mixed.solution import Solution, predictor_of
 from mtl_dask.solvers.mixed.standardization import Standardization
 from mtl_dask.solvers.mixed.system import System
 from mtl_dask.solvers.mixed.terms import Terms
 
-MOST_PASSES = 100
+#: With learned variances, the tolerance grows after the first so many passes.
+MOST_PASSES, PATIENT_PASSES = 100, 6
 #: Rounds of the variances in each pass, and the passes in which the tasks' noise may change.
 ROUNDS_PER_PASS, NOISE_PASSES = 3, range(3, 7)
 #: Tasks' noise is worth further passes over stored rows once equal weights waste half the data.
@@ -45,14 +49,18 @@ def fit(
     signs: Signs | None = None,
     standardization: Standardization | None = None,
     looseness: float = 1.0,
+    start: Predictor | None = None,
 ) -> Solution:
-    """`looseness` multiplies the tolerances, for a fit that only has to show what matters."""
+    """`looseness` multiplies the tolerances, for a fit that only has to show what matters.
+
+    Under a link, the passes set out from the `start`, such as the predictor of an earlier fit.
+    """
     while True:
         try:
             with serial_blas():
                 if family.link == "identity":
                     return _fit_gaussian(terms, design, signs or {}, standardization, looseness)
-                return _Iteration(terms, design.held(), family, signs or {}, looseness).run()
+                return _Iteration(terms, design.held(), family, signs or {}, looseness, start).run()
         except NotNestedError as error:
             if design.source is None:
                 raise DataError(
@@ -88,7 +96,12 @@ def _fit_gaussian(
     looseness: float,
 ) -> Solution:
     design = design.held() if len(design.chains) > 1 and not design.statistics else design
+    noise = TaskNoise(design.noise)
+    if noise.precision is not None:
+        weigh = partial(_weighted_by_level, design.task, design.chains[0][0], noise.precision)
+        design = design.mapped(weigh, design.rows.schema.target)
     learner = Learner(_first_system(terms, design, standardization), GAUSSIAN, signs)
+    learner.noise = noise
     tolerance, passes = _tolerance(learner, looseness), 2 * len(design.chains) - 1
     accuracy = ACCURACY if learner.variances.learned.any() else EXACT
     if learner.learns:
@@ -101,7 +114,7 @@ def _fit_gaussian(
         # A wild task first shows itself, and the others' noise shows once it is set aside.
         for updates_left in (True, True, False):
             weighted = _reweighted(
-                design, learner, Predictor.of([learner], [learner.estimate]), GAUSSIAN, 0
+                design, learner, predictor_of([learner], [learner.estimate]), GAUSSIAN, 0
             )
             statistics, tally = _scan(weighted, terms)
             passes += 1
@@ -118,12 +131,14 @@ def _fit_gaussian(
     return Solution.of([learner], GAUSSIAN, design, passes)
 
 
+def _weighted_by_level(task: str, group: str, precision: np.ndarray, block: Block) -> Block:
+    return replace(block, weight=block.weights * precision.take(group_column(task, group, block)))
+
+
 def _needs_rows_for_noise(learner: Learner, design: Design) -> bool:
     """Cells that cannot be reweighted still bound each task's noise, by its own fit's errors."""
     if learner.system.is_reweightable or design.source is None or len(learner.dispersion) > 1:
         return False
-    if learner.terms.noise_passes:
-        return True
     learner.measure(1.0, errors=True)
     task = learner.system.main.groupings[0]
     variances = learner.noise_from(learner.evidence[task.name].level_errors).variances
@@ -137,16 +152,31 @@ class _Iteration:
     """Iteratively reweighted least squares, with one learner for each output."""
 
     def __init__(
-        self, terms: Terms, design: Design, family: Family, signs: Signs, looseness: float
+        self,
+        terms: Terms,
+        design: Design,
+        family: Family,
+        signs: Signs,
+        looseness: float,
+        start: Predictor | None,
     ) -> None:
         self.terms, self.design, self.family, self.looseness = terms, design, family, looseness
         self.passes, self.learners, typical = 1, [], design.typical_target
         assert typical is not None
-        standardization = None
+        standardization, start = None, start and start.with_codes(design.labels)
         for output in range(len(typical)):
-            guessed = design.mapped(Starting(family, typical, output), ("the target",))
-            system = _first_system(terms, guessed, standardization)
+            if start is None:
+                first = design.mapped(Starting(family, typical, output), ("the target",))
+                statistics = first.scan(terms, design.chains[0])
+            else:
+                step = Reweighting(
+                    family, start, output, any(term.is_learned for term in terms.terms)
+                )
+                statistics, _ = _scan(first := design.mapped(step, step.columns), terms)
+            system = _first_system(terms, replace(first, statistics=statistics), standardization)
             learner, standardization = Learner(system, family, signs), system.standardization
+            if start is not None and learner.learns:
+                learner.learn(_tolerance(learner, 100 * looseness), ROUNDS_PER_PASS)
             learner.solve(1e-2)
             self.learners.append(learner)
         self.learns = self.learners[0].learns
@@ -154,10 +184,10 @@ class _Iteration:
     def run(self) -> Solution:
         learners, converged = self.learners, False
         estimates = accepted = [learner.estimate for learner in learners]
-        least, halvings = np.inf, 0
+        least, halvings, deviances = np.inf, 0, []
         while self.passes < MOST_PASSES and not converged:
             self.passes += 1
-            predictor = Predictor.of(learners, estimates)
+            predictor = predictor_of(learners, estimates)
             designs = [
                 _reweighted(self.design, each, predictor, self.family, k)
                 for k, each in enumerate(learners)
@@ -176,12 +206,16 @@ class _Iteration:
             steps = map(self._advance, learners, designs, statistics, tallies, accepted)
             converged = all(list(steps))
             estimates = [learner.estimate for learner in learners]
+            deviances.append(deviance)
+            if self.learns and len(deviances) > 3 and np.diff(deviances[-3:]).prod() < 0:
+                # The dispersion and the means can drive each other back and forth.
+                estimates = list(map(_halfway, accepted, estimates))
             family = (
                 self.family.with_shape(tallies[0].shape)
                 if self.terms.dispersion is None
                 else self.family
             )
-            if self._changes_weights(family, tallies[0]) and self.passes < MOST_PASSES // 2:
+            if self._changes_weights(family, tallies[0]) and self.passes < 3 * PATIENT_PASSES:
                 least, converged = np.inf, False
         for learner in learners:
             learner.converged = converged
@@ -211,7 +245,9 @@ class _Iteration:
         if not self.learns:
             return decrement < 1e-13 * self.looseness * squares
         assert learner.sums is not None
-        enough = self.looseness * (1e-3 + 3e-4 * learner.sums.edf.sum())
+        enough = self.looseness**0.5 * (0.01 + 5e-4 * learner.sums.edf.sum())
+        # Variances that separate classes creep up for ever, and change no prediction.
+        enough *= 1.5 ** max(self.passes - PATIENT_PASSES, 0)
         return bool(decrement / learner.dispersion[0] + gain < enough)
 
     def _changes_weights(self, family: Family, tally: Tally) -> bool:

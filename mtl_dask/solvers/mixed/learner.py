@@ -18,6 +18,8 @@ from mtl_dask.solvers.mixed.variances import TermSums, Variances
 MOST_ROUNDS = 200
 #: After so many rounds the tasks' noise stays as it is, so that the variances can settle.
 NOISE_ROUNDS = 10
+#: Classes that a term separates would raise its variance for ever.
+MOST_LINK_VARIANCE = 100.0
 
 
 class Learner:
@@ -36,6 +38,8 @@ class Learner:
         self.variances = Variances(
             terms, feature_variance, row_weight, float(self.dispersion.mean())
         )
+        if not family.has_dispersion:
+            self.variances.most = MOST_LINK_VARIANCE
         self.noise = TaskNoise(power=float(family.link == "identity"))
         self.evidence: dict[str, Evidence] = {}
         self.sums: TermSums | None = None

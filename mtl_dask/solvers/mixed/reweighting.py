@@ -14,7 +14,7 @@ from mtl_dask.core.labels import LabelCodes, positive_classes
 from mtl_dask.model.families import Family, Working
 from mtl_dask.moments import Moments
 from mtl_dask.moments.statistics import Statistics
-from mtl_dask.solvers.mixed.solution import Predictor
+from mtl_dask.solvers.mixed.predictor import Predictor
 
 #: A working residual is at most this, and its weight grows to keep their product. The fixed point
 #: stays the same, and a row far from its mean cannot throw a step far past the optimum.
@@ -71,8 +71,8 @@ class Reweighting:
     #: Whether the mean is averaged over the posterior.
     averaged: bool
     #: A grouping, and the factor on the weights of each of its sorted levels.
-    noise_group: str
-    precision: np.ndarray | None
+    noise_group: str = ""
+    precision: np.ndarray | None = None
 
     @property
     def columns(self) -> tuple[str, ...]:

@@ -6,44 +6,24 @@ from functools import partial
 
 import numpy as np
 
-from mtl_dask.core.block import Block
 from mtl_dask.model import Coefficients, Uncertainty
 from mtl_dask.model.effects import Effects
 from mtl_dask.model.families import Family
 from mtl_dask.model.terms import FittedTerm, Noise
 from mtl_dask.solvers.mixed.covariance import deviance
 from mtl_dask.solvers.mixed.crossed import Estimate
-from mtl_dask.solvers.mixed.design import Design, group_column
+from mtl_dask.solvers.mixed.design import Design
 from mtl_dask.solvers.mixed.learner import Learner
 from mtl_dask.solvers.mixed.posterior import posterior
+from mtl_dask.solvers.mixed.predictor import Predictor
 from mtl_dask.solvers.mixed.terms import ABSENT, SHARED, Term
 
 
-@dataclass(frozen=True)
-class Predictor:
-    """The shared coefficients, and each grouping's deviations from those above it."""
-
-    task: str
-    effects: Mapping[str, Effects]
-
-    @classmethod
-    def of(cls, learners: Sequence[Learner], estimates: Sequence[Estimate]) -> "Predictor":
-        """With the learners' outputs side by side."""
-        parts = list(map(_effects, learners, estimates))
-        effects = {name: _side_by_side([part[name] for part in parts]) for name in parts[0]}
-        return cls(learners[0].terms.groups[0], effects)
-
-    def __call__(self, block: Block) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
-        """Each encoded row's predictor less its offset, its variance, and the row's levels."""
-        eta = variance = np.zeros(1)
-        codes = {}
-        for name, effects in self.effects.items():
-            codes[name] = effects.codes(
-                group_column(self.task, name, block) if name else None, block
-            )
-            eta = eta + effects.scores(block.X, codes[name])
-            variance = variance + effects.variance.take(codes[name], axis=0) if name else variance
-        return eta, variance, codes
+def predictor_of(learners: Sequence[Learner], estimates: Sequence[Estimate]) -> Predictor:
+    """With the learners' outputs side by side."""
+    parts = list(map(_effects, learners, estimates))
+    effects = {name: _side_by_side([part[name] for part in parts]) for name in parts[0]}
+    return Predictor(learners[0].terms.groups[0], effects)
 
 
 @dataclass(frozen=True)
@@ -83,20 +63,13 @@ class Solution:
         design: Design,
         passes: int,
     ) -> "Solution":
-        first, labels = learners[0], {} if design.keeps_codes else design.labels
-        predictor = Predictor.of(learners, [learner.estimate for learner in learners])
-        named = {
-            name: replace(effects, labels=labels[name][effects.labels])
-            if name in labels
-            else effects
-            for name, effects in predictor.effects.items()
-        }
+        first, predictor = learners[0], predictor_of(learners, [each.estimate for each in learners])
         groupings = {name: grouping for name, (grouping, _) in first.system.groupings.items()}
         inner, standardization = first.system.main.groupings[0], first.system.standardization
         noise = first.noise.variances
         variances, deviations, edf = map(np.hstack, zip(*map(_term_figures, learners), strict=True))
         return cls(
-            replace(predictor, effects=named),
+            predictor.with_labels(design.labels),
             family,
             np.concatenate([learner.dispersion for learner in learners]),
             inner.name,

@@ -61,8 +61,6 @@ class Terms:
     dispersion: float | None = None
     #: Whether the levels' own intercepts are free, and so make up for any centring.
     centres_freely: bool = False
-    #: Whether the tasks' noise is worth further passes however little it differs.
-    noise_passes: bool = False
     #: Up to this many shared-only features keep their products for each task, so that tasks can be
     #: reweighted without a further pass.
     unpooled: int = 8

@@ -38,6 +38,8 @@ class Variances:
         self, terms: Terms, feature_variance: np.ndarray, row_weight: float, dispersion: float
     ) -> None:
         self.terms, self._unit = terms, 1 / row_weight
+        #: The largest that a learned one may be.
+        self.most = MOST * self._unit
         variance = np.append(feature_variance, 1.0)
         #: For each term, the diagonal of D.
         self.scales = [_scale(term, variance[list(term.columns)]) for term in terms.terms]
@@ -112,7 +114,7 @@ class Variances:
         # A variance that has sunk out of sight may come back in one step.
         longest = np.maximum(LONGEST, 0.1 * sums.edf / (sums.information.diagonal() + 1e-300))
         lowest = np.maximum(SHORTEST, LEAST * self._unit / self.values).clip(max=1) - 1
-        highest = np.minimum(longest, MOST * self._unit / self.values).clip(min=1) - 1
+        highest = np.minimum(longest, self.most / self.values).clip(min=1) - 1
         step = _bounded_solve(curvature, slope, lowest * learned, highest * learned, scale)
         self.values = self.values * (1 + step)
         self._last = np.log1p(step), slope
