@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 #: A night surprises at so many times the median size of the last nights', within bounds.
-TIMES_USUAL, LEAST, MOST = 5, np.log(1.15), np.log(3)
+TIMES_USUAL, LEAST, MOST = 5, np.log(1.15), np.log(2)
 FEWEST_NIGHTS, NIGHTS = 5, 28
 #: A new day with so many times the usual rows surprises too: they may be duplicates.
 TIMES_USUAL_ROWS = 3
