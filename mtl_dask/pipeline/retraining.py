@@ -99,7 +99,8 @@ def retrain(
     if older:
         objection = f"the champion is as of a later date, {newer}"
     elif not has_converged(trained.model):
-        objection = "its solver did not converge: raise model.max_iter"
+        # Wrong rows can be why, and then the gate has found them.
+        objection = f"its solver did not converge. {verdict.objection}".strip()
     elif verdict.objection and pipeline.gate.enabled:
         number = seen.latest.number + 1 if seen.latest else 1
         command = shlex.join(["mtl-dask", "models", "promote", str(workdir.folder), str(number)])
