@@ -15,7 +15,7 @@ from mtl_dask import Dataset, MultiTaskPSVC, MultiTaskPSVR, MultiTaskSearchCV, e
 from mtl_dask.core.block import Block
 from mtl_dask.errors import DataError, SettingsError
 from mtl_dask.estimators.search import GridEdgeWarning
-from mtl_dask.selection import cross_validation, periods, wide
+from mtl_dask.selection import held_out, periods, wide
 from mtl_dask.selection.folds import group_fold, row_fold, row_fraction
 from mtl_dask.selection.settings import SearchSettings
 
@@ -178,7 +178,7 @@ def test_wide_rows_give_the_scores_of_their_moments(monkeypatch, scoring, valida
     validation = (X[count:], y[count:], weight[count:]) if validated else None
     expected = clone(search).fit(*training, validation=validation)
     monkeypatch.setattr(wide, "WIDEST_MOMENTS", 10)
-    monkeypatch.delattr(cross_validation, "split_solutions")
+    monkeypatch.setattr(held_out.FoldedStatistics, "targets", None)
     search.fit(*training, validation=validation)
     assert_equal(split_scores(search), split_scores(expected))
     np.testing.assert_allclose(search.coef_, expected.coef_, atol=1e-8)

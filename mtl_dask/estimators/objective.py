@@ -12,8 +12,9 @@ from mtl_dask.features import Encoder
 from mtl_dask.model import Coefficients, Uncertainty
 from mtl_dask.model.terms import INTERCEPT
 from mtl_dask.moments.statistics import Statistics
+from mtl_dask.selection.held_out import Folded, FoldedStatistics
 from mtl_dask.selection.penalties import validate_penalties
-from mtl_dask.selection.wide import WIDEST_MOMENTS
+from mtl_dask.selection.wide import WIDEST_MOMENTS, FoldedRows
 from mtl_dask.solvers.mixed.calibration import calibrate, calibrate_rows
 from mtl_dask.solvers.mixed.design import Design
 from mtl_dask.solvers.mixed.fit import fit
@@ -72,7 +73,8 @@ class Objective:
                 problem = partial(
                     IsotropicProblem.of_targets, targets, standardization, self.structure
                 )
-                nu, lam = self._penalties(problem, partial(validate_penalties, statistics))
+                folded = FoldedStatistics(self.structure, self.class_weight, statistics)
+                nu, lam = self._penalties(problem, folded)
             solve = partial(fit, standardization=standardization)
             if self.structure.pooling == "partial":
                 tasks = len(statistics.counts.tasks)
@@ -90,7 +92,9 @@ class Objective:
     def fit_dual(self, rows: Rows, by_moments: Callable[["Objective"], Fitted]) -> Fitted:
         """Moments are made only once standard errors or the like need them."""
         problem = rows.problem(self.structure, self.class_weight)
-        nu, lam = self._penalties(lambda: problem, partial(validate_penalties, rows))
+        nu, lam = self._penalties(
+            lambda: problem, FoldedRows(self.structure, self.class_weight, rows)
+        )
         rho = self.structure.rho(nu, lam, problem.n_tasks)
         again = partial(by_moments, replace(self, nu=nu, lam=lam, covariance="isotropic"))
         calibration: Callable[[], np.ndarray] = partial(_part_of, again, "calibrate")
@@ -102,21 +106,23 @@ class Objective:
             coefficients, nu, lam or None, calibration, partial(_part_of, again, "uncertainty")
         )
 
-    def _penalties(
-        self, problem: Callable[[], Problem], validate: Callable[..., Any]
-    ) -> tuple[float, float]:
+    def _penalties(self, problem: Callable[[], Problem], folded: Folded) -> tuple[float, float]:
         """λ is zero where it plays no part."""
         is_partial = self.structure.pooling == "partial"
         if self.nu and (self.lam or not is_partial):
             return self.nu, self.lam if self.lam and is_partial else 0.0
         if self.validates:
-            return validate(self.structure, self.class_weight, self.nu, self.lam)
+            return validate_penalties(folded, problem(), self.nu, self.lam)
         return choose_penalties(problem(), self.nu, self.lam if is_partial else None)
 
     def _terms(
-        self, design: Design, nu: float | None, pull: float | None, standardization: Standardization
+        self,
+        design: Design,
+        nu: float | None,
+        precision: float | None,
+        standardization: Standardization,
     ) -> Terms:
-        """`pull` is λ/T."""
+        """`precision` is λ/T: that of the tasks' deviations, relative to the shared slopes'."""
         n, structure = len(self.encoder.names), self.structure
         scaling: Any = "column" if structure.standardize else "none"
         groups = (design.task, *(g for chain in design.chains for g in chain if g != design.task))
@@ -135,15 +141,15 @@ class Objective:
             )
         ]
         target = None
-        if pull and nu:
+        if precision and nu:
             target = (
                 np.append(standardization.variance ** -float(structure.standardize), 1.0)
                 * nu
-                / pull
+                / precision
             )
         for group in groups:
             if self.covariance == "isotropic":
-                variance = nu / pull if nu and pull and group == design.task else None
+                variance = nu / precision if nu and precision and group == design.task else None
                 terms.append(Term(group, "coefficients", own, variance, scaling=scaling))
             else:
                 terms += self._learned_terms(group, by_source=self.covariance == "auto")

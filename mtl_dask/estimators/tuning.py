@@ -1,5 +1,6 @@
 """Fit a proximal estimator with the ν and λ that a search finds best."""
 
+from functools import partial
 from typing import Any
 
 from sklearn.base import clone, is_classifier
@@ -11,7 +12,7 @@ from mtl_dask.estimators.proximal import ProximalEstimator
 from mtl_dask.features import Encoder
 from mtl_dask.features.fitting import fit_encoder
 from mtl_dask.model import Model
-from mtl_dask.selection.search import Search, SearchResult
+from mtl_dask.selection.search import GridSearch, SearchResult
 from mtl_dask.selection.settings import SearchSettings
 
 
@@ -36,11 +37,14 @@ def tune(
 
     def fit(source: Source, encoder: Encoder) -> Model:
         structure = best.objective(encoder).structure
-        job = Search(settings, structure, is_classifier(best), best.class_weight)
-        result, moments = job.run(source, encoder, validation)
+        accumulate = partial(_statistics, best, encoder)
+        search = GridSearch(settings, structure, is_classifier(best), best.class_weight, accumulate)
+        result, statistics = search.run(source, encoder, validation)
         results.append(result)
         best.set_params(**result.best_params)
-        return best.fit_model(source, encoder) if moments is None else best.solve(moments, encoder)
+        if statistics is None:
+            return best.fit_model(source, encoder)
+        return best._fit_statistics(statistics, encoder, None)
 
     if encoder is None and validation is None:
         best.model_ = fit_encoded(fit, source, features)
@@ -54,8 +58,19 @@ def require_searchable(estimator: Any) -> None:
         name = type(estimator).__name__
         raise SettingsError(f"a search tunes MultiTaskPSVR or MultiTaskPSVC, not {name}")
     estimator._validate_params()
+    if estimator.groups:
+        raise SettingsError(
+            f"the variances of groups={estimator.groups!r} are learned from the data, not "
+            "searched: fit the estimator directly, or search without groups"
+        )
     if estimator.covariance not in ("auto", "isotropic"):
         raise SettingsError(
             f"covariance={estimator.covariance!r} is learned from the data, not searched: "
             'fit it directly, or search with covariance="isotropic"'
         )
+
+
+def _statistics(estimator: Any, encoder: Encoder, rows: Source, folds: int) -> Any:
+    from mtl_dask.estimators.one_pass import OnePass
+
+    return OnePass(rows, is_classifier(estimator), estimator.class_weight, folds, {}).statistics()

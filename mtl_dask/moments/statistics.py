@@ -1,8 +1,9 @@
 """Moments in partitions: one in memory, or many on a cluster. No task is in more than one."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from operator import methodcaller
 from typing import Any, Self
 
@@ -35,9 +36,13 @@ class Statistics:
         return self.partitions.client is not None
 
     @cached_property
+    def partition_counts(self) -> list[Moments]:
+        return self.partitions.map(Moments.counts)
+
+    @cached_property
     def counts(self) -> Moments:
         """The weight and the rows of each task, fold and class, with no columns."""
-        return _merged(self.partitions.map(Moments.counts))
+        return _merged(self.partition_counts)
 
     @cached_property
     def pooled(self) -> Moments:
@@ -49,7 +54,17 @@ class Statistics:
         return Statistics(self.partitions.view(step))
 
     def of_folds(self, folds: Collection[int]) -> "Statistics":
-        return self.view(methodcaller("of_folds", folds))
+        """Without the partitions that have no rows in them."""
+        present = [np.isin(counts.fold, list(folds)) for counts in self.partition_counts]
+        if all(map(np.all, present)):
+            return self
+        parts = list(compress(self.partitions.parts, map(np.any, present)))
+        filled = replace(self.partitions, parts=parts or self.partitions.parts[:1])
+        return Statistics(filled).view(methodcaller("of_folds", folds))
+
+    def without_unused_classes(self) -> "Statistics":
+        used = self.view(Moments.without_unused_labels)
+        return used.view(methodcaller("with_classes", used.counts.classes))
 
     def of_tasks(self, tasks: np.ndarray) -> Moments:
         """The moments of a few tasks, in this process."""

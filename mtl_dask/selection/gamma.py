@@ -3,18 +3,19 @@
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
+import pandas as pd
 
 from mtl_dask.moments import Moments
 from mtl_dask.selection.cross_validation import (
-    codes_in_fit,
+    Split,
     each_against_the_rest,
-    recoded,
-    squared_errors,
+    follow_paths,
+    has_stalled,
 )
+from mtl_dask.selection.held_out import held_out_moments, squared_errors
 from mtl_dask.solvers.comparison.trace_norm import Minimum, in_original_units
 from mtl_dask.solvers.mixed.isotropic import IsotropicProblem
 from mtl_dask.solvers.mixed.problem import Structure
-from mtl_dask.solvers.mixed.targets import with_targets
 
 Path = Callable[[IsotropicProblem, Iterable[float], float], Iterator[list[Minimum]]]
 
@@ -22,38 +23,31 @@ Path = Callable[[IsotropicProblem, Iterable[float], float], Iterator[list[Minimu
 SHARES = 2.0 ** np.arange(3, -25, -1)
 #: Held-out error hardly moves below this relative gap.
 TOLERANCE = 1e-4
-#: The path ends after so many candidates in a row that are no better.
-PATIENCE = 3
+#: The path ends after so many candidates in a row that cut less than this share from it.
+PATIENCE, IMPROVEMENT = 3, 1e-6
 
 
 def validate_gamma(moments: Moments, structure: Structure, path: Path) -> float:
     """The γ with the least held-out squared error, found from strong to weak."""
     whole = IsotropicProblem.of(moments, structure)
     gammas = SHARES * whole.unit * whole.observations / whole.n_tasks
-    scorers = [
-        _held_out_errors(moments, split.held_out, structure, path, gammas)
-        for split in each_against_the_rest(moments)
-    ]
-    if not scorers:
+    splits = each_against_the_rest(moments.fold)
+    if not (errors := [_errors(moments, split, structure, path, gammas) for split in splits]):
         return float(gammas[SHARES == 1][0])
-    best, least = 0, np.inf
-    for number, errors in enumerate(zip(*scorers, strict=True)):
-        # The margin leaves a tie to the stronger penalty, whatever the rounding.
-        if sum(errors) < least * (1 - 1e-6):
-            best, least = number, sum(errors)
-        elif number >= best + PATIENCE:
-            break
-    return float(gammas[best])
+    trials = follow_paths(
+        [gammas.tolist()],
+        lambda _: [sum(map(next, errors))],
+        lambda _, losses: has_stalled(losses, PATIENCE, IMPROVEMENT),
+        IMPROVEMENT,
+    )
+    return [gamma for gamma, trial in trials if trial.is_best_so_far][-1]
 
 
-def _held_out_errors(
-    moments: Moments, fold: int, structure: Structure, path: Path, gammas: np.ndarray
+def _errors(
+    moments: Moments, split: Split, structure: Structure, path: Path, gammas: np.ndarray
 ) -> Iterator[float]:
-    training = moments.select(moments.fold != fold)
-    held_out = with_targets(moments.select(moments.fold == fold)).collapsed()
+    training, held_out = moments.of_folds(split.training), held_out_moments(split, None, moments)
     problem = IsotropicProblem.of(training, structure)
-    codes = codes_in_fit(training.task, len(moments.tasks))
+    codes = pd.Index(training.tasks).get_indexer(pd.Index(held_out.tasks))
     for solutions in path(problem, gammas, TOLERANCE):
-        fitted = in_original_units(problem, solutions)
-        of_tasks = recoded(fitted.of_tasks, codes)
-        yield squared_errors(held_out, of_tasks, np.arange(len(held_out.cells))).sum()
+        yield squared_errors(held_out, in_original_units(problem, solutions).of_tasks(codes)).sum()

@@ -1,10 +1,11 @@
 """Cross-validate along paths of ever weaker penalties. All candidates share each pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from mtl_dask.selection.cross_validation import follow_paths, has_stalled
 from mtl_dask.selection.training import Training
 from mtl_dask.solvers.sparse.minimise import Newton, Penalty
 from mtl_dask.solvers.sparse.questions import together
@@ -13,8 +14,8 @@ Candidate = tuple[float, float]
 
 #: Held-out loss hardly moves below this relative gap.
 TOLERANCE, STEPS = 3e-2, 30
-#: A path ends after so many candidates in a row that gain less than this share.
-PATIENCE, GAIN = 2, 1e-4
+#: A path ends after so many candidates in a row that cut less than this share from it.
+PATIENCE, IMPROVEMENT = 2, 1e-4
 #: It ends at once if held-out loss rises by this share.
 OVERFIT = 0.02
 #: It ends too when so little of the training loss is left that classes are plainly separable.
@@ -37,45 +38,37 @@ def validate_paths(
     penalty: Callable[[Candidate, int], Penalty],
 ) -> Validation:
     """Follow each path in each fold, from one candidate's solution to the next."""
-    folds, tried = training.folds, []
+    folds = training.folds
     if len(folds) == 1:
         # With so many rows the held-out loss is flat around its least, and passes are dear.
         paths = [path[::2] for path in paths]
     weight = sum((training.weight() - training.weight(fold)).sum() for fold in folds)
-    solvers = {number: [start(fold) for fold in folds] for number in range(len(paths))}
-    history: list[list[float]] = [[] for _ in paths]
-    first_left: dict[int, float] = {}
-    best = np.inf, paths[0][0], solvers[0][0].point
-    while solvers:
-        candidates = {number: paths[number][len(history[number])] for number in solvers}
-        ends = together(
-            training.oracle,
-            [
-                solver.minimise(penalty(candidates[number], fold), TOLERANCE, STEPS)
-                for number, group in solvers.items()
-                for solver, fold in zip(group, folds, strict=True)
-            ],
-        )
-        losses = np.reshape([end.held_out for end in ends], (-1, len(folds))).sum(axis=1) / weight
-        remaining = [end.value for end in ends[:: len(folds)]]
-        for (number, candidate), loss, left in zip(
-            candidates.items(), losses, remaining, strict=True
-        ):
-            first_left.setdefault(number, left)
-            tried.append((*candidate, loss))
-            history[number].append(loss)
-            # The margin leaves a tie to the stronger penalty, whatever the rounding.
-            if loss < best[0] * (1 - 1e-9):
-                best = loss, candidate, solvers[number][0].point
-            fitted = training.classes is not None and left < SATURATED * first_left[number]
-            if fitted or len(history[number]) == len(paths[number]) or _spent(history[number]):
-                del solvers[number]
+    solvers = [[start(fold) for fold in folds] for _ in paths]
+    training_losses: list[list[float]] = [[] for _ in paths]
+
+    def held_out_losses(candidates: Mapping[int, Candidate]) -> list[float]:
+        fits = [
+            solver.minimise(penalty(candidate, fold), TOLERANCE, STEPS)
+            for number, candidate in candidates.items()
+            for solver, fold in zip(solvers[number], folds, strict=True)
+        ]
+        ends = together(training.oracle, fits)
+        for number, end in zip(candidates, ends[:: len(folds)], strict=True):
+            training_losses[number].append(end.value)
+        return list(np.reshape([end.held_out for end in ends], (-1, len(folds))).sum(1) / weight)
+
+    def has_ended(number: int, losses: list[float]) -> bool:
+        left = training_losses[number]
+        if training.classes is not None and left[-1] < SATURATED * left[0]:
+            return True
+        overfits = losses[-1] > min(losses) * (1 + OVERFIT)
+        stalled = has_stalled(losses, PATIENCE, IMPROVEMENT)
+        return len(losses) > PATIENCE + 1 and (overfits or stalled)
+
+    tried, best, point = [], paths[0][0], solvers[0][0].point
+    for candidate, trial in follow_paths(paths, held_out_losses, has_ended):
+        tried.append((*candidate, trial.loss))
+        if trial.is_best_so_far:
+            best, point = candidate, solvers[trial.path][0].point
     table = np.array(tried)
-    return Validation(table[:, :2], table[:, 2], best[1], best[2])
-
-
-def _spent(losses: list[float]) -> bool:
-    if len(losses) <= PATIENCE + 1:
-        return False
-    stalled = min(losses[-PATIENCE:]) >= min(losses[:-PATIENCE]) * (1 - GAIN)
-    return stalled or losses[-1] > min(losses) * (1 + OVERFIT)
+    return Validation(table[:, :2], table[:, 2], best, point)

@@ -1,6 +1,6 @@
 """Metrics that need rows, for every candidate of a search in one pass."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -21,9 +21,8 @@ from mtl_dask.metrics.ranking import Ranking
 from mtl_dask.metrics.scores import defined_mean, macro_areas
 from mtl_dask.model import Coefficients
 from mtl_dask.model.products import row_scores
-from mtl_dask.moments import Moments
 from mtl_dask.selection.cross_validation import Split
-from mtl_dask.solvers.mixed.grid import BATCH_ENTRIES, Solutions
+from mtl_dask.selection.held_out import Folded
 
 #: The most scores, of rows × candidates, that are worked on at once.
 PIECE_ENTRIES = 2**21
@@ -91,14 +90,10 @@ class _Job:
 
 
 def held_out_row_scores(
-    source: Source,
-    moments: Moments,
-    splits: Sequence[Split],
-    solve: Callable[[Split], Iterator[Solutions]],
-    candidates: int,
-    scoring: str,
+    source: Source, folded: Folded, splits: Sequence[Split], pairs: np.ndarray, scoring: str
 ) -> np.ndarray:
     """(candidates, splits): the metric on the held-out rows among encoded ones."""
+    moments, candidates = folded.targets, len(pairs)
     outputs = len(moments.classes) if len(moments.classes) > 2 else 1
     tasks, columns = len(moments.tasks), candidates * outputs
     groups = tasks if scoring.startswith("mean_task_") else 1
@@ -107,7 +102,7 @@ def held_out_row_scores(
         runs + 1
     )
     require_memory(
-        len(splits) * columns * per_column,
+        (len(splits) + 2) * columns * per_column,
         f"Scoring {candidates:,} candidates by {scoring} on {tasks:,} tasks",
         'Try fewer candidates, or the scoring "mse", which keeps none of them.',
     )
@@ -115,11 +110,10 @@ def held_out_row_scores(
     for split in splits:
         slopes = np.empty((tasks, candidates, outputs, len(source.schema.numeric)))
         intercepts = np.empty(slopes.shape[:3])
-        for rows, of_tasks in solve(split):
-            for batch in slices(tasks, BATCH_ENTRIES // slopes[0].size):
-                found = of_tasks(np.arange(batch.start, batch.stop))
-                slopes[batch, rows] = found.slopes.reshape(-1, len(rows), *slopes.shape[2:])
-                intercepts[batch, rows] = found.intercepts.reshape(-1, len(rows), outputs)
+        for solutions in folded.solutions(split, pairs):
+            found, rows = solutions.of_tasks(moments.tasks), solutions.candidates
+            slopes[:, rows] = found.slopes.reshape(tasks, len(rows), outputs, -1)
+            intercepts[:, rows] = found.intercepts.reshape(tasks, len(rows), outputs)
         models.append(
             Coefficients(slopes.reshape(tasks, columns, -1), intercepts.reshape(tasks, -1))
         )

@@ -1,8 +1,8 @@
 """Score a grid of (ν, λ) on held-out rows."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import product
 from typing import Any
 
@@ -12,23 +12,23 @@ import pandas as pd
 from mtl_dask.core.block import Block, Column
 from mtl_dask.core.labels import require_two_classes
 from mtl_dask.core.threads import serial_blas
-from mtl_dask.engine.source import Source
+from mtl_dask.engine.source import Part, Source, Step, read_part
 from mtl_dask.errors import DataError, SettingsError, require_rows
 from mtl_dask.features import Encoder
 from mtl_dask.features.fitting import encoded
 from mtl_dask.metrics.scores import LOSSES, defined_mean
 from mtl_dask.moments import Moments
-from mtl_dask.selection import cross_validation, wide
-from mtl_dask.selection.cross_validation import Split, fold_moments, held_out_errors
+from mtl_dask.moments.statistics import Statistics
+from mtl_dask.selection.cross_validation import Split, each_after_the_last, each_against_the_rest
 from mtl_dask.selection.folds import group_fold, row_fold, with_folds
+from mtl_dask.selection.held_out import Folded, FoldedStatistics
 from mtl_dask.selection.periods import as_times, even_cuts, period_of
 from mtl_dask.selection.row_scoring import held_out_row_scores
 from mtl_dask.selection.settings import SearchSettings
-from mtl_dask.solvers.mixed.grid import Solutions
-from mtl_dask.solvers.mixed.isotropic import IsotropicProblem
+from mtl_dask.selection.wide import FoldedRows, held_if_wide
 from mtl_dask.solvers.mixed.problem import Problem, Structure
 from mtl_dask.solvers.mixed.rows import Rows
-from mtl_dask.solvers.mixed.targets import ClassWeight, with_targets
+from mtl_dask.solvers.mixed.targets import ClassWeight
 
 FROM_MOMENTS = ("mse", "rmse", "r2", "explained_variance")
 FOR_REGRESSION = (*FROM_MOMENTS, "mae")
@@ -91,75 +91,61 @@ class SearchResult:
 
 
 @dataclass(frozen=True)
-class Search:
+class GridSearch:
     settings: SearchSettings
     structure: Structure
     classifies: bool
     class_weight: ClassWeight
+    #: The estimator's pass over encoded rows, which are in so many folds.
+    accumulate: Callable[[Source, int], Statistics]
 
     def run(
         self, source: Source, encoder: Encoder, validation: Source | None = None
-    ) -> tuple[SearchResult, Moments | None]:
-        """The scores, and for the final fit the moments of the source's rows, unless it is wide."""
+    ) -> tuple[SearchResult, Statistics | None]:
+        """The scores, and for the refit the statistics of the source's rows, unless it is wide."""
         self._check(validation)
         if validation is None:
             folds, fold_of, splitting = self._folding(source)
-            sources = [with_folds(source, fold_of)]
+            rows = scored = encoded(with_folds(source, fold_of), encoder)
         else:
             folds, splitting = 2, "the validation set"
-            sources = [
-                with_folds(s, partial(_constant, k)) for k, s in enumerate([source, validation])
-            ]
-        sources = [encoded(each, encoder) for each in sources]
-        held = wide.held_if_wide(sources)
-        rows = wide.rows_of(held, self.classifies) if held else None
-        if rows and not rows.suit_dual(self.structure):
-            held = rows = None
-        parts = [
-            fold_moments(each, self.classifies, self.class_weight, folds)
-            for each in (map(wide.without_features, held) if held else sources)
-        ]
-        require_rows(min(len(part.cells) for part in parts))
-        if validation is None:
-            moments, splits = parts[0], self._splits(parts[0])
-        else:
-            moments, splits = Moments.merge(parts), [Split(np.array([0]), 1)]
-        require_two_classes(moments.classes if self.classifies else None)
-
-        training, objective = parts[0].collapsed(classes=False), (self.structure, self.class_weight)
-        with serial_blas():
-            problem = (
-                rows.problem(*objective) if rows else IsotropicProblem.of(training, *objective)
+            training, scored = (
+                encoded(each.map(partial(_in_fold, fold)), encoder)
+                for fold, each in enumerate([source, validation])
             )
-            candidates = self._candidates(problem)
-            del problem
-            scores = self._scores((held or sources)[-1], moments, rows, splits, candidates)
-        result = SearchResult(self.settings.scoring, splitting, candidates, scores)
+            rows = _concatenated(training.in_any_order(), scored.in_any_order())
+        folded, held = self._folded(rows, folds)
+        targets, scoring = folded.targets, self.settings.scoring
+        require_rows(len(targets.cells))
+        splits = self._splits(targets, validation is not None)
+        require_two_classes(targets.classes if self.classifies else None)
+
+        refitted = list(range(folds)) if validation is None else [0]
+        with serial_blas():
+            candidates = self._candidates(partial(folded.problem, refitted))
+            pairs = candidates.reindex(columns=["nu", "lam"], fill_value=0.0).to_numpy()
+            if scoring in FROM_MOMENTS:
+                scores = self._from_errors(folded.errors(splits, pairs), targets, splits)
+            else:
+                scores = held_out_row_scores(held or scored, folded, splits, pairs, scoring)
         if np.isnan(scores).all():
-            raise DataError(f"{result.scoring} is undefined: y does not vary in the held-out rows")
-        return result, None if held else training
+            raise DataError(f"{scoring} is undefined: y does not vary in the held-out rows")
+        result = SearchResult(scoring, splitting, candidates, scores)
+        if not isinstance(folded, FoldedStatistics):
+            return result, None
+        statistics = folded.statistics
+        if validation is not None:
+            statistics = statistics.of_folds(refitted).without_unused_classes()
+        return result, statistics.view(partial(Moments.collapsed, classes=False))
 
-    def _scores(
-        self,
-        scored: Source,
-        moments: Moments,
-        rows: Rows | None,
-        splits: Sequence[Split],
-        candidates: pd.DataFrame,
-    ) -> np.ndarray:
-        pairs = candidates.reindex(columns=["nu", "lam"], fill_value=0.0).to_numpy()
-        grid, scoring = (self.structure, self.class_weight, pairs), self.settings.scoring
-        if scoring in FROM_MOMENTS:
-            if rows:
-                return self._from_errors(wide.dual_errors(rows, splits, *grid), moments, splits)
-            return self._from_errors(held_out_errors(moments, splits, *grid), moments, splits)
-
-        def solve(split: Split) -> Iterator[Solutions]:
-            if rows:
-                return wide.dual_solutions(rows, split, *grid)
-            return cross_validation.split_solutions(moments, split, *grid)
-
-        return held_out_row_scores(scored, moments, splits, solve, len(pairs), scoring)
+    def _folded(self, rows: Source, folds: int) -> tuple[Folded, Source | None]:
+        """And the rows, if they are now in memory."""
+        objective = self.structure, self.class_weight
+        if held := held_if_wide(rows):
+            few = Rows.of(list(held.blocks()), held.schema, self.classifies)
+            if few.suit_dual(self.structure):
+                return FoldedRows(*objective, few), held
+        return FoldedStatistics(*objective, self.accumulate(held or rows, folds)), held
 
     def _check(self, validation: Source | None) -> None:
         settings = self.settings
@@ -191,30 +177,30 @@ class Search:
             return folds, fold_of, f"{folds} folds by {settings.group}"
         return folds, partial(row_fold, folds=folds), f"{folds} folds of rows"
 
-    def _splits(self, moments: Moments) -> list[Split]:
-        if self.settings.time is None:
-            splits = cross_validation.each_against_the_rest(moments)
-        else:
-            splits = cross_validation.each_after_the_last(moments)
+    def _splits(self, moments: Moments, has_validation: bool) -> list[Split]:
+        if has_validation:
+            require_rows(np.bincount(moments.fold, minlength=2).min())
+        in_order = has_validation or self.settings.time is not None
+        splits = (each_after_the_last if in_order else each_against_the_rest)(moments.fold)
         if not splits:
             raise DataError(
                 f"all {moments.rows.sum():,} sample(s) fall in one fold, so none can be held out"
             )
         return splits
 
-    def _candidates(self, problem: Problem) -> pd.DataFrame:
+    def _candidates(self, whole: Callable[[], Problem]) -> pd.DataFrame:
         """An axis that is not given spans 4¹¹, placed by the data's scale and its tasks."""
-        axes = {"nu": self.settings.nu or _powers_of_four(1 / problem.unit, -8)}
+        whole = cache(whole)
+        axes = {"nu": self.settings.nu or _powers_of_four(1 / whole().unit, -8)}
         if self.structure.pooling == "partial":
-            axes["lam"] = self.settings.lam or _powers_of_four(problem.n_tasks, -4)
+            axes["lam"] = self.settings.lam or _powers_of_four(whole().n_tasks, -4)
         return _grid(axes)
 
     def _from_errors(
-        self, errors: np.ndarray, moments: Moments, splits: Sequence[Split]
+        self, errors: np.ndarray, targets: Moments, splits: Sequence[Split]
     ) -> np.ndarray:
-        weighted, scoring = with_targets(moments, self.class_weight), self.settings.scoring
-        y = weighted.cells.select(np.array([moments.n_features]))
-        folds = [y[weighted.fold == split.held_out] for split in splits]
+        scoring = self.settings.scoring
+        folds = [targets.cells[targets.fold == split.held_out] for split in splits]
         if scoring in LOSSES:
             means = errors / [fold.weight.sum() for fold in folds]
             return means if scoring == "mse" else np.sqrt(means)
@@ -249,5 +235,19 @@ def _kept(name: str, block: Block) -> Column:
     return block.columns[name]
 
 
-def _constant(fold: int, block: Block) -> np.ndarray:
-    return np.full(len(block), fold)
+def _in_fold(fold: int, block: Block) -> Block:
+    return replace(block, fold=np.full(len(block), fold, np.intp))
+
+
+def _concatenated(first: Source, second: Source) -> Source:
+    parts = [
+        replace(part, read=partial(_read, part, source.steps))
+        for source in (first, second)
+        for part in source.parts
+    ]
+    in_memory = first.in_memory and second.in_memory
+    return Source(first.schema, parts, {**first.graph, **second.graph}, in_memory)
+
+
+def _read(part: Part, steps: Sequence[Step], *inputs: Any) -> Iterator[Block]:
+    return read_part(part, inputs, steps)

@@ -12,7 +12,7 @@ from mtl_dask.engine.label_columns import signed_columns
 from mtl_dask.engine.source import Source
 from mtl_dask.moments import Moments
 from mtl_dask.selection.folds import in_row_folds
-from mtl_dask.solvers.mixed.targets import ClassWeight, class_factors
+from mtl_dask.solvers.mixed.targets import ClassWeight, class_factors, class_totals
 from mtl_dask.solvers.sparse.passes import Passes, Reader
 from mtl_dask.solvers.sparse.questions import Frame, Oracle
 from mtl_dask.solvers.sparse.squares import MomentOracle
@@ -82,7 +82,7 @@ class Training:
         self.oracle: Oracle = (
             MomentOracle(moments, self.frame)
             if complete
-            else self._passes(source, found.nbytes, targets.class_factors)
+            else self._passes(source, found.nbytes, targets.class_factors if class_weight else None)
         )
 
     @property
@@ -136,10 +136,9 @@ def _numbers(moments: Moments) -> Targets:
 
 def _labels(moments: Moments, class_weight: ClassWeight) -> Targets:
     require_two_classes(moments.classes)
-    weight, totals = moments.cells.weight, np.zeros((len(moments.tasks), len(moments.classes)))
-    np.add.at(totals, (moments.task, moments.label), weight)
-    if (factors := _class_factors(totals, moments.classes, class_weight)) is not None:
-        weight = weight * factors[moments.task, moments.label]
+    totals = class_totals(moments.task, moments.label, moments.cells.weight, moments)
+    factors = class_factors(totals, moments.classes, class_weight, keep_totals=True)
+    weight = moments.cells.weight * factors[moments.task, moments.label]
     signs = moments.signs()[moments.label]
     return Targets(weight[:, None], signs, np.zeros(signs.shape[1]), factors)
 
@@ -148,23 +147,10 @@ def _signs(moments: Moments, classes: np.ndarray, class_weight: ClassWeight) -> 
     """From the moments of a 2-D y of ±1, whose means say how each column's weight is split."""
     mean = (moments.cells.mean + moments.origin)[:, moments.n_features :]
     sides = moments.cells.weight[:, None, None] * np.dstack([1 - mean, 1 + mean]) / 2
-    if (factors := _class_factors(sides.sum(axis=0), classes, class_weight)) is not None:
-        sides *= factors
+    factors = class_factors(sides.sum(axis=0), classes, class_weight, keep_totals=True)
+    sides *= factors
     weight = sides.sum(axis=2)
     return Targets(weight, np.diff(sides)[..., 0] / weight, np.zeros(mean.shape[1]), factors)
-
-
-def _class_factors(
-    totals: np.ndarray, classes: np.ndarray, class_weight: ClassWeight
-) -> np.ndarray | None:
-    """From the (tasks, classes) weights. Balancing keeps each task's total."""
-    if class_weight == "balanced":
-        present = totals > 1e-12 * totals.sum(axis=1, keepdims=True)
-        share = totals.sum(axis=1, keepdims=True) / present.sum(axis=1, keepdims=True)
-        return np.divide(share, totals, out=np.ones(totals.shape), where=present)
-    if not class_weight:
-        return None
-    return np.broadcast_to(class_factors(classes, class_weight), totals.shape)
 
 
 def _without_offset(block: Block) -> Block:

@@ -1,35 +1,30 @@
 """Held-out error from the rows themselves, where they are fewer than their features."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from mtl_dask.core.block import Block
 from mtl_dask.engine.few_rows import if_wide
-from mtl_dask.engine.source import Source, chained
+from mtl_dask.engine.source import Source
 from mtl_dask.model.products import row_scores
-from mtl_dask.selection.cross_validation import Split, problem_solutions
-from mtl_dask.solvers.mixed.grid import Solutions
-from mtl_dask.solvers.mixed.problem import Structure
+from mtl_dask.moments import Cells, Moments
+from mtl_dask.selection.cross_validation import Split
+from mtl_dask.selection.held_out import Folded
+from mtl_dask.solvers.mixed.problem import Problem
 from mtl_dask.solvers.mixed.rows import Rows
-from mtl_dask.solvers.mixed.targets import ClassWeight
 
 #: Up to this many features, moments are cheap however few the rows.
 WIDEST_MOMENTS = 256
 
 
-def held_if_wide(sources: Sequence[Source]) -> list[Source] | None:
-    """The encoded sources read into memory, where a search is better off with their rows."""
-    schema = sources[0].schema
-    if len(schema.numeric) <= WIDEST_MOMENTS or len(schema.target) > 1:
+def held_if_wide(source: Source) -> Source | None:
+    """The encoded source read into memory, where a search is better off with its rows."""
+    if len(source.schema.numeric) <= WIDEST_MOMENTS or len(source.schema.target) > 1:
         return None
-    held = []
-    for source in sources:
-        if (rows := if_wide(source)) is None:
-            return None
-        held.append(rows)
-    return held
+    return if_wide(source)
 
 
 def without_features(source: Source) -> Source:
@@ -40,37 +35,27 @@ def _without_features(block: Block) -> Block:
     return replace(block, X=np.empty((len(block), 0)))
 
 
-def rows_of(held: Sequence[Source], classifies: bool) -> Rows:
-    return Rows.of(chained(source.blocks() for source in held), held[0].schema, classifies)
+@dataclass(frozen=True)
+class FoldedRows(Folded):
+    rows: Rows
 
+    @cached_property
+    def targets(self) -> Moments:
+        rows, ones = self.rows, np.ones(len(self.rows.task), np.int64)
+        weight = rows.class_weighted(self.class_weight)
+        cells = Cells(weight, rows.targets[:, :1], np.zeros((len(ones), 1)))
+        keys = rows.counts.tasks, rows.counts.classes, rows.task, rows.fold, rows.label
+        return Moments.merge([Moments(*keys, ones, cells, np.zeros(1), 0)])
 
-def dual_solutions(
-    rows: Rows,
-    split: Split,
-    structure: Structure,
-    class_weight: ClassWeight,
-    candidates: np.ndarray,
-) -> Iterator[Solutions]:
-    training = rows.take(np.flatnonzero(np.isin(rows.fold, split.training)))
-    problem = training.problem(structure, class_weight)
-    return problem_solutions(problem, training.task, len(rows.counts.tasks), candidates)
+    def problem(self, folds: Sequence[int]) -> Problem:
+        rows = self.rows.take(np.flatnonzero(np.isin(self.rows.fold, folds)))
+        return rows.problem(self.structure, self.class_weight)
 
-
-def dual_errors(
-    rows: Rows,
-    splits: Sequence[Split],
-    structure: Structure,
-    class_weight: ClassWeight,
-    candidates: np.ndarray,
-) -> np.ndarray:
-    """As `held_out_errors`."""
-    errors, weight = np.empty((len(candidates), len(splits))), rows.class_weighted(class_weight)
-    for column, split in enumerate(splits):
-        chosen = np.flatnonzero(rows.fold == split.held_out)
-        held_out = rows.take(chosen)
+    def _errors(self, split: Split, candidates: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
+        chosen = np.flatnonzero(self.rows.fold == split.held_out)
+        held_out, weight = self.rows.take(chosen), self.rows.class_weighted(self.class_weight)
         tasks, codes = np.unique(held_out.task, return_inverse=True)
-        for which, of_tasks in dual_solutions(rows, split, structure, class_weight, candidates):
-            scores = row_scores(held_out.X, codes, of_tasks(tasks))
-            gaps = scores.reshape(len(codes), len(which), -1) - held_out.targets[:, None]
-            errors[which, column] = weight[chosen] @ (gaps**2).mean(axis=2)
-    return errors
+        for solutions in self.solutions(split, candidates):
+            scores = row_scores(held_out.X, codes, solutions.of_tasks(self.targets.tasks[tasks]))
+            gaps = scores - np.tile(held_out.targets, len(solutions.candidates))
+            yield solutions.candidates, weight[chosen] @ gaps**2

@@ -14,7 +14,7 @@ from mtl_dask.core.schema import Schema
 from mtl_dask.moments import Accumulator, Moments
 from mtl_dask.solvers.mixed.dual import DualFeatures, DualProblem
 from mtl_dask.solvers.mixed.problem import Structure
-from mtl_dask.solvers.mixed.targets import ClassWeight, class_factors
+from mtl_dask.solvers.mixed.targets import ClassWeight, class_factors, class_totals
 
 
 @dataclass(frozen=True)
@@ -88,11 +88,9 @@ class Rows:
 
     def class_weighted(self, class_weight: ClassWeight) -> np.ndarray:
         """Each row's weight in the objective."""
-        if class_weight == "balanced":
-            group = self.task * len(self.counts.classes) + self.label
-            return self.weight / np.bincount(group, self.weight)[group]
-        factors = class_factors(self.counts.classes, class_weight or {})
-        return self.weight * factors[self.label]
+        totals = class_totals(self.task, self.label, self.weight, self.counts)
+        factors = class_factors(totals, self.counts.classes, class_weight)
+        return self.weight * factors[self.task, self.label]
 
     def problem(self, structure: Structure, class_weight: ClassWeight) -> DualProblem:
         features = DualFeatures.of(self.X, self.weight, structure.standardize)
