@@ -105,7 +105,8 @@ class Grid:
         mean = mean[self.which, None]
         intercepts = mean[..., n + 1 :] - mean[..., :n] @ slopes
         targets = np.broadcast_to(np.eye(outputs), (len(slopes), outputs, outputs))
-        return np.hstack(np.concatenate([-slopes, -intercepts, targets], axis=1))
+        residuals = np.concatenate([-slopes, -intercepts, targets], axis=1)
+        return residuals.swapaxes(0, 1).reshape(len(self.scale), -1)
 
     def coefficients(self, residuals: np.ndarray, deviations: np.ndarray) -> Coefficients:
         """In the features' own order and units, of tasks with these (tasks, random, …)."""
