@@ -13,6 +13,8 @@ from scipy import special
 Variance = np.ndarray | float
 #: Past this, the exponential of a predictor is of no use and may overflow.
 LARGEST_LOG = 200.0
+#: A log-normal mean past this variance would rest on a tail that no data has shown.
+MOST_LOG_VARIANCE = 2.0
 #: A row whose mean is at the edge of the family's range keeps this much weight.
 LEAST_CURVATURE = 1e-10
 
@@ -96,7 +98,7 @@ class LogLinear(Family):
         return np.exp(np.clip(self.averaged(eta, variance), -LARGEST_LOG, LARGEST_LOG))
 
     def averaged(self, eta: np.ndarray, variance: Variance) -> np.ndarray:
-        return eta + variance / 2
+        return eta + np.minimum(variance, MOST_LOG_VARIANCE) / 2
 
     def curvature(self, mean: np.ndarray) -> np.ndarray:
         """The squared mean over the variance, at a dispersion of one."""

@@ -9,6 +9,7 @@ import pandas as pd
 
 from mtl_dask.core import labels
 from mtl_dask.core.labels import positive_classes
+from mtl_dask.errors import SettingsError
 from mtl_dask.moments.cells import Cells, packed_size
 from mtl_dask.moments.parents import Parents, merge_parents
 
@@ -45,6 +46,10 @@ class Moments:
         """The moments of all the parts' rows together."""
         parts = [part for part in parts if len(part.cells)] or parts[:1]
         first = parts[0]
+        if len({(part.cells.scatter.shape[1], part.shared_only) for part in parts}) > 1:
+            raise SettingsError(
+                "moments with other features, or other shared ones, cannot be merged"
+            )
         tasks, task_codes = labels.union([part.tasks for part in parts], "task")
         classes, class_codes = labels.union([part.classes for part in parts], "class")
         (task, fold, label), target = _distinct_keys(

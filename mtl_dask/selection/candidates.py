@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from mtl_dask.features.basis import Basis, Expansion, Lattice, Margin
+from mtl_dask.features.constant import varies
 from mtl_dask.model.terms import INTERCEPT, term_label
 from mtl_dask.selection.screening import Gain, Residuals, cosine_prior, cosines
 from mtl_dask.solvers.mixed.terms import SHARED, Term
@@ -61,8 +62,17 @@ class Candidates:
     def _x(self, name: str) -> np.ndarray:
         return np.ascontiguousarray(self.X[:, self.numbers[name]])
 
+    @cached_property
+    def _is_residue(self) -> np.ndarray:
+        some = self.X[:: max(1, len(self.X) // 5000)]
+        return ~varies(some.mean(axis=0), some.std(axis=0), some[0]) & (np.ptp(some, axis=0) > 0)
+
+    def is_informative(self, name: str) -> bool:
+        """False for a column that holds nothing but rounding error."""
+        return not self._is_residue[list(self.sources[name])].all()
+
     def can_bend(self, name: str) -> bool:
-        if name not in self.numbers:
+        if name not in self.numbers or not self.is_informative(name):
             return False
         return len(np.unique(self._x(name)[:500])) > 2 or len(self.distinct(name)) > 2
 

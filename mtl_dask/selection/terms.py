@@ -95,7 +95,7 @@ class TermSearch:
     def _all(self, paired: Sequence[str]) -> Iterator[Candidate]:
         candidates = self.candidates
         every = []
-        for name in candidates.sources:
+        for name in filter(candidates.is_informative, candidates.sources):
             every += [Candidate("slope", group, (name,)) for group in candidates.codes]
             if candidates.can_bend(name):
                 every += [
@@ -116,7 +116,7 @@ class TermSearch:
                 variances.get(Candidate(kind, SHARED, (name,)).name, 0)
                 for kind in ("slope", "curve")
             )
-            for name in self.candidates.sources
+            for name in filter(self.candidates.is_informative, self.candidates.sources)
         }
         return sorted(strength, key=lambda name: -strength[name])[:PAIRED_SOURCES]
 

@@ -29,7 +29,7 @@ from mtl_dask.solvers.mixed.signs import Signs
 from mtl_dask.solvers.mixed.solution import Solution, predictor_of
 from mtl_dask.solvers.mixed.standardization import Standardization
 from mtl_dask.solvers.mixed.system import System
-from mtl_dask.solvers.mixed.terms import Terms
+from mtl_dask.solvers.mixed.terms import SHARED, Terms
 
 #: With learned variances, the tolerance grows after the first so many passes.
 MOST_PASSES, PATIENT_PASSES = 100, 6
@@ -50,6 +50,7 @@ def fit(
     standardization: Standardization | None = None,
     looseness: float = 1.0,
     start: Predictor | None = None,
+    most_passes: int = MOST_PASSES,
 ) -> Solution:
     """`looseness` multiplies the tolerances, for a fit that only has to show what matters.
 
@@ -60,7 +61,9 @@ def fit(
             with serial_blas():
                 if family.link == "identity":
                     return _fit_gaussian(terms, design, signs or {}, standardization, looseness)
-                return _Iteration(terms, design.held(), family, signs or {}, looseness, start).run()
+                iteration = _Iteration(terms, design.held(), family, looseness)
+                iteration.begin(signs or {}, standardization, start)
+                return iteration.run(most_passes)
         except NotNestedError as error:
             if design.source is None:
                 raise DataError(
@@ -151,19 +154,17 @@ def _needs_rows_for_noise(learner: Learner, design: Design) -> bool:
 class _Iteration:
     """Iteratively reweighted least squares, with one learner for each output."""
 
-    def __init__(
-        self,
-        terms: Terms,
-        design: Design,
-        family: Family,
-        signs: Signs,
-        looseness: float,
-        start: Predictor | None,
-    ) -> None:
+    def __init__(self, terms: Terms, design: Design, family: Family, looseness: float) -> None:
         self.terms, self.design, self.family, self.looseness = terms, design, family, looseness
-        self.passes, self.learners, typical = 1, [], design.typical_target
+        self.passes, self.learners = 1, list[Learner]()
+
+    def begin(
+        self, signs: Signs, standardization: Standardization | None, start: Predictor | None
+    ) -> None:
+        """The first pass."""
+        terms, design, family, looseness = self.terms, self.design, self.family, self.looseness
+        typical, start = design.typical_target, start and start.with_codes(design.labels)
         assert typical is not None
-        standardization, start = None, start and start.with_codes(design.labels)
         for output in range(len(typical)):
             if start is None:
                 first = design.mapped(Starting(family, typical, output), ("the target",))
@@ -181,11 +182,12 @@ class _Iteration:
             self.learners.append(learner)
         self.learns = self.learners[0].learns
 
-    def run(self) -> Solution:
+    def run(self, most_passes: int) -> Solution:
         learners, converged = self.learners, False
         estimates = accepted = [learner.estimate for learner in learners]
         least, halvings, deviances = np.inf, 0, []
-        while self.passes < MOST_PASSES and not converged:
+        objective = decrement = np.nan
+        while self.passes < most_passes and not converged:
             self.passes += 1
             predictor = predictor_of(learners, estimates)
             designs = [
@@ -204,8 +206,13 @@ class _Iteration:
                 continue
             accepted, least, halvings = estimates, deviance, 0
             steps = map(self._advance, learners, designs, statistics, tallies, accepted)
-            converged = all(list(steps))
+            decrements, settled = zip(*steps, strict=True)
+            converged, decrement = all(settled), sum(decrements)
             estimates = [learner.estimate for learner in learners]
+            if self.family.link == "softmax":
+                _centre_classes(learners)
+            # Pinned slopes leave the decrement a floor.
+            converged |= bool(deviances) and abs(deviance - deviances[-1]) <= 1e-12 * deviance
             deviances.append(deviance)
             if self.learns and len(deviances) > 3 and np.diff(deviances[-3:]).prod() < 0:
                 # The dispersion and the means can drive each other back and forth.
@@ -219,7 +226,8 @@ class _Iteration:
                 least, converged = np.inf, False
         for learner in learners:
             learner.converged = converged
-        return Solution.of(learners, self.family, self.design, self.passes)
+        solution = Solution.of(learners, self.family, self.design, self.passes)
+        return replace(solution, objective=objective - decrement, decrement=decrement)
 
     def _penalty(self, estimates: Sequence[Estimate]) -> float:
         return sum(map(Learner.penalty, self.learners, estimates))
@@ -231,8 +239,8 @@ class _Iteration:
         statistics: Statistics,
         tally: Tally,
         earlier: Estimate,
-    ) -> bool:
-        """One Newton step. Says whether it was too short to matter."""
+    ) -> tuple[float, bool]:
+        """One Newton step. Returns its decrement, and whether it was too short to matter."""
         centre = learner.system.main.centre[-1]
         learner.system = System.of(self.terms, design, statistics, learner.system.standardization)
         earlier.shared[-1] += centre - learner.system.main.centre[-1]
@@ -243,12 +251,12 @@ class _Iteration:
         squares = float(learner.estimate.squares[0])
         decrement = tally.squares + learner.penalty(earlier) - squares
         if not self.learns:
-            return decrement < 1e-13 * self.looseness * squares
+            return decrement, decrement < 1e-14 * self.looseness * squares
         assert learner.sums is not None
         enough = self.looseness**0.5 * (0.01 + 5e-4 * learner.sums.edf.sum())
         # Variances that separate classes creep up for ever, and change no prediction.
         enough *= 1.5 ** max(self.passes - PATIENT_PASSES, 0)
-        return bool(decrement / learner.dispersion[0] + gain < enough)
+        return decrement, bool(decrement / learner.dispersion[0] + gain < enough)
 
     def _changes_weights(self, family: Family, tally: Tally) -> bool:
         """Take on a new shape and new task noise, where they differ enough to matter."""
@@ -261,6 +269,23 @@ class _Iteration:
             if noise.distance(learner.noise) > 0.05:
                 learner.noise, changes = noise, True
         return changes
+
+
+def _centre_classes(learners: Sequence[Learner]) -> None:
+    """What all classes have in common changes no probability, so take it where it costs least."""
+    for name, (_, hierarchy) in [(SHARED, (None, None)), *learners[0].system.groupings.items()]:
+        columns = slice(-1) if hierarchy is None else hierarchy.random_columns
+        values = [
+            each.estimate.deviations[name] if name else each.estimate.shared[:-1]
+            for each in learners
+        ]
+        precisions = np.array([1 / each.priors.variances[name][columns, None] for each in learners])
+        common = sum(
+            share * own
+            for share, own in zip(precisions / precisions.sum(axis=0), values, strict=True)
+        )
+        for own in values:
+            own -= common
 
 
 def _precision(learner: Learner) -> np.ndarray | float:

@@ -20,6 +20,8 @@ MOST_ROUNDS = 200
 NOISE_ROUNDS = 10
 #: Classes that a term separates would raise its variance for ever.
 MOST_LINK_VARIANCE = 100.0
+#: Below this dispersion, counts that seem to differ in it do so by chance.
+OVERDISPERSED = 1.25
 
 
 class Learner:
@@ -108,9 +110,16 @@ class Learner:
     def noise_from(self, errors: np.ndarray) -> TaskNoise:
         """Given each task's squared errors about their mean."""
         task = self.system.main.groupings[0]
-        return self.noise.with_errors(
-            errors, task.observations - 1 - self.evidence[task.name].slope_edf
-        )
+        dof = task.observations - 1 - self.evidence[task.name].slope_edf
+        noise, pooled = self.noise.with_errors(errors, dof), errors.sum() / max(dof.sum(), 1)
+        if not (least := self._least_dispersion) or noise.variances is None:
+            return noise
+        if pooled < OVERDISPERSED * least:
+            return replace(noise, variances=None)
+        # No task's counts vary less than Poisson's, however few and equal they happen to be.
+        own = noise.variances * pooled / np.average(noise.variances, weights=np.maximum(dof, 1e-9))
+        own = np.maximum(own, least)
+        return replace(noise, variances=own / np.exp(np.log(own).mean()))
 
     def correlate(self, shrinkage: float) -> None:
         """Learn the task's full covariance, from the diagonal one."""

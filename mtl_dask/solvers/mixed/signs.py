@@ -33,6 +33,7 @@ def solve_with_signs(
         priors = replace(priors, pinned=pinned)
     else:
         warm.converged = False
+    _remove_slack(system, signs, estimate)
     return estimate, chains, priors
 
 
@@ -56,3 +57,21 @@ def _violations(
         total = total[grouping.parent] + own[:, features]
         note(grouping.name, priors.variances[grouping.name][features] > ABSENT)
     return found
+
+
+def _remove_slack(system: System, signs: Signs, estimate: Estimate) -> None:
+    """Move each pinned total from just past zero to just short of it, where rounding leaves it."""
+    hierarchy = system.main
+    for feature, sign in signs.items():
+        total = estimate.shared[feature, :1]
+        total[total * sign < 0] = 0
+        for position in np.flatnonzero(hierarchy.random_columns == feature):
+            size = np.abs(total)
+            for grouping in hierarchy.groupings[::-1]:
+                own, above = (
+                    estimate.deviations[grouping.name][:, position, 0],
+                    total[grouping.parent],
+                )
+                size = size[grouping.parent] + np.abs(own)
+                total = sign * np.maximum(sign * (above + own), 1e-14 * size)
+                own[:] = total - above

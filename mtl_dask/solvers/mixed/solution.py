@@ -54,6 +54,9 @@ class Solution:
     uncertainty: Callable[[int], Uncertainty]
     task_covariance: Callable[[], np.ndarray]
     log_likelihood: Callable[[], float]
+    #: Under a link: the penalised deviance, and what the last Newton step took off it.
+    objective: float = np.nan
+    decrement: float = np.nan
 
     @classmethod
     def of(

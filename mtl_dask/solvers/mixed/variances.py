@@ -48,6 +48,7 @@ class Variances:
         self.values = np.array([self._start(term) for term in terms.terms])
         self._set_absolute(dispersion)
         self._pools = _pools(terms, self.learned)
+        self._damping = 1.0
         self._secants: list[tuple[np.ndarray, np.ndarray]] = []
         self._last: tuple[np.ndarray, np.ndarray] | None = None
 
@@ -102,31 +103,54 @@ class Variances:
         before = self.values.copy()
         self._set_absolute(float(dispersion.mean()))
         gain = float(sums.edf @ np.log(self.values / before) ** 2) if self.absolute.any() else 0.0
-        if not (learned := self.learned & (sums.edf > 1e-200)).any():
+        # A term that no row informs, such as one on a constant feature, stays as it is.
+        if not (learned := self.learned & (sums.information.diagonal() > 1e-60)).any():
             return gain
+        information = np.where(learned, sums.information.diagonal(), 1.0)
+        pools = [own for pool in self._pools if len(own := pool[learned[pool]])]
         slope = (sums.squares / dispersion).mean(axis=1) - sums.edf
         curvature = sums.information - (np.outer(sums.edf, sums.edf) / dof if dof else 0.0)
-        both = np.outer(learned, learned)
-        curvature = _positive(curvature * both, np.sqrt(sums.information.diagonal() + 1e-300))
-        self._add_priors(slope, curvature)
-        slope, scale = slope * learned, np.sqrt(curvature.diagonal())
+        curvature = _positive(curvature * np.outer(learned, learned), np.sqrt(information))
+        self._add_priors(slope, curvature, pools)
+        slope *= learned
         curvature = self._with_secants(curvature, slope)
         # A variance that has sunk out of sight may come back in one step.
-        longest = np.maximum(LONGEST, 0.1 * sums.edf / (sums.information.diagonal() + 1e-300))
+        longest = np.maximum(LONGEST, 0.1 * sums.edf / information)
         lowest = np.maximum(SHORTEST, LEAST * self._unit / self.values).clip(max=1) - 1
         highest = np.minimum(longest, self.most / self.values).clip(min=1) - 1
-        step = _bounded_solve(curvature, slope, lowest * learned, highest * learned, scale)
-        self.values = self.values * (1 + step)
-        self._last = np.log1p(step), slope
+        self._damp_overshoot(slope)
+        step = self._damping * _bounded_solve(curvature, slope, lowest * learned, highest * learned)
+        factors = self._factors(step, information, pools)
+        self.values = self.values * factors
+        self._last = np.log(factors), slope
         return gain + float(abs(slope @ step))
+
+    def _factors(
+        self, step: np.ndarray, information: np.ndarray, pools: list[np.ndarray]
+    ) -> np.ndarray:
+        """The likelihood is close to quadratic in a variance, and the prior in its ratio to θ̄."""
+        factors, weight = 1 + step, self.terms.shrinkage
+        for pool in pools if self.terms.target is None else ():
+            common = np.average(step[pool], weights=1 / self.values[pool])
+            by_ratio = (1 + common) * np.clip(1 + step[pool] - common, 0.2, 5)
+            factors[pool] *= (by_ratio / factors[pool]) ** (weight / (weight + information[pool]))
+        return factors
+
+    def _damp_overshoot(self, slope: np.ndarray) -> None:
+        if self._last is not None:
+            step, earlier = self._last
+            overshot = step @ slope < -0.7 * abs(step @ earlier)
+            self._damping = self._damping / 2 if overshot else min(1.0, 1.3 * self._damping)
 
     def forget_steps(self) -> None:
         """The moments have changed, so earlier slopes say nothing of the curvature."""
         self._last = None
 
-    def _add_priors(self, slope: np.ndarray, curvature: np.ndarray) -> None:
+    def _add_priors(
+        self, slope: np.ndarray, curvature: np.ndarray, pools: list[np.ndarray]
+    ) -> None:
         weight, target = self.terms.shrinkage, self.terms.target
-        for pool in self._pools:
+        for pool in pools:
             if target is None:
                 common = 1 / np.mean(1 / self.values[pool])
                 curvature[np.ix_(pool, pool)] -= weight / len(pool)
@@ -149,8 +173,10 @@ class Variances:
                 self._secants = []
         for step, change in self._secants:
             expected = curvature @ step
-            if 0.05 * (step @ expected) < step @ change:
-                curvature = curvature - np.outer(expected, expected) / (step @ expected)
+            if 0 < 0.05 * (step @ expected) < step @ change:
+                curvature = curvature - (1 - 1e-9) * np.outer(expected, expected) / (
+                    step @ expected
+                )
                 curvature += np.outer(change, change) / (step @ change)
         return curvature
 
@@ -181,9 +207,10 @@ def _positive(matrix: np.ndarray, scale: np.ndarray) -> np.ndarray:
 
 
 def _bounded_solve(
-    matrix: np.ndarray, side: np.ndarray, low: np.ndarray, high: np.ndarray, scale: np.ndarray
+    matrix: np.ndarray, side: np.ndarray, low: np.ndarray, high: np.ndarray
 ) -> np.ndarray:
     """Minimise ½ xᵀ matrix x − sideᵀx within bounds, by the primal-dual active set method."""
+    scale = np.sqrt(matrix.diagonal())
     matrix, side = matrix / np.outer(scale, scale) + 1e-13 * np.eye(len(side)), side / scale
     low, high = low * scale, high * scale
     x, held = np.zeros(len(side)), low == high
