@@ -68,7 +68,7 @@ class TermSearch:
     def run(self, fit: TrialFit) -> Choice:
         curves = [each for each in self._all([]) if each.kind == "curve" and each.group == SHARED]
         chosen: dict[Candidate, float | None] = dict.fromkeys(self.required)
-        chosen |= dict.fromkeys(curves if len(curves) <= FEW_CURVES else [], 0.02)
+        chosen |= dict.fromkeys(curves if len(curves) <= FEW_CURVES else [])
         tried, starts, rows = set(chosen), dict[tuple[str, str], float](), len(self.candidates.X)
         for stage in range(STAGES + 1):
             solution, residuals = fit(self.choice(chosen, starts))

@@ -153,12 +153,11 @@ class Variances:
         for pool in pools:
             if target is None:
                 common = 1 / np.mean(1 / self.values[pool])
-                curvature[np.ix_(pool, pool)] -= weight / len(pool)
             else:
                 columns = [self.terms.terms[k].columns[0] for k in pool]
                 common = target[columns] / [self.scales[k][0] for k in pool]
             slope[pool] += weight * (common / self.values[pool] - 1)
-            curvature[pool, pool] += weight
+            curvature[np.ix_(pool, pool)] += weight * (np.eye(len(pool)) - (target is None) / len(pool))
 
     def _with_secants(self, curvature: np.ndarray, slope: np.ndarray) -> np.ndarray:
         if self._last is not None:
