@@ -27,7 +27,8 @@ def validate(model: Model) -> None:
     _require_floats("slopes", model.coefficients.slopes, rows, outputs, features)
     _require_floats("intercepts", model.coefficients.intercepts, rows, outputs)
     if (calibration := resolved(model.calibration)) is not None:
-        _require_floats("calibration", calibration, outputs, 2)
+        columns = outputs + 1 if np.shape(calibration)[-1:] == (outputs + 1,) else 2
+        _require_floats("calibration", calibration, outputs, columns)
     if model.task_odds is not None:
         _require_floats("task_odds", model.task_odds, rows, outputs)
     if (uncertainty := resolved(model.uncertainty)) is not None:
