@@ -7,9 +7,12 @@ from contextvars import ContextVar
 Advance = Callable[[int], None]
 Listener = Callable[[str, int], AbstractContextManager[Advance]]
 
-_listener: ContextVar[Listener] = ContextVar(
-    "listener", default=lambda description, total: nullcontext(lambda steps: None)
-)
+
+def _nobody(description: str, total: int) -> AbstractContextManager[Advance]:
+    return nullcontext(lambda steps: None)
+
+
+_listener: ContextVar[Listener] = ContextVar("listener", default=_nobody)
 
 
 def track(description: str, total: int) -> AbstractContextManager[Advance]:
@@ -24,3 +27,14 @@ def listening(listener: Listener) -> Iterator[None]:
         yield
     finally:
         _listener.reset(token)
+
+
+def silenced() -> AbstractContextManager[None]:
+    return listening(_nobody)
+
+
+@contextmanager
+def as_one(description: str) -> Iterator[None]:
+    """Report all the work within as one piece, whose total is 0 since it is not known."""
+    with track(description, 0) as advance, listening(lambda *_: nullcontext(advance)):
+        yield

@@ -19,12 +19,12 @@ from mtl_dask.estimators.base import (
     class_axis_first,
 )
 from mtl_dask.estimators.convergence import ConvergingEstimator
+from mtl_dask.estimators.one_pass import OnePass
+from mtl_dask.estimators.planning import Plan, PlanningEstimator
 from mtl_dask.features import Encoder
-from mtl_dask.features.fitting import encoded
 from mtl_dask.model import Model
 from mtl_dask.moments import Moments
-from mtl_dask.selection.cross_validation import FOLDS, fold_moments
-from mtl_dask.selection.folds import in_row_folds
+from mtl_dask.selection.cross_validation import FOLDS
 from mtl_dask.selection.gamma import validate_gamma
 from mtl_dask.solvers.comparison.grouping import minimise_in_groups
 from mtl_dask.solvers.comparison.trace_norm import (
@@ -39,7 +39,7 @@ from mtl_dask.solvers.mixed.isotropic import IsotropicProblem
 from mtl_dask.solvers.mixed.problem import Structure
 
 
-class FeatureLearner(ConvergingEstimator):
+class FeatureLearner(ConvergingEstimator, PlanningEstimator):
     gamma: float | str
     intercept: str
     standardize: bool
@@ -60,24 +60,23 @@ class FeatureLearner(ConvergingEstimator):
     def gamma_(self) -> float:
         return float(self.model_.details["gamma"])
 
-    def fit_model(self, source: Source, encoder: Encoder) -> Model:
-        return self.solve(self.scan(source, encoder), encoder)
-
-    def scan(self, source: Source, encoder: Encoder) -> Moments:
-        """The one pass over the rows."""
+    def plan(self, source: Source, encoder: Encoder, earlier: Model | None = None) -> Plan:
         self._require_own_weights(encoder)
-        folds = FOLDS if self.deals_folds(encoder) else 1
-        source = encoded(in_row_folds(source, folds), encoder)
-        return fold_moments(source, is_classifier(self), None, folds)
+        folds = FOLDS if self.gamma == "auto" else 1
+        # The norm couples all tasks, so their moments must be in one process.
+        one_pass = OnePass(encoder, is_classifier(self), folds=folds, may_shard=False)
+        return Plan(
+            one_pass,
+            lambda known: self._solve((known or one_pass.statistics(source)).gathered(), encoder),
+        )
 
-    def solve(self, moments: Moments, encoder: Encoder) -> Model:
-        """The model of the rows that the moments stand for."""
+    def _solve(self, moments: Moments, encoder: Encoder) -> Model:
         classes = moments.classes if is_classifier(self) else None
         require_rows(len(moments.cells))
         require_two_classes(classes)
         structure = Structure("none", self.intercept == "free", self.standardize)
         with serial_blas():
-            if self.deals_folds(encoder):
+            if self.gamma == "auto":
                 gamma = validate_gamma(moments, structure, self._path)
             else:
                 gamma = float(self.gamma)
@@ -93,10 +92,6 @@ class FeatureLearner(ConvergingEstimator):
         return self._model(
             encoder, moments.tasks, coefficients, means, classes=classes, details=details
         )
-
-    def deals_folds(self, encoder: Encoder) -> bool:
-        """Whether `scan` keeps folds apart, for `solve` to cross-validate."""
-        return self.gamma == "auto"
 
     def _path(
         self, problem: IsotropicProblem, gammas: Iterable[float], tol: float

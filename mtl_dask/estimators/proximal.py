@@ -11,6 +11,8 @@ from sklearn.base import is_classifier
 from sklearn.utils._param_validation import Interval, StrOptions
 
 from mtl_dask.core.labels import canonical, require_two_classes
+from mtl_dask.engine.few_rows import if_wide
+from mtl_dask.engine.label_columns import columns_as_tasks, signed_columns
 from mtl_dask.engine.source import Source
 from mtl_dask.errors import SettingsError, require_rows
 from mtl_dask.estimators.base import (
@@ -35,21 +37,25 @@ from mtl_dask.estimators.inputs import column_details
 from mtl_dask.estimators.objective import Fitted, Objective
 from mtl_dask.estimators.one_pass import OnePass
 from mtl_dask.estimators.outputs import outputs, prediction_and_deviation
+from mtl_dask.estimators.planning import Plan, PlanningEstimator
 from mtl_dask.features import Encoder
 from mtl_dask.features.fitting import fit_encoder
 from mtl_dask.model import Model
 from mtl_dask.model.details import Details
 from mtl_dask.moments import Moments
 from mtl_dask.moments.statistics import Statistics
+from mtl_dask.selection.cross_validation import FOLDS
+from mtl_dask.selection.folds import in_row_folds
 from mtl_dask.selection.wide import WIDEST_MOMENTS
 from mtl_dask.solvers.mixed.design import Design
 from mtl_dask.solvers.mixed.frequencies import task_odds
 from mtl_dask.solvers.mixed.problem import Structure
+from mtl_dask.solvers.mixed.rows import Rows
 from mtl_dask.solvers.mixed.targets import ClassWeight
 from mtl_dask.solvers.mixed.terms import Terms
 
 
-class ProximalEstimator(InferentialEstimator):
+class ProximalEstimator(InferentialEstimator, PlanningEstimator):
     class_weight: ClassWeight = None
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
@@ -146,57 +152,39 @@ class ProximalEstimator(InferentialEstimator):
             encoder, structure, self.class_weight, nu, lam, form, shrinkage, restricted, task_noise
         )
 
-    def scan(self, source: Source, encoder: Encoder) -> Moments:
-        """The one pass over the rows."""
-        return (
-            replace(self._pass(source, encoder), layout={"parents": group_names(encoder)[1:]})
-            .statistics(shard=False)
-            .gathered()
-        )
-
-    def solve(self, moments: Moments, encoder: Encoder) -> Model:
-        """The model of the rows that the moments stand for."""
-        return self._fit_statistics(Statistics.whole(moments), encoder, None)
-
-    def deals_folds(self, encoder: Encoder) -> bool:
-        """Whether `scan` keeps folds apart, for `solve` to cross-validate."""
-        return self.objective(encoder).validates
-
-    def _pass(self, source: Source, encoder: Encoder) -> OnePass:
+    def one_pass(self, encoder: Encoder) -> OnePass:
         layout: dict[str, Any] = {"parents": group_names(encoder)[1:]}
-        plain = (
-            self.pooling == "partial" and not is_classifier(self) and len(source.schema.target) == 1
-        )
-        if (
-            plain
-            and len(encoder.shared_only) > Terms.unpooled
-            and (self.standardize or self.intercept == "shared")
-        ):
+        classifies, many = is_classifier(self), len(encoder.shared_only) > Terms.unpooled
+        is_centred = self.standardize or self.intercept == "shared"
+        if many and is_centred and self.pooling == "partial" and not classifies:
             layout |= {"shared_only": encoder.shared_only, "pooled": True}
-        folded = self.deals_folds(encoder)
-        return OnePass.of(source, encoder, is_classifier(self), self.class_weight, folded, layout)
+        folds = FOLDS if self.objective(encoder).validates else 1
+        return OnePass(encoder, classifies, self.class_weight is not None, folds, layout)
 
-    def fit_model(self, source: Source, encoder: Encoder) -> Model:
-        for earlier in ("_moments", "_few_rows"):
-            self.__dict__.pop(earlier, None)
-        one_pass, objective = self._pass(source, encoder), self.objective(encoder)
+    def plan(self, source: Source, encoder: Encoder, earlier: Model | None = None) -> Plan:
+        for stale in ("_moments", "_few_rows"):
+            self.__dict__.pop(stale, None)
+        one_pass, objective = self.one_pass(encoder), self.objective(encoder)
+        rows = one_pass.encoded(in_row_folds(source, one_pass.folds))
         too_wide_to_learn = objective.covariance == "auto" and len(encoder.names) > WIDEST_MOMENTS
-        may_be_dual = (
-            objective.covariance == "isotropic" or too_wide_to_learn
-        ) and not encoder.groups
-        if may_be_dual and (few := one_pass.if_wide()):
-            one_pass, rows = few, few.rows()
-            if rows.suit_dual(objective.structure):
-                self._few_rows = few
-                dual = partial(objective.fit_dual, rows, partial(_fit_few_rows, few))
-                return self._fitted_model(rows.counts, encoder, dual, None)
-        design = design_of(one_pass.source, group_names(encoder))
-        statistics = one_pass.statistics(shard=len(design.chains) == 1)
-        return self._fit_statistics(statistics, encoder, design)
+        may_be_dual = objective.covariance == "isotropic" or too_wide_to_learn
+        # Rows of an unknown number would have to be read to tell.
+        is_long = earlier and earlier.details["task_rows"].sum() > 2 * len(encoder.names)
+        if may_be_dual and not (is_long or encoder.groups) and (few := if_wide(rows)):
+            return Plan(None, lambda _: self._fit_few_rows(few, one_pass))
+        design = design_of(rows, group_names(encoder))
+        one_pass = replace(one_pass, may_shard=len(design.chains) == 1)
+        return Plan(
+            one_pass, lambda known: self._solve(known or one_pass.scan(rows), encoder, design)
+        )
 
-    def _fit_statistics(
-        self, statistics: Statistics, encoder: Encoder, design: Design | None
-    ) -> Model:
+    def solve(self, statistics: Statistics | Moments, encoder: Encoder) -> Model:
+        """The model of the rows that the statistics stand for, with no rows at hand."""
+        if isinstance(statistics, Moments):
+            statistics = Statistics.whole(statistics)
+        return self._solve(statistics, encoder, None)
+
+    def _solve(self, statistics: Statistics, encoder: Encoder, design: Design | None) -> Model:
         if design is None or len(encoder.schema.target) > 1:
             design = design_of_moments(statistics.counts, group_names(encoder))
         design = replace(design, classes=is_classifier(self))
@@ -206,22 +194,33 @@ class ProximalEstimator(InferentialEstimator):
             self._moments = statistics.gathered()
         return model
 
+    def _fit_few_rows(self, few: Source, one_pass: OnePass) -> Model:
+        """Encoded rows in memory, which are fewer than their features."""
+        encoder, rows = one_pass.encoder, _dual_rows(few, one_pass.classifies)
+        objective, statistics = self.objective(encoder), partial(one_pass.scan, few)
+        if not rows.suit_dual(objective.structure):
+            return self.solve(statistics(), encoder)
+        self._few_rows = statistics
+        dual = partial(objective.fit_dual, rows, partial(_fit_by_moments, statistics))
+        return self._fitted_model(rows.counts, encoder, dual, None)
+
     def _partial_fit(self, X: Any, y: Any, weight: Any, classes: Any = None) -> Self:
         if hasattr(self, "model_"):
-            earlier = self._earlier_moments()
+            parts = [self._earlier_moments()]
             self._validate_params()
             source, encoder = self._conformed_source(X, y, weight), self.model_.encoder
-            moments = Moments.merge([earlier, self.scan(source, encoder)])
             columns: Details = {
-                key: self.model_.details[key] for key in ("n_features_in", "feature_names_in")
-            }  # type: ignore[assignment]
+                "n_features_in": self.n_features_in_,
+                "feature_names_in": self.model_.details["feature_names_in"],
+            }
         else:
             source, settings = self.training_rows(X, y, weight)
-            encoder, columns = fit_encoder(source, settings), column_details(X)
-            moments = self.scan(source, encoder)
+            parts, encoder, columns = [], fit_encoder(source, settings), column_details(X)
+        one_pass = replace(self.one_pass(encoder), may_shard=False)
+        moments = Moments.merge([*parts, one_pass.statistics(source).gathered()])
         if classes is not None and len(source.schema.target) == 1:
             moments = moments.with_classes(canonical(np.asarray(classes), "class"))
-        self.model_ = self.solve(moments, encoder)
+        self.model_ = self.solve(Statistics.whole(moments), encoder)
         self.model_.details.update(columns)
         return self
 
@@ -229,7 +228,7 @@ class ProximalEstimator(InferentialEstimator):
         if hasattr(self, "_moments"):
             return self._moments
         if hasattr(self, "_few_rows"):
-            return self._few_rows.statistics().gathered()
+            return self._few_rows().gathered()
         raise SettingsError(
             "partial_fit builds on the moments of the earlier rows, which a model lacks once it "
             "has been saved, or if they were spread over a cluster"
@@ -270,8 +269,18 @@ class ProximalEstimator(InferentialEstimator):
         )
 
 
-def _fit_few_rows(few: OnePass, objective: Objective) -> Fitted:
-    return objective.fit(few.statistics(), Design(None, "task", (("task",),)))
+def _dual_rows(few: Source, classifies: bool) -> Rows:
+    classes = None
+    if len(few.schema.target) > 1:
+        few, classes = signed_columns(few) if classifies else (few, None)
+        few = columns_as_tasks(few)
+    signs = None if classes is None else np.array([-1, 1])
+    rows = Rows.of(list(few.blocks()), few.schema, classifies, signs)
+    return rows if classes is None else replace(rows, counts=replace(rows.counts, classes=classes))
+
+
+def _fit_by_moments(statistics: Callable[[], Statistics], objective: Objective) -> Fitted:
+    return objective.fit(statistics(), Design(None, "task", (("task",),)))
 
 
 class MultiTaskPSVR(Regressor, ProximalEstimator):

@@ -23,6 +23,7 @@ from mtl_dask.pipeline.registry.record import Outcome, Record
 from mtl_dask.pipeline.registry.versions import Registry, State, Version, has_converged
 from mtl_dask.pipeline.registry.workdir import Workdir, digest
 from mtl_dask.pipeline.training.cache import Cache
+from mtl_dask.pipeline.training.carried_terms import rows_since_terms
 from mtl_dask.pipeline.training.fitting import Trained, train
 from mtl_dask.pipeline.training.incremental import Totals
 from mtl_dask.pipeline.training.intake import take_in
@@ -69,8 +70,9 @@ def retrain(
 
     champion = _champion(registry, seen.champion) if seen.champion else None
     source = window.source(window.pieces, aged_to=window.as_of)
+    since = champion and rows_since_terms(pipeline, window, totals.survey.days, champion.lineage)
     with record.stage("fit"):
-        trained = train(pipeline, source, totals, champion.model if champion else None)
+        trained = train(pipeline, source, totals, champion and champion.model, since is not None)
     with record.stage("evaluate"):
         scores = trained.scores()
     with record.stage("gate"):
@@ -89,6 +91,8 @@ def retrain(
         {"trial": trained.gate_trial} if trained.gate_trial else {}
     )
     lineage = _lineage(pipeline, window, totals, trained, record)
+    if trained.carries_terms:
+        lineage["rows_since_terms"] = since
     with record.stage("save"):
         reference = verdict.reference.to_document() if pipeline.gate.known_rows else None
         version = registry.write(models, reference, lineage, inputs)

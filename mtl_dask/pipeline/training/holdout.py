@@ -1,21 +1,15 @@
 """Which rows a trial model does not see: a random share, or the latest period."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.base import is_classifier
 
 from mtl_dask.core.block import Block
 from mtl_dask.engine.source import Source
-from mtl_dask.estimators.proximal import ProximalEstimator
-from mtl_dask.features import Encoder
-from mtl_dask.features.fitting import encoded
-from mtl_dask.moments import Moments
-from mtl_dask.moments.scanning import scan_moments
-from mtl_dask.selection.folds import row_fraction, with_folds
+from mtl_dask.selection.folds import row_fraction
 from mtl_dask.selection.periods import period_of
 from mtl_dask.selection.row_ids import with_row_ids
 
@@ -65,22 +59,3 @@ class LatestPeriod(Holdout):
     def describe(self) -> str:
         first, last = pd.Index(np.array([self.first, self.last])).astype(str)
         return f"{self.time} {first}" + (f" to {last}" if last != first else "")
-
-
-class Halves(NamedTuple):
-    """The moments of the rows that are not held out, and of those that are."""
-
-    rest: Moments
-    held: Moments
-
-
-def scan_halves(estimator: Any, source: Source, encoder: Encoder, holdout: Holdout) -> Halves:
-    plain = isinstance(estimator, ProximalEstimator) and estimator.class_weight is None
-    if not plain or len(source.schema.target) > 1:
-        # These lay out their cells in ways of their own.
-        sides = holdout.rest(source), holdout.held(source)
-        return Halves(*(estimator.scan(side, encoder) for side in sides))
-    rows = encoded(with_folds(source, holdout.is_held), encoder)
-    both = scan_moments(rows, classes=is_classifier(estimator), folds=2)
-    halves = (both.select(both.fold == side).without_unused_labels() for side in (0, 1))
-    return Halves(*(replace(half, fold=0 * half.fold) for half in halves))

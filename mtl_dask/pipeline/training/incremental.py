@@ -7,7 +7,6 @@ it new names. A night reads one leaf, and merges a number of nodes logarithmic i
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -15,11 +14,11 @@ from mtl_dask.core import progress
 from mtl_dask.core.threads import thread_map
 from mtl_dask.engine import executor
 from mtl_dask.engine.source import Source
-from mtl_dask.features import Encoder
-from mtl_dask.moments import Moments
+from mtl_dask.estimators.one_pass import OnePass
+from mtl_dask.moments.statistics import Statistics
 from mtl_dask.pipeline.registry.workdir import RELEASE, VERSION, digest
 from mtl_dask.pipeline.training.cache import Cache
-from mtl_dask.pipeline.training.holdout import Halves, Holdout, LatestPeriod
+from mtl_dask.pipeline.training.holdout import Holdout, LatestPeriod
 from mtl_dask.pipeline.training.sums import Accumulating, Surveying
 from mtl_dask.pipeline.training.window import Piece, WindowRows, as_datetime
 
@@ -43,9 +42,9 @@ class Kind(Protocol[Total]):
 
     def projected_bytes(self, rows: int) -> int: ...
 
-    def dump(self, total: Total) -> Any: ...
+    def put(self, cache: Cache, name: str, total: Total, at_most: int) -> None: ...
 
-    def restore(self, document: Any, pieces: Pieces) -> Total | None: ...
+    def get(self, cache: Cache, name: str, pieces: Pieces) -> Total | None: ...
 
 
 class Totals:
@@ -70,15 +69,16 @@ class Totals:
         earlier, latest = (self._window.source(p, self._window.as_of) for p in self._periods)
         return earlier, latest
 
-    def halves(self, estimator: Any, encoder: Encoder, holdout: Holdout) -> tuple[Halves, Moments]:
-        """The window's halves, and the moments of all its rows before the latest period."""
+    def statistics(self, one_pass: OnePass, holdout: Holdout) -> tuple[Statistics, Statistics]:
+        """Those of the window, and of its rows before the latest period."""
         survey_of = partial(self._node, self._surveying, 1, lambda pieces, scanned: None)
-        kind = Accumulating(estimator, encoder, holdout, self.survey.tasks, survey_of)
+        kind = Accumulating(one_pass, holdout, self.survey.tasks, survey_of)
         totals = [self._total(kind, "Accumulating", pieces) for pieces in self._periods]
         periods = [total for total, _ in totals]
         # A segment that lies in both periods is counted in both.
-        self.rows_accumulated = min(sum(read for _, read in totals), _rows(self._window.pieces))
-        return kind.merge(periods), Moments.merge(periods[0])
+        read = min(sum(read for _, read in totals), _rows(self._window.pieces))
+        self.rows_accumulated = max(self.rows_accumulated, read)
+        return kind.merge(periods), periods[0]
 
     def tidy(self) -> None:
         """Drop what no later window can use."""
@@ -94,7 +94,7 @@ class Totals:
                 advance(len(pieces))
                 read.append(_rows(pieces) * scanned)
 
-            with progress.listening(lambda *_: nullcontext(lambda steps: None)):
+            with progress.silenced():
                 threads = executor.parallelism(executor.current_client())
                 total = self._node(kind, threads, done, pieces)
         return self._aged(kind, total, pieces, window.as_of), sum(read)
@@ -104,8 +104,7 @@ class Totals:
     ) -> Total:
         """The pieces' total, with weights as they are on the last of their days."""
         name, last = self._name(kind, pieces), max(piece.last for piece in pieces)
-        document = self._cache.get(name)
-        if document is not None and (total := kind.restore(document, pieces)) is not None:
+        if (total := kind.get(self._cache, name, pieces)) is not None:
             done(pieces, False)
             return total
         children = _children(pieces)
@@ -121,7 +120,7 @@ class Totals:
             total = kind.scan(self._window.source(pieces, aged_to=last))
             done(pieces, True)
         if name in self._needed and self._will_last(pieces):
-            self._cache.put(name, kind.dump(total), at_most=_nbytes(pieces))
+            kind.put(self._cache, name, total, at_most=_nbytes(pieces))
         return total
 
     def _aged(self, kind: Kind[Total], total: Total, pieces: Pieces, day: int) -> Total:

@@ -5,25 +5,30 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import logit
 
+from mtl_dask.core.block import Block, as_numbers
 from mtl_dask.core.labels import positive_classes
 from mtl_dask.engine.source import Source
+from mtl_dask.estimators.one_pass import OnePass
 from mtl_dask.model import Model
 from mtl_dask.model.products import Coefficients
 from mtl_dask.moments import Moments
-from mtl_dask.selection.cross_validation import fold_moments
+from mtl_dask.moments.statistics import Statistics
 from mtl_dask.selection.wide import without_features
 
 
-def target_moments(source: Source, like: Model) -> Moments:
-    """All that `task_means` needs, for a fit that keeps no moments."""
-    return fold_moments(without_features(source), like.classes is not None, None)
+def task_means(source: Source, statistics: Statistics | None, like: Model) -> Model:
+    """A model that takes the rows that `like` does. A new task gets the mean of all rows.
 
-
-def task_means(moments: Moments, like: Model) -> Model:
-    """A model that takes the rows that `like` does. A new task gets the mean of all rows."""
+    Any statistics of the rows by task spare a pass over them.
+    """
+    family = like.family if like.family and like.family.link == "log" else None
+    if statistics is None or family:
+        rows = without_features(source.map(_per_exposure) if family else source)
+        statistics = OnePass(like.encoder, like.classes is not None).scan(rows)
+    moments = statistics.view(_of_targets).gathered()
     weight, tasks = moments.cells.weight, len(moments.tasks)
     if moments.n_targets:
-        values = moments.cells.mean[:, -1:] + moments.origin[-1]
+        values = moments.cells.mean + moments.origin
         # The columns of a 2-D y of classes hold ±1.
         values = values if like.classes is None else (values + 1) / 2
     else:
@@ -31,19 +36,35 @@ def task_means(moments: Moments, like: Model) -> Model:
     sums = np.column_stack([np.bincount(moments.task, weight * v, tasks) for v in values.T])
     totals = np.bincount(moments.task, weight, tasks)[:, None]
     overall = sums.sum(axis=0) / totals.sum()
-    calibration = None
-    if like.classes is None:
-        levels = np.vstack([sums / totals, overall])
-    else:
-        # One more row at the overall rates, or a class that a task lacks would cost without bound.
-        row = weight.sum() / moments.rows.sum()
-        rates = np.vstack([(sums + row * overall) / (totals + row), overall])
-        levels = logit(rates.clip(1e-12, 1 - 1e-12))
+    # Under a link, one more row at the overall rate, or a task's zero would cost without bound.
+    row = weight.sum() / moments.rows.sum() * (family is not None or like.classes is not None)
+    levels, calibration = np.vstack([(sums + row * overall) / (totals + row), overall]), None
+    if family:
+        levels = np.log(levels.clip(1e-12))
+    elif like.classes is not None:
+        levels = logit(levels.clip(1e-12, 1 - 1e-12))
         calibration = np.tile([1.0, 0.0], (levels.shape[1], 1))
-    return replace(
-        like,
-        tasks=like.tasks if like.columns_are_tasks else moments.tasks,
-        coefficients=Coefficients(np.zeros((*levels.shape, len(like.encoder.names))), levels),
-        calibration=calibration,
-        task_odds=None,
+    return Model(
+        like.estimator,
+        like.parameters,
+        replace(like.encoder, groups=()),
+        like.tasks if like.columns_are_tasks else moments.tasks,
+        Coefficients(np.zeros((*levels.shape, len(like.encoder.names))), levels),
+        like.classes,
+        calibration,
+        family=family,
     )
+
+
+def _per_exposure(block: Block) -> Block:
+    """A log link's offset is the log of an exposure."""
+    if block.offset is None:
+        return block
+    exposure, y = np.exp(block.offset), as_numbers(block.y, "the target")
+    return replace(block, y=y / exposure, weight=block.weights * exposure, offset=None)
+
+
+def _of_targets(moments: Moments) -> Moments:
+    targets = np.arange(moments.n_features, moments.cells.width)
+    cells, origin = moments.cells.select(targets), moments.origin[targets]
+    return replace(moments.counts(), cells=cells, origin=origin)
