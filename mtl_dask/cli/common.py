@@ -59,7 +59,7 @@ def _bar(description: str, total: int) -> Iterator[progress.Advance]:
 
     console, start = Console(stderr=True), monotonic()
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bars:
-        bar = bars.add_task(description, total=total, visible=False)
+        bar = bars.add_task(description, total=total or None, visible=False)
         yield lambda steps: bars.update(bar, advance=steps, visible=monotonic() > start + 0.5)
 
 

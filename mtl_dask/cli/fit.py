@@ -15,8 +15,11 @@ def _flag(metavar: str, text: str, panel: str = "Columns", *spellings: str) -> A
     return typer.Option(*spellings, metavar=metavar, help=text, rich_help_panel=panel)
 
 
-_TYPES = f"{', '.join(MODEL_TYPES)}. Default: psvc for text or booleans, else psvr."
-_OTHERS = "Any other parameter, such as covariance=full; repeat for more."
+_TYPES = f"{', '.join(MODEL_TYPES)}. Default: classifier for text or booleans, else regressor."
+_OTHERS = "Any other parameter, such as curves=false; repeat for more."
+_PROXIMAL = "These select a proximal model"
+_GROUP = "A further grouping of the rows, or A,B for a combination; repeat for more."
+_FAMILY = "gaussian (default), poisson, negative_binomial, tweedie, gamma, binomial, multinomial."
 
 
 @with_reading_flags
@@ -27,6 +30,7 @@ def fit(
     out: Annotated[str, typer.Option(metavar="MODEL", help="The folder to save the model in.")],
     task: Annotated[str | None, _flag("COL", "Each row's task. Needed for a table.")] = None,
     target: Annotated[str | None, _flag("COL", "What to predict. Needed for a table.")] = None,
+    group: Annotated[list[str] | None, _flag("COL", _GROUP)] = None,
     features: Annotated[str | None, _flag("A,B", "Default: all the other columns.")] = None,
     drop: Annotated[str | None, _flag("A,B", "Columns that are no features.")] = None,
     categorical: Annotated[str | None, _flag("A,B", "Numbers that are only names.")] = None,
@@ -34,9 +38,10 @@ def fit(
     weight: Annotated[str | None, _flag("COL", "The sample weights.")] = None,
     offset: Annotated[str | None, _flag("COL", "A known part of each prediction.")] = None,
     model: Annotated[str | None, _flag("TYPE", _TYPES, "Model")] = None,
-    nu: Annotated[float | None, _flag("NUMBER", "The weight of the errors.", "Model")] = None,
-    lam: Annotated[float | None, _flag("NUMBER", "The pull to the shared model.", "Model")] = None,
-    class_weight: Annotated[str | None, _flag("balanced", "Weigh classes alike.", "Model")] = None,
+    family: Annotated[str | None, _flag("NAME", _FAMILY, "Model")] = None,
+    nu: Annotated[float | None, _flag("NUMBER", "The weight of the errors.", _PROXIMAL)] = None,
+    lam: Annotated[float | None, _flag("NUMBER", "The pull to the shared one.", _PROXIMAL)] = None,
+    class_weight: Annotated[str | None, _flag("balanced", "Weigh them alike.", _PROXIMAL)] = None,
     settings: Annotated[list[str] | None, _flag("NAME=VALUE", _OTHERS, "Model", "--set")] = None,
     holdout: Annotated[
         float, typer.Option(metavar="SHARE", help="The rows to score on; 0 for no scores.")
@@ -53,7 +58,8 @@ def fit(
 
     columns = {"task": task, "target": names(target), "features": names(features), "time": time}
     steps = {"drop": names(drop), "categorical": names(categorical)}
-    parameters = {"type": model, "nu": nu, "lam": lam, "class_weight": class_weight}
+    parameters: dict[str, Any] = {"type": model, "nu": nu, "lam": lam, "class_weight": class_weight}
+    parameters |= {"family": family, "groups": [*map(_group, group)] if group else None}
     fields = {
         "name": "fit",
         # Raw files often have rows with no outcome yet, and whoever typed this sees their count.
@@ -65,6 +71,11 @@ def fit(
         "report": report or False,
     }
     run_and_print(build_pipeline(fields), scheduler)
+
+
+def _group(text: str) -> str | list[str]:
+    columns = list(names(text) or ())
+    return columns[0] if len(columns) == 1 else columns
 
 
 def _given(flags: dict[str, Any]) -> dict[str, Any]:

@@ -22,9 +22,10 @@ def ingest(
     out: Annotated[str, typer.Option(metavar="STORE", help="The store to create or add to.")],
     features: Annotated[str | None, _columns("Default: all the other columns.")] = None,
     categorical: Annotated[str | None, _columns("Features whose numbers are only names.")] = None,
+    group: Annotated[list[str] | None, _columns("A grouping; repeat for more.", "COL")] = None,
     weight: Annotated[str | None, _columns("The sample weights.", "COL")] = None,
     offset: Annotated[str | None, _columns("A known part of each prediction.", "COL")] = None,
-    keep: Annotated[str | None, _columns("Keys and groups: stored, but no features.")] = None,
+    keep: Annotated[str | None, _columns("Keys: stored, but no features.")] = None,
     time: Annotated[str | None, _columns("Kept, with its range for each segment.", "COL")] = None,
     mirror: Annotated[
         bool, typer.Option("--mirror", help="Drop the stored files that are no longer listed.")
@@ -41,8 +42,10 @@ def ingest(
     from mtl_dask.storage.folder import Folder
 
     options, store = ReadOptions(**reading), Folder.at(out)
-    levels, kept = names(categorical) or (), names(keep) or ()
-    roles = Roles(task, names(target) or (), names(features), levels, weight, offset, kept)
+    groups = [name for each in group or () for name in names(each) or () if name != task]
+    levels, kept = tuple(dict.fromkeys([*(names(categorical) or ()), *groups])), names(keep) or ()
+    named = (given := names(features)) and tuple(dict.fromkeys([*given, *groups]))
+    roles = Roles(task, names(target) or (), named, levels, weight, offset, kept)
     require_apart(store, sources)
     files = list_files(sources, options)
     with working(scheduler, sources, [out]):

@@ -26,7 +26,7 @@ def _optional(default: str) -> Any:
 @models.command("list")
 def list_versions(where: Where, as_json: Json = False) -> None:
     """List the versions, and mark the champion."""
-    from mtl_dask.pipeline.training.fitting import OURS
+    from mtl_dask.pipeline.training.trials import OURS
 
     registry = _registry(where)
     state, rows = registry.state(), []

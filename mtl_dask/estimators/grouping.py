@@ -12,9 +12,10 @@ from mtl_dask.engine.scan import scan
 from mtl_dask.engine.source import Source, chained
 from mtl_dask.errors import DataError
 from mtl_dask.features import Encoder
+from mtl_dask.model import Model
 from mtl_dask.moments import Moments
 from mtl_dask.solvers.mixed.design import Design, group_column
-from mtl_dask.solvers.mixed.nesting import find_chains
+from mtl_dask.solvers.mixed.nesting import Chain, find_chains
 from mtl_dask.solvers.mixed.solution import Solution
 
 #: Enough rows to show most crossings. A pass over all of them finds any other.
@@ -49,6 +50,18 @@ def design_of_moments(counts: Moments, groups: Sequence[str]) -> Design:
             f"the group {chains[1][0]!r} is crossed with another, so its model needs the rows"
         )
     return Design(None, task, chains)
+
+
+def chains_of(model: Model) -> tuple[Chain, ...]:
+    """The nesting that a fit found, the task's chain first."""
+    parents = {name: model.tables[name].parent for name in group_names(model.encoder)}
+    chains = []
+    for innermost in [name for name in parents if name not in parents.values()]:
+        chain = [innermost]
+        while parents[chain[-1]]:
+            chain.append(parents[chain[-1]])
+        chains.append(tuple(chain))
+    return tuple(sorted(chains, key=lambda chain: model.task_group not in chain))
 
 
 def head(rows: Source) -> list[Block]:

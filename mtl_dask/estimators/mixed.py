@@ -1,5 +1,6 @@
 """The estimators that choose their own terms: mixed models with groups, curves and links."""
 
+from functools import partial
 from numbers import Real
 from typing import Any, ClassVar
 
@@ -7,24 +8,27 @@ import numpy as np
 import pandas as pd
 from sklearn.utils._param_validation import Interval, Options, StrOptions
 
+from mtl_dask.core import progress
 from mtl_dask.engine.source import Source
 from mtl_dask.errors import DataError
 from mtl_dask.estimators.base import ProbabilisticClassifier, Regressor
 from mtl_dask.estimators.inference import InferentialEstimator, solution_fields
-from mtl_dask.estimators.mixed_fit import fit_mixed
+from mtl_dask.estimators.mixed_fit import MixedProblem, pose
 from mtl_dask.estimators.outputs import outputs
+from mtl_dask.estimators.planning import Plan, PlanningEstimator
 from mtl_dask.features import Encoder
 from mtl_dask.features.settings import GroupedSettings
 from mtl_dask.model import Model
 from mtl_dask.model.contributions import contribution_names, contributions
 from mtl_dask.model.families import FAMILIES, Family, Tweedie
+from mtl_dask.moments.statistics import Statistics
 
 _TERMS = [StrOptions({"auto"}), "boolean", None, list, tuple]
 #: A category with more levels than this is a group.
 MOST_LEVELS = 32
 
 
-class MixedEstimator(InferentialEstimator):
+class MixedEstimator(InferentialEstimator, PlanningEstimator):
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
         **InferentialEstimator._parameter_constraints,
         "slopes": [*_TERMS, dict],
@@ -46,11 +50,17 @@ class MixedEstimator(InferentialEstimator):
         """None for classes."""
         return None
 
-    def fit_model(self, source: Source, encoder: Encoder) -> Model:
+    def plan(self, source: Source, encoder: Encoder, earlier: Model | None = None) -> Plan:
         if len(source.schema.target) > 1:
             raise DataError(f"{type(self).__name__} takes one target column, not a 2-D y")
         parameters = {"noise": "common"} | self.get_params(deep=False)
-        solution, basis, classes = fit_mixed(source, encoder, parameters, self._family())
+        problem = pose(source, encoder, parameters, self._family(), earlier)
+        return Plan(problem.one_pass, partial(self._solve, problem))
+
+    def _solve(self, problem: MixedProblem, statistics: Statistics | None) -> Model:
+        encoder, basis, classes = problem.settings.encoder, problem.choice.basis, problem.classes
+        with progress.as_one("Fitting"):
+            solution = problem.solve(statistics)
         features, task = len(encoder.names), solution.predictor.task
         fields = solution_fields(solution, features, self.uncertainty, type(self).__name__)
         if classes is not None:

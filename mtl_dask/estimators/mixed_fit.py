@@ -1,22 +1,32 @@
-"""From encoded rows and an estimator's parameters to its terms, and their solution."""
+"""From rows and an estimator's parameters to its terms, chosen or taken over, and their fit."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from mtl_dask.core import progress
 from mtl_dask.core.labels import LabelCodes, require_two_classes
 from mtl_dask.core.matrices import dense
 from mtl_dask.engine.source import Source
 from mtl_dask.errors import SettingsError
-from mtl_dask.estimators.grouping import design_of, group_names, level_codes, require_useful_groups
+from mtl_dask.estimators.grouping import (
+    chains_of,
+    design_of,
+    group_names,
+    level_codes,
+    require_useful_groups,
+)
+from mtl_dask.estimators.one_pass import OnePass
 from mtl_dask.estimators.term_settings import TermSettings
 from mtl_dask.features import Encoder
 from mtl_dask.features.basis import Basis
 from mtl_dask.features.fitting import encoded
+from mtl_dask.model import Model
 from mtl_dask.model.families import Binomial, Family, Multinomial
 from mtl_dask.model.terms import NOISE
+from mtl_dask.moments.statistics import Statistics
 from mtl_dask.selection.candidates import Candidates
 from mtl_dask.selection.row_ids import with_row_ids
 from mtl_dask.selection.sampling import Sample, draw_sample
@@ -27,6 +37,7 @@ from mtl_dask.solvers.mixed.fit import fit
 from mtl_dask.solvers.mixed.predictor import Predictor
 from mtl_dask.solvers.mixed.reweighting import Targets
 from mtl_dask.solvers.mixed.solution import Solution
+from mtl_dask.solvers.mixed.targets import regression_statistics
 from mtl_dask.solvers.mixed.terms import Terms
 
 #: Terms are chosen on at most so many rows, and so many values of their features.
@@ -37,135 +48,201 @@ TRIAL_LOOSENESS, CHOSEN_LOOSENESS = 1000.0, 20.0
 UNPOOLED_BYTES = 2**25
 
 
-class MixedFit(NamedTuple):
-    solution: Solution
-    basis: Basis
-    classes: np.ndarray | None
+@dataclass(frozen=True)
+class MixedProblem:
+    """Terms, and the rows that they are to be fitted to."""
 
-
-def fit_mixed(
-    source: Source, encoder: Encoder, parameters: Mapping[str, Any], family: Family | None
-) -> MixedFit:
-    """With no family, y holds classes."""
-    groups, features = group_names(encoder), len(encoder.names)
-    varying = groups[encoder.schema.task is None :]
-    settings = TermSettings(encoder, groups, varying, groups, parameters)
-    needs_sample = settings.chooses or any(each.kind != "slope" for each in settings.required)
-    if family and family.link == "identity" and not needs_sample:
-        design = design_of(encoded(source, encoder), groups)
-        problem = _Problem(replace(settings, nested=design.chains[0]), family, design)
-        return MixedFit(*problem.fit(np.empty((0, features)), {}, design), None)
-
-    rows = encoded(with_row_ids(source), encoder)
-    size = min(SAMPLE_ROWS, max(SAMPLE_VALUES // max(features, 1), 20_000))
-    sample, classes = draw_sample(rows, size, classes=family is None), None
-    if family is None:
-        require_two_classes(classes := sample.classes)
-        family = Binomial() if len(classes) == 2 else Multinomial()
-    targets = Targets(family, None if classes is None else LabelCodes("class", classes))
-    return MixedFit(*_fit_with_sample(settings, rows, sample, targets), classes)
-
-
-def _fit_with_sample(
-    settings: TermSettings, rows: Source, sample: Sample, targets: Targets
-) -> tuple[Solution, Basis]:
-    blocks = [targets(block) for block in sample.blocks]
-    y, weight = (
-        np.concatenate(each) for each in zip(*((b.y, b.weights) for b in blocks), strict=True)
-    )
-    whole = design_of(rows.map(targets), settings.groups, blocks)
-    whole = replace(whole, typical_target=weight @ y / weight.sum())
-    held = replace(whole, source=replace(sample, blocks=blocks).as_source(rows)).held()
-    blocks = list(held.rows.blocks())
-    X = np.concatenate([dense(block.X) for block in blocks], dtype=np.float64)
-    problem = _Problem(
-        replace(settings, nested=whole.chains[0]), targets.family, held, sample.is_whole
-    )
-    return problem.fit(X, level_codes(blocks, settings.groups), held if sample.is_whole else whole)
-
-
-@dataclass
-class _Problem:
     settings: TermSettings
     family: Family
-    sample: Design
-    sample_is_whole: bool = False
-    #: What the last trial leaves to the next fit: its predictor, and the sampled tasks' noise.
+    choice: Choice
+    #: Without the basis's columns.
+    design: Design
+    classes: np.ndarray | None = None
     start: Predictor | None = None
-    noise: np.ndarray | None = None
+    #: The number of tasks, where the rows are few enough for it to be known.
+    tasks: int = 0
+    #: Whether trials on these very rows have put the tasks' noise in the design.
+    has_noise: bool = False
 
-    def fit(
-        self, X: np.ndarray, codes: Mapping[str, np.ndarray], design: Design
-    ) -> tuple[Solution, Basis]:
-        """X and `codes` are the sample's."""
-        settings = self.settings
-        candidates = Candidates(X, settings.sources, settings.numbers, codes)
-        for each in settings.required:
-            if each.kind == "curve" and not candidates.can_bend(each.sources[0]):
-                raise SettingsError(
-                    f"the term {each.label!r} needs at least three different values"
-                )
-        search = TermSearch(
-            candidates, settings.base, settings.required, settings.allows, settings.nested
+    @property
+    def one_pass(self) -> OnePass | None:
+        """For a Gaussian model whose groups all hold whole tasks."""
+        basis, (chain, *crossed) = self.choice.basis, self.design.chains
+        if self.family.link != "identity" or crossed or basis.lattices:
+            return None
+        if chain[0] != self.design.task:
+            return None
+        layout = replace(self, has_noise=False).terms.layout(chain)
+        return OnePass(
+            self.settings.encoder, layout=layout, basis=basis if basis.expansions else None
         )
-        if settings.chooses:
-            choice = search.run(self._trial)
-        else:
-            choice = search.choice(dict.fromkeys(settings.required), {})
-        has_noise = settings.chooses and self.sample_is_whole
-        design = replace(
-            self._expanded(design, choice.basis), noise=self.noise if has_noise else None
+
+    @property
+    def terms(self) -> Terms:
+        settings, parameters, basis = self.settings, self.settings.parameters, self.choice.basis
+        given, is_gaussian = parameters["variances"] or {}, self.family.link == "identity"
+        dispersion = given[NOISE] ** 2 if NOISE in given else None
+        if given and not dispersion and self.family.least_dispersion:
+            dispersion = self.family.least_dispersion
+        unpooled, is_nested = Terms.unpooled, len(self.design.chains) == 1 and not basis.lattices
+        if self.tasks and is_gaussian and is_nested and not self.has_noise:
+            unpooled = max(unpooled, int(np.sqrt(UNPOOLED_BYTES / 4 / self.tasks)))
+        return Terms(
+            basis.width,
+            (*settings.groups, *(lattice.name for lattice in basis.lattices)),
+            settings.with_given_variances(self.choice.terms),
+            shrinkage=parameters["shrinkage"],
+            restricted=parameters["likelihood"] == "reml",
+            task_noise=self.learns_noise and not (self.has_noise and is_gaussian),
+            dispersion=dispersion,
+            unpooled=unpooled,
         )
-        solution = self._solve(
-            choice, design, CHOSEN_LOOSENESS if settings.chooses else 1.0, has_noise
-        )
-        named = [group.name for group in settings.encoder.groups if not group.is_category]
+
+    @property
+    def learns_noise(self) -> bool:
+        given = self.settings.parameters
+        wanted = given["noise"] == "task" and given["shrinkage"] and not given["variances"]
+        return bool(wanted and self.family.has_dispersion)
+
+    def solve(self, statistics: Statistics | None) -> Solution:
+        """Rows that are in memory already have no use for their statistics."""
+        design = self.expanded()
+        if statistics and not design.labels:
+            design = replace(design, statistics=regression_statistics(statistics, None))
+        solution = self.fit(design, CHOSEN_LOOSENESS if self.settings.chooses else 1.0)
+        named = [group.name for group in self.settings.encoder.groups if not group.is_category]
         require_useful_groups(solution, named, self.family.link == "identity")
-        return solution, choice.basis
+        return solution
 
-    def _expanded(self, design: Design, basis: Basis) -> Design:
+    def expanded(self) -> Design:
+        design, basis = self.design, self.choice.basis
         schema = replace(design.rows.schema, numeric=basis.names(self.settings.encoder.names))
         chains = (*design.chains, *((lattice.name,) for lattice in basis.lattices))
         design = replace(design, source=design.rows.flat_map(basis.expand, schema), chains=chains)
         return design.materialised() if design.labels else design
 
-    def _solve(self, choice: Choice, design: Design, looseness: float, has_noise: bool) -> Solution:
-        settings, parameters = self.settings, self.settings.parameters
-        given = parameters["variances"] or {}
-        dispersion = given[NOISE] ** 2 if NOISE in given else None
-        if given and not dispersion and self.family.least_dispersion:
-            dispersion = self.family.least_dispersion
-        unpooled, inner = Terms.unpooled, len(design.labels.get(design.chains[0][0], ()))
-        if inner and not has_noise and len(design.chains) == 1 and self.family.link == "identity":
-            unpooled = max(unpooled, int(np.sqrt(UNPOOLED_BYTES / 4 / inner)))
-        terms = Terms(
-            choice.basis.width,
-            (*settings.groups, *(lattice.name for lattice in choice.basis.lattices)),
-            settings.with_given_variances(choice.terms),
-            shrinkage=parameters["shrinkage"],
-            restricted=parameters["likelihood"] == "reml",
-            task_noise=self._learns_noise and not (has_noise and self.family.link == "identity"),
-            dispersion=dispersion,
-            unpooled=unpooled,
-        )
-        return fit(
-            terms, design, self.family, settings.signs, looseness=looseness, start=self.start
-        )
+    def fit(self, design: Design, looseness: float) -> Solution:
+        signs = self.settings.signs
+        return fit(self.terms, design, self.family, signs, looseness=looseness, start=self.start)
 
-    @property
-    def _learns_noise(self) -> bool:
-        parameters = self.settings.parameters
-        wanted = (
-            parameters["noise"] == "task"
-            and parameters["shrinkage"]
-            and not parameters["variances"]
-        )
-        return bool(wanted and self.family.has_dispersion)
 
-    def _trial(self, choice: Choice) -> tuple[Solution, Residuals]:
-        design = replace(self._expanded(self.sample, choice.basis), noise=self.noise)
-        solution = self._solve(choice, design, TRIAL_LOOSENESS, has_noise=True)
-        self.start = replace(solution.predictor, basis=choice.basis)
-        residuals, noise = working_residuals(solution, design, self._learns_noise)
-        self.noise = noise if self.family.link == "identity" else None
+def pose(
+    source: Source,
+    encoder: Encoder,
+    parameters: Mapping[str, Any],
+    family: Family | None,
+    earlier: Model | None,
+) -> MixedProblem:
+    """With no family, y holds classes."""
+    groups = group_names(encoder)
+    settings = TermSettings(
+        encoder, groups, groups[encoder.schema.task is None :], groups, parameters
+    )
+    needs_no_sample = family is not None and family.link == "identity" and not settings.needs_sample
+    if earlier and not (needs_no_sample and len(chains_of(earlier)) == 1):
+        rows = encoded(source, encoder)
+        classes = None if family else draw_sample(rows, 1, classes=True).classes
+        if classes is None or np.array_equal(classes, earlier.classes):  # type: ignore[arg-type]
+            return _taken_over(earlier, settings, rows)
+    if family and needs_no_sample:
+        design = design_of(encoded(source, encoder), groups)
+        search = _search(settings, design, np.empty((0, len(encoder.names))), {})
+        settings = replace(settings, nested=design.chains[0])
+        return MixedProblem(settings, family, _required(search), design)
+
+    rows = encoded(with_row_ids(source), encoder)
+    sample, classes = draw_sample(rows, _sample_size(encoder), classes=family is None), None
+    if family is None:
+        require_two_classes(classes := sample.classes)
+        family = Binomial() if len(classes) == 2 else Multinomial()
+    with progress.as_one("Choosing terms"):
+        return _from_sample(settings, rows, sample, family, classes)
+
+
+def _sample_size(encoder: Encoder) -> int:
+    return min(SAMPLE_ROWS, max(SAMPLE_VALUES // max(len(encoder.names), 1), 20_000))
+
+
+def _targets(family: Family, classes: np.ndarray | None) -> Targets:
+    return Targets(family, None if classes is None else LabelCodes("class", classes))
+
+
+def _taken_over(earlier: Model, settings: TermSettings, rows: Source) -> MixedProblem:
+    """Its terms and nesting, with its variances and coefficients to start from."""
+    assert earlier.family is not None
+    basis, chains = (
+        earlier.basis or Basis.of(len(earlier.encoder.names), (), ()),
+        chains_of(earlier),
+    )
+    family, classes, outputs = earlier.family, earlier.classes, earlier.coefficients.slopes.shape[1]
+    source = rows.map(_targets(family, classes))
+    design = Design(source, settings.groups[0], chains, typical_target=np.ones(outputs))
+    is_small = earlier.details["task_rows"].sum() <= _sample_size(settings.encoder)
+    return MixedProblem(
+        replace(settings, nested=chains[0]),
+        family,
+        Choice(basis, settings.terms_of(earlier, basis.width)),
+        design,
+        classes,
+        Predictor(design.task, earlier.tables, basis),
+        len(earlier.tables[chains[0][0]].labels) if is_small else 0,
+    )
+
+
+def _from_sample(
+    settings: TermSettings, rows: Source, sample: Sample, family: Family, classes: np.ndarray | None
+) -> MixedProblem:
+    targets = _targets(family, classes)
+    blocks = [targets(block) for block in sample.blocks]
+    y, weight = np.concatenate([b.y for b in blocks]), np.concatenate([b.weights for b in blocks])
+    whole = design_of(rows.map(targets), settings.groups, blocks)
+    whole = replace(whole, typical_target=weight @ y / weight.sum())
+    held = replace(whole, source=replace(sample, blocks=blocks).as_source(rows)).held()
+    blocks = list(held.rows.blocks())
+    X = np.concatenate([dense(block.X) for block in blocks], dtype=np.float64)
+    search = _search(settings, whole, X, level_codes(blocks, settings.groups))
+    problem = MixedProblem(
+        replace(settings, nested=whole.chains[0]),
+        family,
+        _required(search),
+        held,
+        classes,
+        tasks=len(held.labels.get(held.chains[0][0], ())),
+        has_noise=settings.chooses,
+    )
+
+    def trial(choice: Choice) -> tuple[Solution, Residuals]:
+        """Each leaves its predictor, and the sampled tasks' noise, to the next fit."""
+        nonlocal problem
+        problem = replace(problem, choice=choice)
+        solution = problem.fit(design := problem.expanded(), TRIAL_LOOSENESS)
+        residuals, noise = working_residuals(solution, design, problem.learns_noise)
+        problem = replace(
+            problem,
+            design=replace(held, noise=noise if family.link == "identity" else None),
+            start=replace(solution.predictor, basis=choice.basis),
+        )
         return solution, residuals
+
+    if settings.chooses:
+        choice = search.run(trial)
+        problem = replace(problem, choice=choice)
+    return problem if sample.is_whole else replace(problem, design=whole, tasks=0, has_noise=False)
+
+
+def _search(
+    settings: TermSettings, design: Design, X: np.ndarray, codes: Mapping[str, np.ndarray]
+) -> TermSearch:
+    """X and `codes` are the sample's."""
+    settings = replace(settings, nested=design.chains[0])
+    candidates = Candidates(X, settings.sources, settings.numbers, codes)
+    for each in settings.required:
+        if each.kind == "curve" and not candidates.can_bend(each.sources[0]):
+            raise SettingsError(f"the term {each.label!r} needs at least three different values")
+    return TermSearch(
+        candidates, settings.base, settings.required, settings.allows, settings.nested
+    )
+
+
+def _required(search: TermSearch) -> Choice:
+    return search.choice(dict.fromkeys(search.required), {})

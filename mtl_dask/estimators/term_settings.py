@@ -10,6 +10,7 @@ import numpy as np
 from mtl_dask.core.settings import unknown_key
 from mtl_dask.errors import SettingsError
 from mtl_dask.features import Encoder
+from mtl_dask.model import Model
 from mtl_dask.model.terms import ALL_ROWS, INTERCEPT, NOISE
 from mtl_dask.selection.candidates import Candidate
 from mtl_dask.solvers.mixed.terms import SHARED, Term, source_columns
@@ -50,6 +51,11 @@ class TermSettings:
     def chooses(self) -> bool:
         kinds = ("slopes", "curves", "task_curves", "interactions")
         return bool(self.sources) and any(self._is_auto(kind) for kind in kinds)
+
+    @property
+    def needs_sample(self) -> bool:
+        """To choose terms on, or to place knots by."""
+        return self.chooses or any(each.kind != "slope" for each in self.required)
 
     def _is_auto(self, kind: str) -> bool:
         """Given variances are those of named terms, so with them none is chosen."""
@@ -128,6 +134,18 @@ class TermSettings:
             for name, columns in self.sources.items()
         ]
         return [*shared, *(Term(group, INTERCEPT, (intercept,)) for group in self.varying)]
+
+    def terms_of(self, model: Model, intercept: int) -> tuple[Term, ...]:
+        """Those of an earlier fit with these settings, which start at the variances it learned."""
+        assert model.noise is not None
+        terms = {(term.group, term.name): term for term in self.base(intercept)}
+        for each in model.terms:
+            pool = "slopes" if each.name in self.sources else ""
+            own = Term(each.group, each.name, tuple(each.columns), pool=pool)
+            start = float(np.mean(each.effect_sd**2 / model.noise.dispersion))
+            key = each.group, each.name
+            terms[key] = replace(terms.get(key, own), start=start)
+        return tuple(terms.values())
 
     def with_given_variances(self, terms: Sequence[Term]) -> tuple[Term, ...]:
         by_key = {(term.group or ALL_ROWS, term.name): term for term in terms}

@@ -72,7 +72,8 @@ def retrain(
     source = window.source(window.pieces, aged_to=window.as_of)
     since = champion and rows_since_terms(pipeline, window, totals.survey.days, champion.lineage)
     with record.stage("fit"):
-        trained = train(pipeline, source, totals, champion and champion.model, since is not None)
+        earlier = champion.model if champion else None
+        trained = train(pipeline, source, totals, earlier, since is not None)
     with record.stage("evaluate"):
         scores = trained.scores()
     with record.stage("gate"):

@@ -8,12 +8,15 @@ from typing import Any
 import pandas as pd
 
 import mtl_dask
-from mtl_dask.core.schema import Roles
+from mtl_dask.core.schema import Roles, Schema
 from mtl_dask.core.settings import unknown_key
 from mtl_dask.engine.source import Source
 from mtl_dask.errors import DataError, SettingsError
+from mtl_dask.estimators.inference import InferentialEstimator
 from mtl_dask.estimators.inputs import require_trainable
+from mtl_dask.estimators.mixed import MultiTaskRegressor
 from mtl_dask.features.roles import with_roles
+from mtl_dask.features.settings import FeatureSettings, GroupedSettings
 from mtl_dask.io.files import ReadOptions
 from mtl_dask.pipeline.config.model_types import MODEL_TYPES
 from mtl_dask.pipeline.config.spec import Pipeline, Reading
@@ -21,6 +24,9 @@ from mtl_dask.storage.folder import Folder
 
 #: The estimators' parameters that other sections set.
 _ELSEWHERE = ("task_column", "features")
+_FAMILIES_OF_CLASSES = ("binomial", "multinomial")
+#: Terms are chosen on dense rows, so by default wider data gets a linear, proximal model.
+WIDEST_MIXED = 256
 
 
 def folder(pipeline: Pipeline, location: str) -> Folder:
@@ -35,14 +41,43 @@ def read_options(pipeline: Pipeline, changes: Reading | None = None) -> ReadOpti
     return ReadOptions(**given, storage_options=storage)
 
 
+def feature_settings(pipeline: Pipeline) -> FeatureSettings:
+    """The `features` section with the model's groups, which no type of target changes."""
+    kind, groups = (
+        _kind(pipeline.model.type or "regressor"),
+        pipeline.model.parameters.get("groups"),
+    )
+    if not issubclass(kind, InferentialEstimator) or groups is None:
+        return pipeline.features
+    if not isinstance(groups, list | tuple):
+        raise SettingsError(f"model.groups is a list of columns, such as [{groups}]")
+    features = pipeline.features.model_dump(mode="json", exclude_defaults=True)
+    return MultiTaskRegressor(groups=list(groups), features=features).feature_settings()
+
+
 def roles(pipeline: Pipeline) -> Roles:
-    data, settings = pipeline.data, pipeline.features
+    data, settings = pipeline.data, feature_settings(pipeline)
     # A kept column is no feature, and may hold anything.
     kept = (data.time, *settings.drop, *(pipeline.search.columns if pipeline.search else ()))
     keep = tuple(dict.fromkeys(name for name in kept if name and name != data.task))
-    features = data.features and tuple(n for n in data.features if n not in settings.drop)
-    sides = settings.categorical, settings.weight, settings.offset
+    groups, features = _group_columns(pipeline, settings), data.features
+    if features is not None:
+        features = tuple(n for n in dict.fromkeys((*features, *groups)) if n not in settings.drop)
+    sides = tuple(dict.fromkeys((*settings.categorical, *groups))), settings.weight, settings.offset
     return Roles(data.task, data.target, features, *sides, keep)
+
+
+def _group_columns(pipeline: Pipeline, settings: FeatureSettings) -> list[str]:
+    data, groups = pipeline.data, settings.groups if isinstance(settings, GroupedSettings) else ()
+    parts = dict.fromkeys(data.target, "the target") | dict.fromkeys(settings.drop, "dropped")
+    parts |= {settings.weight or "": "the weight", settings.offset or "": "the offset"}
+    columns = [name for group in groups for name in group if name != data.task]
+    for name in columns:
+        if name and name in parts:
+            raise SettingsError(f"{name!r} is {parts[name]}, so it cannot be a group too")
+        if name == data.time:
+            raise SettingsError(f"{name!r} is the time, so it cannot be a group too")
+    return columns
 
 
 def training_rows(pipeline: Pipeline, source: Source) -> Source:
@@ -51,30 +86,61 @@ def training_rows(pipeline: Pipeline, source: Source) -> Source:
         raise SettingsError("name the column to predict, with --target or data.target")
     if schema.tabular and schema.task is None and len(schema.target) == 1:
         raise SettingsError("name the column of each row's task, with --task or data.task")
-    require_trainable(source, pipeline.name)
-    return with_roles(source.in_any_order(), pipeline.features)
+    kind = _kind(_type_name(pipeline, schema, has_labels=False))
+    require_trainable(source, pipeline.name, kind.needs_features)
+    return with_roles(source.in_any_order(), feature_settings(pipeline))
 
 
 def estimator_for(pipeline: Pipeline, source: Source) -> Any:
-    name = pipeline.model.type or ("psvc" if _has_labels(source) else "psvr")
-    estimator = build_estimator(pipeline, name)
+    has_labels = not pipeline.model.type and _has_labels(source)
+    estimator = build_estimator(pipeline, _type_name(pipeline, source.schema, has_labels))
     return estimator.set_params(task_column=source.schema.task if source.schema.tabular else None)
+
+
+def _type_name(pipeline: Pipeline, schema: Schema, has_labels: bool) -> str:
+    """A mixed model, unless only a proximal one has these settings or takes this data."""
+    if pipeline.model.type:
+        return pipeline.model.type
+    given = pipeline.model.parameters
+    proximal, mixed = ({*_parameters(name)} for name in ("psvc", "regressor"))
+    classifies = has_labels or given.get("family") in _FAMILIES_OF_CLASSES
+    is_proximal = (
+        pipeline.search
+        or given.keys() & (proximal - mixed)
+        or given.get("shrinkage") == "auto"
+        or len(schema.target) > 1
+        or (len(schema.numeric) > WIDEST_MIXED and not given.keys() & (mixed - proximal))
+    )
+    if is_proximal:
+        return "psvc" if classifies else "psvr"
+    return "classifier" if classifies else "regressor"
 
 
 def build_estimator(pipeline: Pipeline, name: str) -> Any:
     """An estimator of a type, with parameters that have been checked."""
-    kind, parameters = getattr(mtl_dask, MODEL_TYPES[name]), pipeline.model.parameters
-    known = [key for key in inspect.signature(kind).parameters if key not in _ELSEWHERE]
+    parameters, known = pipeline.model.parameters, _parameters(name)
+    # The number of classes settles a classifier's family.
+    family = parameters.pop("family", None) if name == "classifier" else None
+    if family not in (None, *_FAMILIES_OF_CLASSES):
+        raise SettingsError(f"the target holds classes, so its family cannot be {family!r}")
     for key in parameters:
         if key not in known:
             raise SettingsError(f"model.{key} of {name}: {unknown_key(key, known)}")
     features = pipeline.features.model_dump(mode="json", exclude_defaults=True)
-    estimator = kind(**parameters, features=features or None)
+    estimator = _kind(name)(**parameters, features=features or None)
     try:
         estimator._validate_params()
     except ValueError as error:
         raise SettingsError(f"model: {error}") from None
     return estimator
+
+
+def _kind(name: str) -> Any:
+    return getattr(mtl_dask, MODEL_TYPES[name])
+
+
+def _parameters(name: str) -> list[str]:
+    return [key for key in inspect.signature(_kind(name)).parameters if key not in _ELSEWHERE]
 
 
 def _has_labels(source: Source) -> bool:

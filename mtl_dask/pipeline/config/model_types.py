@@ -2,6 +2,8 @@
 
 #: The public class behind each. It is imported only when a model of that type is fitted.
 MODEL_TYPES = {
+    "regressor": "MultiTaskRegressor",
+    "classifier": "MultiTaskClassifier",
     "psvr": "MultiTaskPSVR",
     "psvc": "MultiTaskPSVC",
     "dirty-classifier": "DirtyClassifier",

@@ -81,7 +81,7 @@ class ModelSection(Section):
 
     model_config = ConfigDict(extra="allow")
 
-    #: By default psvc for a target of text or booleans, else psvr.
+    #: By default it follows from the target, and from the other keys.
     type: str | None = None
 
     @field_validator("type")

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from mtl_dask.errors import DataError
-from mtl_dask.metrics.tally import loss_names
+from mtl_dask.metrics.tally import shared_losses
 from mtl_dask.model import Model
 from mtl_dask.pipeline.config.spec import Gate
 from mtl_dask.pipeline.gate.comparison import Check, Pairs, Status, compare, compare_tasks
@@ -59,7 +59,7 @@ class Contest:
         self._champion, self._evidence = champion, evidence
         self._rival = champion.trial or champion.model
         self._balanced = model.parameters.get("class_weight") == "balanced"
-        shared = [name for name in loss_names(model) if name in loss_names(self._rival)]
+        shared = shared_losses(model, self._rival)
         if not shared:
             raise DataError("they have no loss in common")
         self.loss = "error" if self._balanced else shared[0]
@@ -188,7 +188,7 @@ class Contest:
         """Whether the champion predicts them about as well as it once did its own."""
         scores = self._champion.lineage["scores"].get("multi-task", {})
         squares = scores.get("rmse") and scores["rmse"] ** 2
-        recorded = {"squared_error": squares, "log_loss": scores.get("log_loss")}.get(self.loss)
+        recorded = squares if self.loss == "squared_error" else scores.get(self.loss)
         return not (recorded and len(rows)) or self._losses(rows, self._rival).mean() < 3 * recorded
 
     def _known(self, model: Model) -> Pairs:

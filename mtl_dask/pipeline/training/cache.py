@@ -5,7 +5,7 @@ import json
 import logging
 from collections.abc import Callable, Collection
 from functools import partial
-from itertools import compress
+from itertools import chain, compress
 from operator import is_not
 from typing import Any, TypeVar
 
@@ -29,7 +29,7 @@ class Cache:
     """
 
     def __init__(self, folder: Folder) -> None:
-        self._folder, self._parts = Sealed(folder), dict[str, set[str]]()
+        self._folder, self._parts = Sealed[Folder](folder), dict[str, set[str]]()
         for part in folder.children():
             self._parts.setdefault(part.partition("-")[0], set()).add(part)
 
@@ -63,11 +63,8 @@ class Cache:
         self._parts[name] = set(compress(names, written))
 
     def keep_only(self, names: Collection[str]) -> None:
-        unused = [
-            part for name in self._parts.keys() - set(names) for part in self._parts.pop(name)
-        ]
-        if unused:
-            self._folder.open().delete(*unused)
+        if unused := [self._parts.pop(name) for name in self._parts.keys() - set(names)]:
+            self._folder.open().delete(*chain(*unused))
 
 
 def _part_names(name: str, count: int) -> list[str]:

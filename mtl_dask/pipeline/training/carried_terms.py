@@ -27,9 +27,8 @@ def rows_since_terms(
     new = sum(piece.segment.rows for piece in window.pieces if piece.content not in known)
     if last := champion["last_day"]:
         # A window may slide through files that have not changed.
-        new = max(
-            new, sum(n for day, n in days.items() if day > date.fromisoformat(last).toordinal())
-        )
+        last_day = date.fromisoformat(last).toordinal()
+        new = max(new, sum(rows for day, rows in days.items() if day > last_day))
     since: int = champion.get("rows_since_terms", 0) + new
     return since if since <= NEW_SHARE * days.total() else None
 

@@ -62,8 +62,8 @@ class Trials:
         try:
             earlier = self.model if keeps_terms else None
             plan = plan_fit(estimator, rows.source, self.encoder, earlier)
-            is_known = keeps_terms and self.one_pass and plan.one_pass == self.one_pass
-            return plan.solve(rows.statistics(self.one_pass) if is_known else None).for_workers()
+            one_pass = plan.one_pass if keeps_terms and plan.one_pass == self.one_pass else None
+            return plan.solve(rows.statistics(one_pass) if one_pass else None).for_workers()
         except DataError as error:
             log.warning("there are too few rows for held-out scores: %s", error)
             return None
