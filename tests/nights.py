@@ -64,6 +64,8 @@ class Chain:
         source = {"source": "drops/*.parquet", "task": "store", "target": "units", "time": "day"}
         data = source | {"settle_seconds": 0} | (data or {})
         self.settings = {"name": "demand", "data": data, "workdir": "work", "report": False}
+        # A key of the proximal models selects them, and they are the quickest.
+        self.settings["model"] = {"covariance": "auto"}
         self.configure(**sections)
 
     def configure(self, **sections):

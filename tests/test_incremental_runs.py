@@ -15,8 +15,7 @@ from mtl_dask.errors import DataError
 from mtl_dask.estimators.base import as_estimator
 from mtl_dask.pipeline.opening import open_model
 from mtl_dask.pipeline.training import intake
-from mtl_dask.storage import disk
-from mtl_dask.storage import folder as storage
+from mtl_dask.storage import disk, local
 from tests.nights import Chain, assert_same_model, command, day, sales
 
 NO_GATE = {"enabled": False}
@@ -207,7 +206,7 @@ def test_a_disk_that_fills_at_any_write(tmp_path, monkeypatch):
             flush(path, deep=deep)
 
         with monkeypatch.context() as patched:
-            for module in (disk, storage):
+            for module in (disk, local):
                 patched.setattr(module, "flush_path", filling)
             code, _, err = command("run", chain.file)
         if code == 0:

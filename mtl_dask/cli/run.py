@@ -80,6 +80,8 @@ def _print_preview(pipeline: "Pipeline", as_of: date | None) -> None:
         if len(files) > _LISTED_FILES:
             log.info("  %s %s more", verb, len(files) - _LISTED_FILES)
     log.info(f"All files: {plan.rows:,} rows, {plan.tasks:,} tasks, {plan.features:,} features")
+    groups = ", ".join(f"{name} ({count:,} levels)" for name, count in plan.groups.items())
+    log.info("Model: %s%s", plan.estimator, groups and f", with the groups {groups}")
     if plan.days:
         log.info("Days: %s to %s", plan.days[0] or "the first", plan.days[1])
     needed, limit = format_bytes(plan.memory), format_bytes(memory_limit())

@@ -19,7 +19,7 @@ from mtl_dask.estimators.base import (
     class_axis_first,
 )
 from mtl_dask.estimators.convergence import ConvergingEstimator
-from mtl_dask.estimators.one_pass import OnePass
+from mtl_dask.estimators.passes import OnePass
 from mtl_dask.estimators.planning import Plan, PlanningEstimator
 from mtl_dask.features import Encoder
 from mtl_dask.model import Model

@@ -18,7 +18,7 @@ from mtl_dask.estimators.grouping import (
     level_codes,
     require_useful_groups,
 )
-from mtl_dask.estimators.one_pass import OnePass
+from mtl_dask.estimators.passes import OnePass
 from mtl_dask.estimators.term_settings import TermSettings
 from mtl_dask.features import Encoder
 from mtl_dask.features.basis import Basis

@@ -1,90 +1,70 @@
-"""The one pass that turns an estimator's rows into the statistics that it is solved from."""
+"""The one pass of a proximal fit, and the forms in which it can leave the rows."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
-from mtl_dask.core.block import Block
+from mtl_dask.engine.few_rows import if_wide
 from mtl_dask.engine.label_columns import columns_as_tasks, signed_columns
 from mtl_dask.engine.source import Source
 from mtl_dask.features import Encoder
-from mtl_dask.features.basis import Basis
 from mtl_dask.features.fitting import encoded
-from mtl_dask.moments import Moments
-from mtl_dask.moments.scanning import scan_moments, scan_statistics
+from mtl_dask.moments.scanning import scan_statistics
 from mtl_dask.moments.statistics import Statistics
-from mtl_dask.selection.folds import in_row_folds, row_fold, with_folds
+from mtl_dask.selection.cross_validation import FOLDS, fold_moments
+from mtl_dask.selection.folds import in_row_folds
+from mtl_dask.solvers.mixed.rows import Rows
+from mtl_dask.solvers.mixed.targets import ClassWeight
 
 
 @dataclass(frozen=True)
 class OnePass:
-    encoder: Encoder
-    classifies: bool = False
-    #: Whether classes get weights, so that the columns of a 2-D y cannot share their moments.
-    weighs_classes: bool = False
-    #: Those that the estimator cross-validates on.
-    folds: int = 1
+    #: Encoded, and with each row's fold if there are folds.
+    source: Source
+    classifies: bool
+    class_weight: ClassWeight
+    folds: int
     #: As for an `Accumulator`.
-    layout: Mapping[str, Any] = field(default_factory=dict, hash=False)
-    basis: Basis | None = None
-    may_shard: bool = True
+    layout: Mapping[str, Any]
 
-    def statistics(
-        self, source: Source, is_held: Callable[[Block], np.ndarray] | None = None
-    ) -> Statistics:
-        """Of raw rows. Any that are held out get folds of their own: see `rest` and `whole`."""
-        if is_held is None:
-            return self.scan(self.encoded(in_row_folds(source, self.folds)))
-        rows = self.encoded(with_folds(source, partial(_fold, self.folds, is_held)))
-        return replace(self, folds=2 * self.folds).scan(rows)
-
-    def rest(self, statistics: Statistics) -> Statistics:
-        return statistics.of_folds(range(self.folds))
-
-    def whole(self, statistics: Statistics) -> Statistics:
-        """As if no row had been held out."""
-        return statistics.view(partial(_rejoined, self.folds))
-
-    def serves(self, other: "OnePass") -> bool:
-        """Whether its statistics will do for another pass, of the same features as they are."""
-        has_room = set(self.layout.get("shared_only", ())) <= set(self.encoder.shared_only)
-        same_cells = self.weighs_classes == other.weighs_classes and self.folds >= other.folds
-        return self.basis is None and has_room and same_cells
-
-    def encoded(self, source: Source) -> Source:
-        rows = encoded(source, self.encoder)
-        if self.basis is None:
-            return rows
-        names = self.basis.names(self.encoder.names)
-        return rows.flat_map(self.basis.expand, replace(rows.schema, numeric=names))
-
-    def scan(self, rows: Source) -> Statistics:
-        """Of rows that are encoded, and have their folds."""
-        if len(rows.schema.target) > 1:
-            return Statistics.whole(self._of_columns(rows))
-        return scan_statistics(
-            rows, classes=self.classifies, shard=self.may_shard, folds=self.folds, **self.layout
+    @classmethod
+    def of(
+        cls,
+        source: Source,
+        encoder: Encoder,
+        classifies: bool,
+        weights: ClassWeight,
+        folded: bool,
+        layout: Mapping[str, Any],
+    ) -> Self:
+        folds = FOLDS if folded else 1
+        return cls(
+            encoded(in_row_folds(source, folds), encoder), classifies, weights, folds, layout
         )
 
-    def _of_columns(self, rows: Source) -> Moments:
-        """Each column of a 2-D y is a task."""
-        accumulate = partial(scan_moments, folds=self.folds)
-        if not self.classifies:
-            return accumulate(rows).targets_as_tasks()
-        rows, classes = signed_columns(rows)
-        if not self.weighs_classes:
-            return replace(accumulate(rows).targets_as_tasks(), classes=classes)
-        moments = accumulate(columns_as_tasks(rows), classes=True)
-        return replace(moments.with_classes(np.array([-1, 1])), classes=classes)
+    def statistics(self, shard: bool = True) -> Statistics:
+        if len(self.source.schema.target) > 1:
+            return Statistics.whole(
+                fold_moments(self.source, self.classifies, self.class_weight, self.folds)
+            )
+        return scan_statistics(
+            self.source, classes=self.classifies, shard=shard, folds=self.folds, **self.layout
+        )
 
+    def if_wide(self) -> Self | None:
+        """The same pass over a copy of the rows in memory, if they are fewer than the features."""
+        held = if_wide(self.source)
+        return replace(self, source=held) if held else None
 
-def _fold(folds: int, is_held: Callable[[Block], np.ndarray], block: Block) -> np.ndarray:
-    return folds * is_held(block) + (row_fold(block, folds) if folds > 1 else 0)
-
-
-def _rejoined(folds: int, moments: Moments) -> Moments:
-    shared = moments.shared and _rejoined(folds, moments.shared)
-    return Moments.merge([replace(moments, fold=moments.fold % folds, shared=shared)])
+    def rows(self) -> Rows:
+        source, classes = self.source, None
+        if len(source.schema.target) > 1:
+            source, classes = signed_columns(source) if self.classifies else (source, None)
+            source = columns_as_tasks(source)
+        known = None if classes is None else np.array([-1, 1])
+        rows = Rows.of(list(source.blocks()), source.schema, self.classifies, known)
+        return (
+            rows if classes is None else replace(rows, counts=replace(rows.counts, classes=classes))
+        )

@@ -7,7 +7,7 @@ from sklearn.base import clone
 
 from mtl_dask.engine.source import Source
 from mtl_dask.estimators.base import MultiTaskEstimator
-from mtl_dask.estimators.one_pass import OnePass
+from mtl_dask.estimators.passes import OnePass
 from mtl_dask.features import Encoder
 from mtl_dask.model import Model
 from mtl_dask.moments.statistics import Statistics

@@ -35,8 +35,8 @@ from mtl_dask.estimators.inference import (
 )
 from mtl_dask.estimators.inputs import column_details
 from mtl_dask.estimators.objective import Fitted, Objective
-from mtl_dask.estimators.one_pass import OnePass
 from mtl_dask.estimators.outputs import outputs, prediction_and_deviation
+from mtl_dask.estimators.passes import OnePass
 from mtl_dask.estimators.planning import Plan, PlanningEstimator
 from mtl_dask.features import Encoder
 from mtl_dask.features.fitting import fit_encoder
@@ -175,16 +175,17 @@ class ProximalEstimator(InferentialEstimator, PlanningEstimator):
         design = design_of(rows, group_names(encoder))
         one_pass = replace(one_pass, may_shard=len(design.chains) == 1)
         return Plan(
-            one_pass, lambda known: self._solve(known or one_pass.scan(rows), encoder, design)
+            one_pass,
+            lambda known: self._fit_statistics(known or one_pass.scan(rows), encoder, design),
         )
 
-    def solve(self, statistics: Statistics | Moments, encoder: Encoder) -> Model:
+    def solve(self, statistics: Statistics, encoder: Encoder) -> Model:
         """The model of the rows that the statistics stand for, with no rows at hand."""
-        if isinstance(statistics, Moments):
-            statistics = Statistics.whole(statistics)
-        return self._solve(statistics, encoder, None)
+        return self._fit_statistics(statistics, encoder, None)
 
-    def _solve(self, statistics: Statistics, encoder: Encoder, design: Design | None) -> Model:
+    def _fit_statistics(
+        self, statistics: Statistics, encoder: Encoder, design: Design | None
+    ) -> Model:
         if design is None or len(encoder.schema.target) > 1:
             design = design_of_moments(statistics.counts, group_names(encoder))
         design = replace(design, classes=is_classifier(self))

@@ -10,8 +10,8 @@ import pandas as pd
 
 from mtl_dask.engine.executor import current_client
 from mtl_dask.engine.partitions import Partitions
+from mtl_dask.moments import scanning
 from mtl_dask.moments.labelled import Moments
-from mtl_dask.moments.scanning import whole_budget
 from mtl_dask.moments.shuffle import SHARDS_PER_THREAD
 from mtl_dask.moments.statistics import Statistics
 
@@ -35,6 +35,12 @@ def merge_statistics(parts: Sequence[Statistics], may_shard: bool = True) -> Sta
             inputs.setdefault(shard, []).append(future)
     merge = partial(client.submit, _merged_shard, count, pure=False)
     return Statistics.sharded(client, [merge(shard, inputs[shard]) for shard in sorted(inputs)])
+
+
+def whole_budget(client: Any) -> float:
+    workers = client.scheduler_info(n_workers=-1)["workers"].values()
+    shares = [w["memory_limit"] / w["nthreads"] for w in workers if w["memory_limit"]]
+    return float(min([scanning.WHOLE_BYTES, *(scanning.WHOLE_SHARE * each for each in shares)]))
 
 
 def _is_small(statistics: Statistics, budget: float) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import date, datetime
+from functools import partial
 
 import numpy as np
 from sklearn.base import is_classifier
@@ -13,6 +14,7 @@ from mtl_dask.core.schema import Schema
 from mtl_dask.engine import executor
 from mtl_dask.engine.scan import scan
 from mtl_dask.features.fitting import fit_encoder
+from mtl_dask.features.groups import Group
 from mtl_dask.io.files import InputFile, list_files, open_files
 from mtl_dask.io.store import read_manifest
 from mtl_dask.moments import Cells
@@ -36,10 +38,13 @@ class Preview:
     tasks: int
     features: int
     memory: int
+    estimator: str
+    #: The levels of each named group.
+    groups: dict[str, int]
 
 
 def preview(pipeline: Pipeline, as_of: date | None) -> Preview:
-    """It reads the files' task column, and a first block to see how wide the features get."""
+    """It reads the files' task and group columns, and a first block to see how wide the features get."""
     require_runnable(pipeline, as_of)
     options, locations = inputs.read_options(pipeline), pipeline.data.source
     files = to_read = [] if given_store(pipeline) else list_files(locations, options)
@@ -53,12 +58,16 @@ def preview(pipeline: Pipeline, as_of: date | None) -> Preview:
 
     source = inputs.training_rows(pipeline, open_files(locations, inputs.roles(pipeline), options))
     head, schema = replace(source, parts=source.parts[:1]), source.schema
-    features = len(fit_encoder(head, pipeline.features).names)
-    only_tasks = Schema((), task=schema.task, tabular=True)
-    rows = open_files(locations, only_tasks, options) if schema.tabular and schema.task else source
-    tasks = len(scan(rows, _tasks, _union)) if schema.task else len(schema.target)
+    estimator = inputs.estimator_for(pipeline, source)
+    encoder = fit_encoder(head, estimator.feature_settings())
+    features, groups = len(encoder.names), [g for g in encoder.groups if not g.is_category]
+    only_labels = Schema((), schema.groups, task=schema.task, tabular=True)
+    rows = open_files(locations, only_labels, options) if schema.tabular and schema.task else source
+    tasks, levels = len(schema.target), list[int]()
+    if schema.task:
+        tasks, *levels = map(len, scan(rows, partial(_levels, schema.task, groups), _union))
     # Each task has a cell for its held-out rows and one for the rest, for each of two classes.
-    cells = 2 * tasks * (1 + is_classifier(inputs.estimator_for(pipeline, source)))
+    cells = 2 * tasks * (1 + is_classifier(estimator))
     # Each thread accumulates moments of its own, and merging them takes two more sets.
     threads = executor.parallelism(executor.current_client())
     memory = (threads + 2) * Cells.projected_bytes(cells, features + 1) + 4 * threads * BLOCK_BYTES
@@ -68,15 +77,19 @@ def preview(pipeline: Pipeline, as_of: date | None) -> Preview:
         first = first_day(pipeline, day)
         days = date.fromordinal(first) if first > 1 else None, day
     unchanged = len(files) - len(to_read)
-    return Preview(to_read, unchanged, dropped, days, source.n_rows or 0, tasks, features, memory)
+    sizes = source.n_rows or 0, tasks, features, memory
+    by_name = {group.name: count for group, count in zip(groups, levels, strict=False)}
+    return Preview(to_read, unchanged, dropped, days, *sizes, type(estimator).__name__, by_name)
 
 
-def _tasks(blocks: Iterator[Block]) -> np.ndarray:
-    found = np.empty(0, np.int64)
+def _levels(task: str, groups: Sequence[Group], blocks: Iterator[Block]) -> list[np.ndarray]:
+    """Those of the task, and of each group."""
+    found = [np.empty(0, np.int64)] * (1 + len(groups))
     for block in blocks:
-        found = _union([found, labels.distinct(block.task, block, "task")[1]])
+        columns = [block.task, *(group.labels(block, task, training=True) for group in groups)]
+        found = _union([found, [labels.distinct(each, block, "task")[1] for each in columns]])
     return found
 
 
-def _union(groups: Sequence[np.ndarray]) -> np.ndarray:
-    return labels.union(groups, "task")[0]
+def _union(parts: Sequence[list[np.ndarray]]) -> list[np.ndarray]:
+    return [labels.union(each, "task")[0] for each in zip(*parts, strict=True)]

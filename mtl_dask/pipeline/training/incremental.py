@@ -14,7 +14,7 @@ from mtl_dask.core import progress
 from mtl_dask.core.threads import thread_map
 from mtl_dask.engine import executor
 from mtl_dask.engine.source import Source
-from mtl_dask.estimators.one_pass import OnePass
+from mtl_dask.estimators.passes import OnePass
 from mtl_dask.moments.statistics import Statistics
 from mtl_dask.pipeline.registry.workdir import RELEASE, VERSION, digest
 from mtl_dask.pipeline.training.cache import Cache

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from mtl_dask.core.block import Block, Column
 from mtl_dask.engine.source import Source
-from mtl_dask.estimators.one_pass import OnePass
+from mtl_dask.estimators.passes import OnePass
 from mtl_dask.moments.statistics import Statistics
 from mtl_dask.pipeline.config.spec import Pipeline
 from mtl_dask.pipeline.training.holdout import Holdout, LatestPeriod, RandomRows

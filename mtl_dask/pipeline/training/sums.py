@@ -16,7 +16,7 @@ from mtl_dask.core.schema import Schema
 from mtl_dask.engine.partitions import Partitions
 from mtl_dask.engine.scan import scan
 from mtl_dask.engine.source import Source
-from mtl_dask.estimators.one_pass import OnePass
+from mtl_dask.estimators.passes import OnePass
 from mtl_dask.features import Encoder, Summary
 from mtl_dask.features.carry import carry_matrix
 from mtl_dask.moments import Cells, Moments

@@ -8,7 +8,7 @@ from scipy.special import logit
 from mtl_dask.core.block import Block, as_numbers
 from mtl_dask.core.labels import positive_classes
 from mtl_dask.engine.source import Source
-from mtl_dask.estimators.one_pass import OnePass
+from mtl_dask.estimators.passes import OnePass
 from mtl_dask.model import Model
 from mtl_dask.model.products import Coefficients
 from mtl_dask.moments import Moments

@@ -7,7 +7,7 @@ from typing import Any
 from sklearn.base import clone, is_classifier
 
 from mtl_dask.errors import DataError, LimitError
-from mtl_dask.estimators.one_pass import OnePass
+from mtl_dask.estimators.passes import OnePass
 from mtl_dask.estimators.planning import PlanningEstimator, plan_fit
 from mtl_dask.estimators.proximal import MultiTaskPSVC, MultiTaskPSVR
 from mtl_dask.features import Encoder
