@@ -179,9 +179,9 @@ def test_init_proposes_groups_and_a_family(tmp_path):
     file = tmp_path / "pipeline.yaml"
     assert command("init", tmp_path / "rows.parquet", *COLUMNS, "--out", file).code == 0
     pipeline = load_pipeline(file)
-    assert pipeline.model.parameters == {"groups": ["region", "product_id"], "family": "poisson"}
+    assert pipeline.model.parameters == {"groups": ["product_id", "region"], "family": "poisson"}
     assert pipeline.data.features == ("price", "sky")
-    code, _, err = command("run", file, "--dry-run")
+    code, out, _ = command("run", file, "--dry-run")
     assert code == 0
-    assert "MultiTaskRegressor" in err
-    assert "region (4 levels), product_id (9 levels)" in err
+    assert "MultiTaskRegressor" in out
+    assert "product_id (9 levels), region (4 levels)" in out

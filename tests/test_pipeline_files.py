@@ -10,7 +10,14 @@ import zarr
 from sklearn.datasets import dump_svmlight_file
 
 import mtl_dask
-from mtl_dask import Dataset, MultiTaskPSVC, MultiTaskPSVR, load
+from mtl_dask import (
+    Dataset,
+    MultiTaskClassifier,
+    MultiTaskPSVC,
+    MultiTaskPSVR,
+    MultiTaskRegressor,
+    load,
+)
 from mtl_dask.io.files import ReadOptions
 from mtl_dask.moments import scanning as statistics
 from mtl_dask.pipeline.config.model_types import MODEL_TYPES
@@ -145,7 +152,8 @@ def test_three_models_are_scored_on_unseen_rows_after_one_pass(table, monkeypatc
 
     monkeypatch.setattr(statistics, "_accumulate", counted)
     data = {"source": "sales.csv", "task": "store", "target": "units"}
-    record = run_pipeline(build_pipeline({"name": "a", "data": data, "out": "model"}))
+    fields = {"name": "a", "data": data, "model": {"type": "psvr"}, "out": "model"}
+    record = run_pipeline(build_pipeline(fields))
     (block,) = accumulated
     held, X = block.fold == 1, table.drop(columns="units")
     assert len(block) == len(table)
@@ -163,7 +171,9 @@ def test_a_target_of_labels_gets_a_classifier(table, labels, weights):
     table.to_parquet("sales.parquet")
     flags = ["--class-weight", weights] if weights else []
     assert "auc" in command("fit", "sales.parquet", *COLUMNS, *flags, "--out", "model").out
-    expected = MultiTaskPSVC("store", class_weight=weights)
+    expected = (
+        MultiTaskPSVC("store", class_weight=weights) if weights else MultiTaskClassifier("store")
+    )
     assert_same_model(load("model"), expected.fit(table.drop(columns="units"), table.units))
 
 
@@ -188,7 +198,7 @@ def test_arrays_need_no_column_names(table, tmp_path, data):
     before = set(tmp_path.iterdir())
     assert command("fit", data, "--out", "model").code == 0
     assert set(tmp_path.iterdir()) - before == {tmp_path / "model"}
-    expected = MultiTaskPSVR().fit(Dataset.from_arrays(X, y, task))
+    expected = MultiTaskRegressor().fit(Dataset.from_arrays(X, y, task))
     np.testing.assert_allclose(load("model").coef_, expected.coef_, atol=1e-6)
     (tmp_path / "p.yaml").write_text(f"data: {{source: {data}, settle_seconds: 0}}\nworkdir: w")
     assert command("run", "p.yaml").code == 0

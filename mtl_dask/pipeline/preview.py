@@ -44,7 +44,7 @@ class Preview:
 
 
 def preview(pipeline: Pipeline, as_of: date | None) -> Preview:
-    """It reads the files' task and group columns, and a first block to see how wide the features get."""
+    """It reads the files' tasks and groups, and a first block to see how wide the features get."""
     require_runnable(pipeline, as_of)
     options, locations = inputs.read_options(pipeline), pipeline.data.source
     files = to_read = [] if given_store(pipeline) else list_files(locations, options)
