@@ -68,7 +68,8 @@ def test_a_crossing_that_the_first_rows_hide_is_found(monkeypatch):
     (X, eta, rng), variances = grouped_rows(), {"store": 1.0, "region": 0.8, "country": 0.5}
     X, y = X[columns_of(variances)].copy(), eta + rng.normal(size=len(eta))
     X.loc[590:, "region"] = 3
-    monkeypatch.setattr(grouping, "HEAD_ROWS", 100)
+    for module in (grouping, design):
+        monkeypatch.setattr(module, "HEAD_ROWS", 100, raising=False)
     model = with_given_variances(variances).fit(X, y)
     expected = dense_predictions(X, y, X, ["a", "b"], model.variances)
     np.testing.assert_allclose(model.predict(X), expected, atol=1e-8)

@@ -10,12 +10,13 @@ from typing import Any, TypeAlias
 
 import llvmlite.binding
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core.cgutils import get_or_insert_function
 from numba.extending import models, overload, register_model
 
-from mtl_dask.kernels.compilation import inlined, intrinsic
+from mtl_dask.kernels.compilation import inlined, intrinsic, kernel
 
 # numba compiles for this machine, unless its environment variables name another.
 _CHOSEN = vars(numba.config)["CPU_FEATURES"]
@@ -35,6 +36,14 @@ class _VectorType(types.Type):
 
 _vector = _VectorType(f"float64x{LANES}")
 register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _DOUBLES))
+
+
+@kernel
+def aligned_zeros(rows: int, columns: int) -> np.ndarray:
+    """It starts on a cache line, so that no vector straddles two."""
+    memory = np.zeros(rows * columns + 8)
+    skip = (64 - np.int64(memory.ctypes.data % np.uintp(64))) // 8
+    return memory[skip : skip + rows * columns].reshape((rows, columns))
 
 
 @inlined

@@ -14,6 +14,7 @@ from mtl_dask.kernels.vectors import (
     ALL,
     LANES,
     Vector,
+    aligned_zeros,
     first_lanes,
     load,
     prefetch,
@@ -63,7 +64,7 @@ def add_rows(
     # Odd, so that panels do not compete for the same places in the cache.
     depth = 47 if width <= 128 else 127
     # Each panel holds LANES columns of all the tile's rows.
-    tile, weights = _aligned_zeros(-(-width // LANES), depth * LANES), np.ones((2, depth))
+    tile, weights = aligned_zeros(-(-width // LANES), depth * LANES), np.ones((2, depth))
     data, cells = (X, Y, origin.reshape(1, width)), (weight, mean)
     for cell in range(len(bounds) - 1):
         for start in range(bounds[cell], bounds[cell + 1], depth):
@@ -80,14 +81,6 @@ def add_rows(
                 band = top, min(BAND, width - top), omitted * (omitted + 1) // 2
                 finite &= _add_band(tile, stop - start, scatter, cell, band)
     return finite
-
-
-@kernel
-def _aligned_zeros(rows: int, columns: int) -> np.ndarray:
-    """It starts on a cache line, so that no vector straddles two."""
-    memory = np.zeros(rows * columns + 8)
-    skip = (64 - np.int64(memory.ctypes.data % np.uintp(64))) // 8
-    return memory[skip : skip + rows * columns].reshape((rows, columns))
 
 
 @inlined

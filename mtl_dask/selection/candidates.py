@@ -13,8 +13,8 @@ from mtl_dask.model.terms import INTERCEPT, term_label
 from mtl_dask.selection.screening import Gain, Residuals, cosine_prior, cosines
 from mtl_dask.solvers.mixed.terms import SHARED, Term
 
-#: Intervals between knots. A shared curve gets more as the rows allow.
-CURVE_INTERVALS, MOST_INTERVALS, GROUP_INTERVALS, SURFACE_INTERVALS = 12, 32, 6, 6
+#: Intervals between knots. A shared curve gets more, the more it gains.
+CURVE_INTERVALS, MOST_INTERVALS, GROUP_INTERVALS, SURFACE_INTERVALS = 12, 32, 6, 5
 #: A feature with no more different values than this is discrete.
 LATTICE_VALUES = 64
 
@@ -54,6 +54,7 @@ class Candidates:
     codes: Mapping[str, np.ndarray]
 
     def __post_init__(self) -> None:
+        self._curve_gains: dict[str, float] = {}
         self.levels = {name: int(codes.max()) + 1 for name, codes in self.codes.items()}
         self.distinct: Callable[[str], np.ndarray] = cache(lambda name: np.unique(self._x(name)))
         self._cosines: Callable[[str], np.ndarray] = cache(lambda name: cosines(self._x(name), 8))
@@ -76,6 +77,12 @@ class Candidates:
             return False
         return len(np.unique(self._x(name)[:500])) > 2 or len(self.distinct(name)) > 2
 
+    def describes_levels(self, name: str) -> bool:
+        """Whether a number is nearly constant within some grouping's levels."""
+        x = self._x(name) - self._x(name).mean()
+        between = (np.bincount(c, x) ** 2 @ (1 / np.bincount(c)) for c in self.codes.values())
+        return any(each > 0.9 * (x @ x) for each in between)
+
     def is_discrete(self, name: str) -> bool:
         few = self.can_bend(name) and len(np.unique(self._x(name)[:500])) <= LATTICE_VALUES
         return few and len(self.distinct(name)) <= LATTICE_VALUES
@@ -94,9 +101,14 @@ class Candidates:
             cells = np.unique(self.lattice(candidate).labels(self.X), return_inverse=True)[1]
             return residuals.gain_of_levels(cells)
         if kind == "curve":
-            # The first cosine is close to a slope, which is another candidate.
-            shapes = self._cosines(first)[:, 1 : 4 if group else None]
-            return residuals.gain(shapes, cosine_prior(shapes.shape[1] + 1)[1:], codes)
+            # The slope is a term of its own.
+            shapes, x = self._cosines(first)[:, : 4 if group else None], self._x(first)
+            x = x - x.mean()
+            shapes = shapes - np.outer(x, x @ shapes / (x @ x))
+            gain = residuals.gain(shapes, cosine_prior(shapes.shape[1]), codes)
+            if not group:
+                self._curve_gains[first] = max(gain.deviance, 0.0)
+            return gain
         (left, left_prior), (right, right_prior) = map(self._shapes, (first, *second))
         products = (left[:, :, None] * right[:, None]).reshape(len(left), -1)
         return residuals.gain(products, np.outer(left_prior, right_prior).ravel())
@@ -116,7 +128,13 @@ class Candidates:
     def _expansion(self, candidate: Candidate) -> Expansion:
         intervals = GROUP_INTERVALS if candidate.group else SURFACE_INTERVALS
         if candidate.kind == "curve" and not candidate.group:
-            intervals = int(np.clip(len(self.X) ** (1 / 3), CURVE_INTERVALS, MOST_INTERVALS))
+            intervals = int(
+                np.clip(
+                    4 * self._curve_gains.get(candidate.sources[0], 0) ** 0.25,
+                    CURVE_INTERVALS,
+                    MOST_INTERVALS,
+                )
+            )
 
         def margin(name: str) -> Margin:
             if not self.can_bend(name):

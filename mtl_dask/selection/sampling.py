@@ -45,7 +45,8 @@ def draw_sample(source: Source, size: int, classes: bool) -> Sample:
     bound = 4 * size / source.n_rows if source.n_rows else np.inf
     found = scan(source, partial(_sample, size, bound, classes), partial(_merge, size), "Sampling")
     require_rows(found.rows)
-    return found
+    # A fit on all rows follows, so the sample's own need not be as precise.
+    return found if found.is_whole else _merge(size // 2, [found])
 
 
 def _sample(size: int, bound: float, classes: bool, blocks: Iterator[Block]) -> Sample:

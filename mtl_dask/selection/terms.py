@@ -25,8 +25,8 @@ LATTICE_SHARE = 0.01
 WORTH_A_STAGE = 1e-2
 #: A term with fewer degrees of freedom than this, for each 10,000 rows and one more, earns nothing.
 LEAST_EDF = 0.3
-#: With no more features that could bend, each starts with a curve. Pairs are among the strongest.
-FEW_CURVES, PAIRED_SOURCES = 8, 8
+#: The most curves that are tried without evidence, and the strongest columns that may be paired.
+HIDDEN_CURVES, PAIRED_SOURCES = 8, 8
 #: The most columns that curves and surfaces add, and the most slopes that a grouping has: one that
 #: is crossed with the task pays for them in every iteration.
 MOST_COLUMNS, MOST_SLOPES, MOST_CROSSED_SLOPES = 260, 96, 16
@@ -68,9 +68,12 @@ class TermSearch:
     def run(self, fit: TrialFit) -> Choice:
         curves = [each for each in self._all([]) if each.kind == "curve" and each.group == SHARED]
         chosen: dict[Candidate, float | None] = dict.fromkeys(self.required)
-        chosen |= dict.fromkeys(curves if len(curves) <= FEW_CURVES else [])
+        # A level's intercept would hide such a curve from the residuals.
+        chosen |= dict.fromkeys(
+            [c for c in curves if self.candidates.describes_levels(c.sources[0])][:HIDDEN_CURVES]
+        )
         tried, starts, rows = set(chosen), dict[tuple[str, str], float](), len(self.candidates.X)
-        for stage in range(STAGES + 1):
+        for _ in range(STAGES):
             solution, residuals = fit(self.choice(chosen, starts))
             keys = [(term.group, term.name) for term in solution.terms]
             starts = dict(zip(keys, solution.variances.mean(axis=1), strict=True))
@@ -80,15 +83,22 @@ class TermSearch:
                     del chosen[each]
             others = [each for each in self._all(self._strongest(solution)) if each not in tried]
             gains = {each: self.candidates.gain(each, residuals) for each in others}
+            # Until the shared curves are in, what they would explain speaks for others too.
+            bends = {
+                each.sources[0]: gain.deviance for each, gain in gains.items() if each in curves
+            }
+            waiting = {name for name, gain in bends.items() if gain > WORTH_A_STAGE * rows}
+            gains = {
+                c: gain
+                for c, gain in gains.items()
+                if c in curves or c.kind == "slope" or waiting.isdisjoint(c.sources)
+            }
             added = self._affordable(gains, chosen)
             chosen |= {
                 each: max(gains[each].variance, 1e-4) / residuals.weight.mean() for each in added
             }
             tried |= set(added)
-            if (
-                stage == STAGES - 1
-                or sum(gains[each].deviance for each in added) < WORTH_A_STAGE * rows
-            ):
+            if sum(gains[each].deviance for each in added) < WORTH_A_STAGE * rows:
                 break
         return self.choice(chosen, starts)
 

@@ -19,8 +19,15 @@ from mtl_dask.core.labels import LabelCodes
 from mtl_dask.core.matrices import dense, select_columns
 from mtl_dask.engine.executor import current_client
 from mtl_dask.engine.partitions import Partitions
-from mtl_dask.kernels.compilation import frozen, kernel
-from mtl_dask.kernels.vectors import ALL, LANES, load, prefetch, repeated, store
+from mtl_dask.kernels.compilation import frozen, inlined, kernel
+from mtl_dask.kernels.vectors import (
+    ALL,
+    LANES,
+    Vector,
+    aligned_zeros,
+    load,
+    store,
+)
 from mtl_dask.solvers.mixed.design import Design, group_column
 from mtl_dask.solvers.mixed.hierarchy import Hierarchy
 
@@ -28,10 +35,12 @@ from mtl_dask.solvers.mixed.hierarchy import Hierarchy
 HELD_BYTES = 2**26
 #: The columns of a table are a multiple of this.
 PANEL = 2 * LANES
+#: The rows whose fitted values stay in the first cache between reading and writing.
+STRIP = 256
 
 
 class Piece(NamedTuple):
-    #: (rows, chains): where the level's coefficients start in the table of all chains'.
+    #: (chains, rows): where the level's coefficients start in the table of all chains'.
     starts: np.ndarray
     values: np.ndarray
     #: Empty for ones.
@@ -105,11 +114,11 @@ class _Coder:
         return pieces
 
     def _piece(self, block: Block) -> Piece:
-        starts = np.empty((len(block), len(self.labels)), np.uint32)
+        starts = np.empty((len(self.labels), len(block)), np.uint32)
         for chain, known in enumerate(self.labels):
             codes = known.find(group_column(self.task, known.role, block), block)
             block.require(codes >= 0, f"the data changed during the fit: {known.role} is new")
-            starts[:, chain] = self.offsets[chain] + codes * self.sizes[chain]
+            starts[chain] = self.offsets[chain] + codes * self.sizes[chain]
         values = np.empty((len(block), 0))
         if len(self.features):
             values = dense(select_columns(block.X, self.features)) - self.centre
@@ -123,16 +132,14 @@ def _product(
     wanted: slice,
     pieces: list[Piece | Path],
 ) -> np.ndarray:
-    out = np.zeros(table.shape)
+    out, aligned = aligned_zeros(*table.shape), aligned_zeros(*table.shape)
+    aligned[:] = table
     for piece in pieces:
         if isinstance(piece, Path):
             with piece.open("rb") as file:
                 piece = Piece(*(np.load(file) for _ in Piece._fields))
         starts, values, weight = map(frozen, piece)
-        if len(layout[0]):
-            _add_product(starts, values, weight, *layout, chains, frozen(table), out)
-        else:
-            _add_intercept_product(starts, weight, chains, frozen(table), out)
+        _add_product(starts, values, weight, *layout, chains, aligned, out)
     return out[wanted]
 
 
@@ -148,41 +155,68 @@ def _add_product(
     out: np.ndarray,
 ) -> None:
     first_read, last_read, first_write, last_write = chains
-    for row in range(len(starts)):
-        share = weight[row] if len(weight) else 1.0
+    fitted = aligned_zeros(STRIP, PANEL)
+    for top in range(0, len(values), STRIP):
+        rows = slice(top, top + STRIP)
         for j in range(0, table.shape[1], PANEL):
-            near = far = repeated(0)
             for chain in range(first_read, last_read):
-                at = starts[row, chain] - bounds[chain]
-                for k in range(bounds[chain], bounds[chain + 1] + 1):
-                    z = values[row, columns[np.uintp(k)]] if k < bounds[chain + 1] else 1.0
-                    near += load(table, at + k, j, ALL) * z
-                    far += load(table, at + k, j + LANES, ALL) * z
-            near, far = near * share, far * share
+                own = columns[bounds[chain] : bounds[chain + 1]]
+                _read(starts[chain, rows], values[rows], own, table, j, chain > first_read, fitted)
+            for row, share in enumerate(weight[rows]):
+                for lane in (0, LANES):
+                    store(fitted, row, lane, ALL, load(fitted, row, lane, ALL) * share)
             for chain in range(first_write, last_write):
-                at = starts[row, chain] - bounds[chain]
-                for k in range(bounds[chain], bounds[chain + 1] + 1):
-                    z = values[row, columns[np.uintp(k)]] if k < bounds[chain + 1] else 1.0
-                    store(out, at + k, j, ALL, load(out, at + k, j, ALL) + near * z)
-                    store(out, at + k, j + LANES, ALL, load(out, at + k, j + LANES, ALL) + far * z)
+                own = columns[bounds[chain] : bounds[chain + 1]]
+                _write(starts[chain, rows], values[rows], own, fitted, j, out)
 
 
-@kernel
-def _add_intercept_product(
-    starts: np.ndarray, weight: np.ndarray, chains: Any, table: np.ndarray, out: np.ndarray
+@inlined
+def _read(
+    starts: np.ndarray,
+    values: np.ndarray,
+    columns: np.ndarray,
+    table: np.ndarray,
+    j: int,
+    adds: bool,
+    fitted: np.ndarray,
 ) -> None:
-    """With no slopes, a row's time is that of fetching its levels, so they are asked for early."""
-    first_read, last_read, first_write, last_write = chains
+    """Each row's slopes times its values, and its intercept, which comes after them."""
+    slopes = len(columns)
     for row in range(len(starts)):
-        share, ahead = weight[row] if len(weight) else 1.0, np.uintp(min(row + 24, len(starts) - 1))
-        for j in range(0, table.shape[1], PANEL):
-            near = far = repeated(0)
-            for chain in range(first_read, last_read):
-                prefetch(table, starts[ahead, np.uintp(chain)], 8 * j)
-                at = starts[row, np.uintp(chain)]
-                near, far = near + load(table, at, j, ALL), far + load(table, at, j + LANES, ALL)
-            for chain in range(first_write, last_write):
-                prefetch(out, starts[ahead, np.uintp(chain)], 8 * j)
-                at = starts[row, np.uintp(chain)]
-                store(out, at, j, ALL, load(out, at, j, ALL) + near * share)
-                store(out, at, j + LANES, ALL, load(out, at, j + LANES, ALL) + far * share)
+        at = np.intp(starts[row])
+        near, far = load(table, at + slopes, j, ALL), load(table, at + slopes, j + LANES, ALL)
+        if adds:
+            near, far = near + load(fitted, row, 0, ALL), far + load(fitted, row, LANES, ALL)
+        for k in range(slopes):
+            near += load(table, at + k, j, ALL) * values[row, columns[k]]
+            far += load(table, at + k, j + LANES, ALL) * values[row, columns[k]]
+        store(fitted, row, 0, ALL, near)
+        store(fitted, row, LANES, ALL, far)
+
+
+@inlined
+def _write(
+    starts: np.ndarray,
+    values: np.ndarray,
+    columns: np.ndarray,
+    fitted: np.ndarray,
+    j: int,
+    out: np.ndarray,
+) -> None:
+    slopes = len(columns)
+    for row in range(len(starts)):
+        at, near, far = (
+            np.intp(starts[row]),
+            load(fitted, row, 0, ALL),
+            load(fitted, row, LANES, ALL),
+        )
+        for k in range(slopes):
+            _add(out, at + k, j, near * values[row, columns[k]], far * values[row, columns[k]])
+        _add(out, at + slopes, j, near, far)
+
+
+@inlined
+def _add(out: np.ndarray, row: int, j: int, near: Vector, far: Vector) -> None:
+    near, far = near + load(out, row, j, ALL), far + load(out, row, j + LANES, ALL)
+    store(out, row, j, ALL, near)
+    store(out, row, j + LANES, ALL, far)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from mtl_dask.core.threads import slices
 from mtl_dask.engine.executor import current_client
 from mtl_dask.engine.scan import scan
 from mtl_dask.engine.source import Part, Source, chained
+from mtl_dask.moments.kernel import sort_by_cell
 from mtl_dask.moments.scanning import scan_statistics
 from mtl_dask.moments.statistics import Statistics
 from mtl_dask.solvers.mixed.nesting import Chain
@@ -22,7 +24,9 @@ from mtl_dask.solvers.mixed.terms import Terms
 #: Stored rows up to this size are read once and kept, by a fit that needs several passes.
 HELD_BYTES = 2**28
 #: Kept rows are cut into pieces that stay in cache while they are reweighted.
-PIECE_ROWS = 2**15
+PIECE_ROWS = 2**16
+#: Enough rows to show most crossings. A pass over all of them finds any other.
+HEAD_ROWS = 100_000
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,10 @@ class Design:
         design = replace(self, source=source, statistics=None, classes=False)
         return design.materialised() if self.labels and len(self.chains) > 1 else design
 
+    def some_rows(self) -> list[Block]:
+        """All of them if they are held, else the first."""
+        return list(self.rows.blocks()) if self.labels else head(self.rows)
+
     def materialised(self) -> "Design":
         """With the steps of rows in memory applied once and for all."""
         return replace(
@@ -93,6 +101,20 @@ class Design:
         return replace(self, source=_in_memory(source, blocks), statistics=None, labels=known)
 
 
+def head(rows: Source) -> list[Block]:
+    """Some rows of the first part that has any."""
+    for part in rows.parts:
+        if blocks := scan(replace(rows, parts=[part]), _first_rows, chained):
+            return blocks
+    return []
+
+
+def _first_rows(blocks: Iterator[Block]) -> list[Block]:
+    return [
+        block.take(slice(HEAD_ROWS)) for block in islice(filter(len, map(Block.counted, blocks)), 1)
+    ]
+
+
 def group_column(task: str, group: str, block: Block) -> Column:
     """Rows that have no tasks are all of one."""
     if group != task:
@@ -110,14 +132,24 @@ def _factorized(
 ) -> list[tuple[Block, dict[str, np.ndarray]]]:
     found = []
     for block in filter(len, map(Block.counted, blocks)):
-        pairs = {
-            name: labels.distinct(group_column(task, name, block), block, name) for name in groups
-        }
-        codes = {name: pair[0] for name, pair in pairs.items()}
-        found.append(
-            (replace(block, columns=codes), {name: pair[1] for name, pair in pairs.items()})
-        )
+        codes, known = {}, {}
+        for name in groups:
+            codes[name], known[name] = _distinct(group_column(task, name, block), block, name)
+        block = replace(block, task=None, columns=codes)
+        if block.X.shape[1]:
+            # With a level's rows side by side, each pass fetches its figures once.
+            cells = codes[groups[0]].astype(np.uint32)
+            block = block.take(sort_by_cell(cells, len(known[groups[0]]))[0])
+        found.append((block, known))
     return found
+
+
+def _distinct(column: Column, block: Block, role: str) -> tuple[np.ndarray, np.ndarray]:
+    """As `labels.distinct`. Integers that lie close together need no hashing."""
+    if column.dtype.kind != "i" or int(column.max()) - (low := int(column.min())) > 4 * len(column):
+        return labels.distinct(column, block, role)
+    present = np.bincount(offsets := column.astype(np.intp) - low) > 0
+    return (present.cumsum() - 1).take(offsets), np.flatnonzero(present) + low
 
 
 def _in_memory(source: Source, blocks: Sequence[Block]) -> Source:

@@ -41,7 +41,7 @@ class Prior:
     #: Correlated coefficients are this matrix times independent ones, which have the variances.
     rotation: np.ndarray | None = None
 
-    def of_levels(self, levels: slice) -> Self:
+    def of_levels(self, levels: slice | np.ndarray) -> Self:
         own = {name: getattr(self, name) for name in ("precision", "spread", "pinned")}
         return replace(self, **{name: v[levels] for name, v in own.items() if v is not None})
 

@@ -1,6 +1,7 @@
 """A hierarchy under given priors: eliminate each grouping from the inside out, then go back."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -15,7 +16,7 @@ from mtl_dask.engine.source import chained
 from mtl_dask.kernels.products import add_products
 from mtl_dask.moments import Cells
 from mtl_dask.solvers.mixed.elimination import Elimination, Prior
-from mtl_dask.solvers.mixed.hierarchy import Hierarchy
+from mtl_dask.solvers.mixed.hierarchy import Hierarchy, gather_cells
 from mtl_dask.solvers.mixed.shared import SharedRegression
 
 Result = TypeVar("Result")
@@ -129,6 +130,14 @@ class Factorization:
             chained(self.levels[0].map_runs(partial(_deviate, visit, directions, above)))
         )
         return results[::-1]
+
+    def of_innermost(self, chosen: np.ndarray) -> "Factorization":
+        """One that descends to only these sorted innermost levels, which it brings here."""
+        level, some = self.levels[0], copy(self)
+        cells = Partitions[Cells]([gather_cells(level.cells, level.bounds, chosen)])
+        own = level.parent[chosen], level.random, level.prior.of_levels(chosen)
+        some.levels = [_Level(cells, np.array([0, len(chosen)]), *own, None), *self.levels[1:]]
+        return some
 
     def deviations(self, coefficients: np.ndarray) -> list[np.ndarray]:
         """For each grouping: (levels, slopes and intercept, outputs)."""

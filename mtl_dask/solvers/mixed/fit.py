@@ -156,7 +156,7 @@ class _Iteration:
 
     def __init__(self, terms: Terms, design: Design, family: Family, looseness: float) -> None:
         self.terms, self.design, self.family, self.looseness = terms, design, family, looseness
-        self.passes, self.learners = 1, list[Learner]()
+        self.passes, self.learners, self.row_weight = 1, list[Learner](), 1.0
 
     def begin(
         self, signs: Signs, standardization: Standardization | None, start: Predictor | None
@@ -165,6 +165,12 @@ class _Iteration:
         terms, design, family, looseness = self.terms, self.design, self.family, self.looseness
         typical, start = design.typical_target, start and start.with_codes(design.labels)
         assert typical is not None
+        if start is not None:
+            # That pass weighs rows by curvature, which must not move the priors' scale.
+            rows = design.some_rows()
+            standardization = standardization or Standardization.of_blocks(rows)
+            weights = np.concatenate([block.weights for block in rows])
+            self.row_weight = 1.0 if design.rows.schema.frequency_weights else float(weights.mean())
         for output in range(len(typical)):
             if start is None:
                 first = design.mapped(Starting(family, typical, output), ("the target",))
@@ -178,6 +184,8 @@ class _Iteration:
             learner, standardization = Learner(system, family, signs), system.standardization
             if start is not None and learner.learns:
                 learner.learn(_tolerance(learner, 100 * looseness), ROUNDS_PER_PASS)
+            if start is None:
+                self.row_weight = system.main.row_weight
             learner.solve(1e-2)
             self.learners.append(learner)
         self.learns = self.learners[0].learns
@@ -227,7 +235,12 @@ class _Iteration:
         for learner in learners:
             learner.converged = converged
         solution = Solution.of(learners, self.family, self.design, self.passes)
-        return replace(solution, objective=objective - decrement, decrement=decrement)
+        return replace(
+            solution,
+            row_weight=self.row_weight,
+            objective=objective - decrement,
+            decrement=decrement,
+        )
 
     def _penalty(self, estimates: Sequence[Estimate]) -> float:
         return sum(map(Learner.penalty, self.learners, estimates))

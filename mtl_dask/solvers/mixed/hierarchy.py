@@ -129,10 +129,7 @@ class Hierarchy:
         """Every so-manieth level of the one grouping by its label, in this process."""
         (grouping,) = self.groupings
         chosen = np.sort(np.argsort(grouping.labels)[::step])
-        pieces = np.split(chosen, np.searchsorted(chosen, self.bounds[1:-1]))
-        own = [piece - start for piece, start in zip(pieces, self.bounds, strict=False)]
-        parts = [cells.arrays for cells in self.cells.map(Cells.__getitem__, own)]
-        cells = Cells(*map(np.concatenate, zip(*parts, strict=True)))
+        cells = gather_cells(self.cells, self.bounds, chosen)
         grouping = Grouping(grouping.name, *(values[chosen] for values in grouping[1:]))
         share = cells.weight.sum() / self.total.weight[0]
         return replace(
@@ -142,6 +139,14 @@ class Hierarchy:
             groupings=(grouping,),
             total=replace(self.total, weight=self.total.weight * share),
         )
+
+
+def gather_cells(cells: Partitions[Cells], bounds: np.ndarray, chosen: np.ndarray) -> Cells:
+    """Those at some sorted positions, in this process."""
+    pieces = np.split(chosen, np.searchsorted(chosen, bounds[1:-1]))
+    own = [piece - start for piece, start in zip(pieces, bounds, strict=False)]
+    parts = [part.arrays for part in cells.map(Cells.__getitem__, own)]
+    return Cells(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 class _Summary(NamedTuple):

@@ -47,18 +47,25 @@ def posterior(
     task: str,
     features: int,
     noise: np.ndarray,
+    tasks: np.ndarray | None = None,
 ) -> Uncertainty:
     """Of the first `features`, for the sorted tasks and then a new one. `noise` is a typical σ².
 
-    `root` is that of the shared coefficients' covariance.
+    `root` is that of the shared coefficients' covariance. `tasks` are the codes of those wanted.
     """
     hierarchy = factorization.hierarchy
     number = [grouping.name for grouping in hierarchy.groupings].index(task)
     coordinates = _Coordinates.of(hierarchy, features)
     visit = partial(_of_levels, coordinates, noise, hierarchy.row_weight)
+    order = np.argsort(hierarchy.groupings[number].labels)[slice(None) if tasks is None else tasks]
+    if tasks is not None and number == 0:
+        factorization, order = (
+            factorization.of_innermost(np.sort(order)),
+            np.argsort(np.argsort(order)),
+        )
     with serial_blas():
         known = joined(*factorization.descend(visit, shared.coefficients, root)[number])
-    known = known.of_rows(np.argsort(hierarchy.groupings[number].labels))
+    known = known.of_rows(order)
     return joined(known, _of_new_task(factorization, number, root, coordinates, noise))
 
 

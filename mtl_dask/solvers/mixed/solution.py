@@ -50,8 +50,9 @@ class Solution:
     passes: int
     #: Whether the mean is averaged over the posterior, as it was in the fit.
     averaged: bool
-    #: Few callers need these, so they are left as work to do. The first takes a count of features.
-    uncertainty: Callable[[int], Uncertainty]
+    #: Few callers need these, so they are left as work to do. The first takes a count of
+    #: features, and perhaps the codes of some tasks.
+    uncertainty: Callable[..., Uncertainty]
     task_covariance: Callable[[], np.ndarray]
     log_likelihood: Callable[[], float]
     #: Under a link: the penalised deviance, and what the last Newton step took off it.
@@ -205,7 +206,7 @@ def _term_figures(learner: Learner) -> tuple[np.ndarray, np.ndarray, np.ndarray]
     )
 
 
-def _uncertainty(learner: Learner, features: int) -> Uncertainty:
+def _uncertainty(learner: Learner, features: int, tasks: np.ndarray | None = None) -> Uncertainty:
     if learner.sums is None:
         learner.measure(1e-3)
     system, task = learner.system, learner.terms.groups[0]
@@ -214,7 +215,7 @@ def _uncertainty(learner: Learner, features: int) -> Uncertainty:
         True
     )
     root = root[np.argsort(system.main.columns)][system.hierarchies[number].columns]
-    return posterior(*learner.chains[number], root, task, features, learner.dispersion)
+    return posterior(*learner.chains[number], root, task, features, learner.dispersion, tasks)
 
 
 def _task_covariance(learner: Learner) -> np.ndarray:

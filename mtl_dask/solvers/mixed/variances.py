@@ -157,7 +157,9 @@ class Variances:
                 columns = [self.terms.terms[k].columns[0] for k in pool]
                 common = target[columns] / [self.scales[k][0] for k in pool]
             slope[pool] += weight * (common / self.values[pool] - 1)
-            curvature[np.ix_(pool, pool)] += weight * (np.eye(len(pool)) - (target is None) / len(pool))
+            curvature[np.ix_(pool, pool)] += weight * (
+                np.eye(len(pool)) - (target is None) / len(pool)
+            )
 
     def _with_secants(self, curvature: np.ndarray, slope: np.ndarray) -> np.ndarray:
         if self._last is not None:
