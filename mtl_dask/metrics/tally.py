@@ -175,6 +175,7 @@ def _judge(model: Model, block: Block) -> Judged:
     if model.classes is None:
         return _judge_regression(model, block, scores)
 
+    raw, scores = scores, model.decision(scores).reshape(scores.shape)
     multiclass = len(model.classes) > 2
     if model.columns_are_tasks:
         label = (block.y == model.classes[1]).astype(np.intp)
@@ -188,7 +189,7 @@ def _judge(model: Model, block: Block) -> Judged:
         ranked = [(scores, observed)]
     losses, predicted = [1.0 - correct], scores.max(axis=1)[:, None] if multiclass else scores
     if model.calibration is not None:
-        probability = model.probability(scores, model.task_codes(block))
+        probability = model.probability(raw, model.task_codes(block))
         if model.columns_are_tasks:
             predicted, given = probability, np.where(observed, probability, 1 - probability)
         else:

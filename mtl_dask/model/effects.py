@@ -1,5 +1,6 @@
 """A table of coefficients: a row for each level of a grouping, or one that all rows share."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -61,3 +62,24 @@ class Effects:
             adjacent = columns[-1] - columns[0] == len(columns) - 1
             X = select_columns(X, slice(columns[0], columns[-1] + 1) if adjacent else columns)
         return row_scores(X, codes, self.coefficients)
+
+
+def parents(tables: Mapping[str, Effects], group: str) -> Iterator[tuple[Effects, np.ndarray]]:
+    """The groupings that hold one, from the nearest out, with each of its levels' code in them."""
+    table = tables[group]
+    codes = np.arange(len(table.labels))
+    while table.parent_codes is not None:
+        codes, table = table.parent_codes[codes], tables[table.parent]
+        yield table, codes
+
+
+def with_parents(own: Coefficients, tables: Mapping[str, Effects], group: str) -> Coefficients:
+    """A grouping's coefficients on the first features, plus those of the levels that hold it."""
+    if tables[group].parent_codes is None:
+        return own
+    slopes, intercepts = map(np.copy, own)
+    for table, codes in parents(tables, group):
+        linear = table.columns < slopes.shape[2]
+        slopes[:-1, :, table.columns[linear]] += table.coefficients.slopes[codes][..., linear]
+        intercepts[:-1] += table.coefficients.intercepts[codes]
+    return Coefficients(slopes, intercepts)

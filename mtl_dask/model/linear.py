@@ -18,7 +18,7 @@ from mtl_dask.features import Encoder
 from mtl_dask.features.basis import Basis
 from mtl_dask.model.deferred import Deferred, resolved
 from mtl_dask.model.details import Details
-from mtl_dask.model.effects import Effects
+from mtl_dask.model.effects import Effects, with_parents
 from mtl_dask.model.families import Family
 from mtl_dask.model.products import Coefficients, row_scores
 from mtl_dask.model.terms import FittedTerm, Noise
@@ -35,7 +35,8 @@ class Model:
     coefficients: Coefficients
     #: None for a regression.
     classes: np.ndarray | None = None
-    #: (outputs, 2): the slope and intercept that turn each score into log-odds.
+    #: What turns scores into log-odds: (outputs, 2), each one's slope and intercept, or
+    #: (outputs, outputs + 1), a matrix and the intercepts.
     calibration: np.ndarray | Deferred[np.ndarray] | None = None
     details: Details = field(default_factory=Details)
     #: (tasks + 1, outputs): what each task's own class frequencies add to the log-odds, where
@@ -54,6 +55,8 @@ class Model:
     family: Family | None = None
     #: Whether the inverse link is averaged over the effects' posterior.
     averaged: bool = False
+    #: Whether the predicted class is the likeliest one, where that is not the best-scoring one.
+    decides_by_odds: bool = False
 
     @property
     def schema(self) -> Schema:
@@ -94,14 +97,8 @@ class Model:
         """The tasks' linear functions, with those of the groups that hold them."""
         if not self.effects:
             return self.coefficients
-        (slopes, intercepts), table = map(np.copy, self.coefficients), self.tables[self.task_group]
-        codes = np.arange(len(self.tasks))
-        while table.parent_codes is not None:
-            codes, table = table.parent_codes[codes], self.tables[table.parent]
-            linear = table.columns < slopes.shape[2]
-            slopes[:-1, :, table.columns[linear]] += table.coefficients.slopes[codes][..., linear]
-            intercepts[:-1] += table.coefficients.intercepts[codes]
-        return Coefficients(slopes, intercepts)
+        tables = {effects.group: effects for effects in self.effects}
+        return with_parents(self.coefficients, tables, self.task_group)
 
     def for_workers(self) -> Self:
         """Only what scoring needs, so that little has to travel."""
@@ -158,17 +155,6 @@ class Model:
         )
         return eta, variance, codes
 
-    def new_levels(self, block: Block) -> dict[str, np.ndarray]:
-        """For each group, which raw rows have a level that training did not have."""
-        tables = {effects.group: effects for effects in self.effects}
-        return {
-            group.name: tables[group.name].codes(
-                group.labels(block, self.schema.task, False), block
-            )
-            < 0
-            for group in self.encoder.groups
-        }
-
     def _linear_score(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
         codes, scores, start = self.task_codes(block), [], 0
         if not self.encoder.expands:
@@ -193,29 +179,24 @@ class Model:
             block.require(np.isfinite(scores).all(axis=1), "the offset or score is not finite")
         return scores
 
-    def predictive_deviation(self, block: Block) -> np.ndarray:
-        """The standard deviation of each raw row's outcome about its prediction."""
-        uncertainty = resolved(self.uncertainty)
-        assert uncertainty is not None
-        codes, pieces, start = self.task_codes(block), [], 0
-        for piece in self.encoder.encode(block):
-            tasks = [codes[start : start + len(piece)]]
-            if self.columns_are_tasks:
-                tasks = [np.full(len(piece), task) for task in range(len(self.tasks))]
-            pieces.append(np.hstack([uncertainty.predictive_deviation(piece.X, t) for t in tasks]))
-            start += len(piece)
-        return self.decision(np.concatenate(pieces))
-
     def decision(self, scores: np.ndarray) -> np.ndarray:
-        """Scores in scikit-learn's shape: a vector where there is one output."""
+        """What classes are decided by, in scikit-learn's shape: a vector for one output."""
+        scores = self.log_odds(scores) if self.decides_by_odds else scores
         return scores[:, 0] if scores.shape[1] == 1 else scores
 
     def prediction(self, scores: np.ndarray) -> np.ndarray:
         if self.classes is None:
             return self.decision(self.family.mean(scores) if self.family else scores)
         if len(self.classes) > 2:
-            return self.classes[scores.argmax(axis=1)]
+            return self.classes[self.decision(scores).argmax(axis=1)]
         return self.classes[(self.decision(scores) > 0).astype(np.intp)]
+
+    def log_odds(self, scores: np.ndarray) -> np.ndarray:
+        calibration = resolved(self.calibration)
+        assert calibration is not None
+        if calibration.shape[1] == 2:
+            return scores * calibration[:, 0] + calibration[:, 1]
+        return scores @ calibration[:, :-1].T + calibration[:, -1]
 
     def probability(self, scores: np.ndarray, codes: np.ndarray | None = None) -> np.ndarray:
         """One column per class; with a 2-D y, the positive class's for each task.
@@ -225,7 +206,7 @@ class Model:
         calibration = resolved(self.calibration)
         assert calibration is not None
         assert self.classes is not None
-        odds = scores * calibration[:, 0] + calibration[:, 1]
+        odds = self.log_odds(scores)
         if self.task_odds is not None and self.columns_are_tasks:
             odds += self.task_odds[:-1, 0]
         elif self.task_odds is not None and codes is not None:
@@ -234,4 +215,5 @@ class Model:
             return expit(odds)
         if len(self.classes) == 2:
             return expit(np.hstack([-odds, odds]))
-        return softmax(odds if self.family else log_expit(odds), axis=1)
+        against_rest = self.family is None and calibration.shape[1] == 2
+        return softmax(log_expit(odds) if against_rest else odds, axis=1)

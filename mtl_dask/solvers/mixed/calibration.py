@@ -1,41 +1,54 @@
-"""Turn a proximal classifier's scores into probabilities, without reading the rows again.
+"""The scores that a proximal classifier would give its rows had it not seen them.
 
-The moments give the mean and covariance of the scores within each task and class. Leverages turn
-those into what they would be with each row left out, since training scores flatter the model.
-Platt's logistic fit then runs on points drawn from these Gaussians.
+Training scores flatter a model, and leverages undo that. The moments give the mean and covariance
+of the scores within each task and class, so no row is read again unless groups cross the tasks.
+Probabilities need few parameters, so a sample of each class is enough.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
-import scipy.optimize
-from scipy.special import expit, log_expit, log_softmax, ndtri
+import pandas as pd
 
+from mtl_dask.core.block import Block
+from mtl_dask.core.labels import LabelCodes
 from mtl_dask.core.threads import serial_blas
+from mtl_dask.engine.scan import scan
+from mtl_dask.engine.source import Source, chained
 from mtl_dask.model import Coefficients, Uncertainty
+from mtl_dask.model.effects import with_parents
+from mtl_dask.moments import Moments
 from mtl_dask.moments.cells import packed_positions
 from mtl_dask.moments.statistics import Statistics
+from mtl_dask.solvers.mixed.design import Design
 from mtl_dask.solvers.mixed.frequencies import by_class, frequency_odds
+from mtl_dask.solvers.mixed.platt import POINTS, HeldOutScores, platt, standard_points
 from mtl_dask.solvers.mixed.rows import Rows
-from mtl_dask.solvers.mixed.targets import ClassWeight, with_targets
+from mtl_dask.solvers.mixed.solution import Predictor, Solution
+from mtl_dask.solvers.mixed.targets import ClassWeight, class_weighted
 
-POINTS = 64
-#: So few parameters need only a sample of the tasks: about this many matrix entries' worth.
-SAMPLE_ENTRIES, SAMPLE_TASKS = 2**21, (8, 2000)
+#: A sample has about this many scores, and this many entries in its cells' matrices.
+SAMPLE_SCORES, SAMPLE_ENTRIES = 2**17, 2**21
+FEWEST_CELLS_OF_A_CLASS = 4
 
 
-class HeldOutScores(NamedTuple):
-    """The held-out scores of groups of rows that share a task and a class."""
-
-    weight: np.ndarray
-    label: np.ndarray
-    #: (groups, outputs) and (groups, outputs, outputs)
-    mean: np.ndarray
-    covariance: np.ndarray
-    #: (groups, outputs): a known part of the log-odds.
-    odds: np.ndarray
+def calibrator(
+    statistics: Statistics,
+    class_weight: ClassWeight,
+    coefficients: Coefficients,
+    posterior: Callable[[], Uncertainty],
+    solution: Solution | None,
+    design: Design,
+) -> Callable[[], np.ndarray]:
+    """The work that gives `Model.calibration`. Any rows that it needs are read now."""
+    if solution and design.classes and [chain[0] for chain in design.chains] != [design.task]:
+        return partial(platt, _row_scores(design.rows, statistics.counts, solution), False)
+    if solution:
+        coefficients = with_parents(coefficients, solution.predictor.effects, design.task)
+    of_tasks = partial(solution.uncertainty, coefficients.slopes.shape[2]) if solution else None
+    return partial(calibrate, statistics, class_weight, coefficients, posterior, of_tasks)
 
 
 def calibrate(
@@ -43,89 +56,145 @@ def calibrate(
     class_weight: ClassWeight,
     coefficients: Coefficients,
     posterior: Callable[[], Uncertainty],
+    posterior_of_tasks: Callable[[np.ndarray], Uncertainty] | None = None,
 ) -> np.ndarray:
-    """(outputs, 2): the slope and intercept that turn each score into log-odds."""
-    moments = by_class(statistics.gathered())
-    n, order = moments.n_features, moments.order
-    odds = frequency_odds(moments, leave_out=True) if class_weight == "balanced" else None
-    count = np.clip(SAMPLE_ENTRIES // (n + len(moments.classes)) ** 2, *SAMPLE_TASKS)
-    chosen = moments.task % max(1, len(moments.tasks) // count) == 0
-    sample = moments.select(chosen)
-    place = np.argsort(order)
-    sample = replace(sample, cells=sample.cells.select(place), origin=sample.origin[place])
-    weighted = with_targets(sample, class_weight).cells
+    """From the moments of a sample of each class's cells."""
+    statistics = statistics.view(by_class)
+    counts, (_, outputs, n) = statistics.counts, coefficients.slopes.shape
+    room = min(SAMPLE_SCORES // (POINTS * max(outputs, 2)), SAMPLE_ENTRIES // (n + 1) ** 2)
+    chosen, weight = _sample_cells(counts, room)
+    sample, task = _gather(statistics, counts.select(chosen)), counts.task[chosen]
     with serial_blas():
-        uncertainty = posterior()
-        rows = sample.task % len(uncertainty.noise)
-        gap = sample.cells.mean + (sample.origin - uncertainty.centres[rows])
-        gap = np.column_stack([gap, np.ones(len(gap))])
-        gram = weighted.weight[:, None, None] * gap[:, :, None] * gap[:, None, :]
-        gram[:, :n, :n] += weighted.matrices(np.arange(n))
-        covariances = uncertainty.covariances[rows].take(packed_positions(n + 1), axis=1)
-        leverage = np.einsum("cij,cij->c", covariances, gram) / sample.cell_observations
-
-        slopes, intercepts = (array[sample.task] for array in coefficients)
-        mean = np.einsum("ckj,cj->ck", slopes, sample.cells.mean + sample.origin) + intercepts
-        scatter = slopes @ sample.cells.matrices() @ slopes.swapaxes(1, 2)
-        # Leaving a row out divides its error by 1 − leverage. A task's only row has no such limit.
-        growth, targets = 1 / np.maximum(1 - leverage, 1e-3), weighted.mean[:, n:]
-        scores = HeldOutScores(
-            sample.cells.weight * (moments.observations / moments.cells.weight.sum()),
-            sample.label,
-            targets + growth[:, None] * (mean - targets),
-            scatter * (growth**2 / sample.cells.weight)[:, None, None],
-            np.zeros_like(mean) if odds is None else odds[chosen],
-        )
-        return platt(scores, keep_decision=class_weight is None)
+        if posterior_of_tasks:
+            tasks, rows = np.unique(task, return_inverse=True)
+            uncertainty = posterior_of_tasks(tasks).of_rows(rows)
+        else:
+            uncertainty = posterior()
+            uncertainty = uncertainty.of_rows(task % len(uncertainty.noise))
+        leverage = _leverage(class_weighted(sample, class_weight), uncertainty)
+        points = _score_points(sample, coefficients.of_tasks(task))
+    odds = np.zeros((len(chosen), outputs))
+    if class_weight == "balanced":
+        odds = frequency_odds(counts, left_out=chosen)
+    scores = HeldOutScores(
+        weight,
+        sample.label,
+        _left_out(points, counts.signs()[sample.label], leverage),
+        odds,
+        sample.observations,
+        float(np.average(leverage, weights=weight)),
+    )
+    return platt(scores, needs_intercepts=class_weight is not None)
 
 
 def calibrate_rows(
     rows: Rows, class_weight: ClassWeight, left_out: Callable[[], np.ndarray]
 ) -> np.ndarray:
-    """The same from rows, each of which has its own left-out score."""
-    mean, counts = left_out(), rows.counts
-    odds = np.zeros_like(mean)
+    """From rows too wide for moments, each of which has its own left-out score."""
+    points, counts = left_out(), rows.counts
+    odds = np.zeros_like(points)
     if class_weight == "balanced":
         cells, keys = (each.task * len(counts.classes) + each.label for each in (counts, rows))
-        odds = frequency_odds(counts, leave_out=True)[np.searchsorted(cells, keys)]
-    weight = rows.weight * (counts.observations / rows.weight.sum())
-    exact = np.zeros((*mean.shape, mean.shape[1]))
-    return platt(
-        HeldOutScores(weight, rows.label, mean, exact, odds), keep_decision=class_weight is None
+        odds = frequency_odds(counts, left_out=np.searchsorted(cells, keys))
+    # With more features than rows, a row has much of the say in its own score.
+    scores = HeldOutScores(rows.weight, rows.label, points[:, None], odds, counts.observations, 0.5)
+    return platt(scores, needs_intercepts=class_weight is not None)
+
+
+def _left_out(points: np.ndarray, targets: np.ndarray, leverage: np.ndarray) -> np.ndarray:
+    """Leaving a row out divides its error by 1 − leverage. A task's only row has no such limit."""
+    growth = 1 / np.maximum(1 - leverage, 1e-3)
+    return targets[:, None] + growth[:, None, None] * (points - targets[:, None])
+
+
+def _sample_cells(counts: Moments, room: int) -> tuple[np.ndarray, np.ndarray]:
+    """Cells of each class, drawn in proportion to their weight, and the weight each stands for."""
+    quota = max(room // len(counts.classes), FEWEST_CELLS_OF_A_CLASS)
+    weight = counts.cells.weight.copy()
+    for cells in pd.Series(counts.label).groupby(counts.label).indices.values():
+        if len(cells) > quota:
+            ends = weight[cells].cumsum()
+            drawn = np.searchsorted(ends, (np.arange(quota) + 0.5) * ends[-1] / quota)
+            weight[cells] = np.bincount(drawn, minlength=len(cells)) * ends[-1] / quota
+    return np.flatnonzero(weight), weight[weight > 0]
+
+
+def _gather(statistics: Statistics, wanted: Moments) -> Moments:
+    """The moments of those cells alone, in this process, with the features in their own order."""
+    wanted = wanted.without_unused_labels().with_classes(wanted.classes)
+    sample = Moments.merge(statistics.partitions.map(partial(_cells_among, wanted)))
+    sample, place = sample.with_classes(wanted.classes), np.argsort(sample.order)
+    return replace(sample, cells=sample.cells.select(place), origin=sample.origin[place])
+
+
+def _cells_among(wanted: Moments, moments: Moments) -> Moments:
+    task, classes = pd.Index(wanted.tasks).get_indexer(moments.tasks), len(wanted.classes)
+    keys = task[moments.task] * classes + moments.label
+    found = moments.select(np.isin(keys, wanted.task * classes + wanted.label))
+    return found.without_unused_labels()
+
+
+def _leverage(weighted: Moments, uncertainty: Uncertainty) -> np.ndarray:
+    """The mean over each cell's rows, given each cell's task's posterior."""
+    cells, n = weighted.cells, weighted.n_features
+    gap = cells.mean + (weighted.origin - uncertainty.centres)
+    gap = np.column_stack([gap, np.ones(len(gap))])
+    gram = cells.weight[:, None, None] * gap[:, :, None] * gap[:, None, :]
+    gram[:, :n, :n] += cells.matrices()
+    covariances = uncertainty.covariances.take(packed_positions(n + 1), axis=1)
+    return np.einsum("cij,cij->c", covariances, gram) / weighted.cell_observations
+
+
+def _score_points(sample: Moments, coefficients: Coefficients) -> np.ndarray:
+    """(cells, points, outputs): Gaussian scores with each cell's mean and covariance."""
+    cells, (slopes, intercepts) = sample.cells, coefficients
+    mean = np.einsum("ckj,cj->ck", slopes, cells.mean + sample.origin) + intercepts
+    covariance = cells.matrices() / cells.weight[:, None, None]
+    # The root is taken among the features or among the scores, whichever are fewer.
+    if slopes.shape[2] < slopes.shape[1]:
+        roots = _roots(covariance) @ slopes.mT
+    else:
+        roots = _roots(slopes @ covariance @ slopes.mT)
+    return mean[:, None] + standard_points(roots.shape[1]) @ roots
+
+
+def _roots(matrices: np.ndarray) -> np.ndarray:
+    values, vectors = np.linalg.eigh(matrices)
+    return (vectors * np.sqrt(np.maximum(values, 0))[:, None]) @ vectors.mT
+
+
+def _row_scores(source: Source, counts: Moments, solution: Solution) -> HeldOutScores:
+    """From one more pass. Each row has the leverage of a typical row of its levels."""
+    classes = len(counts.classes)
+    sizes = np.bincount(counts.label, counts.rows, classes)
+    chances = np.minimum(max(SAMPLE_SCORES // classes**2, 20) / np.maximum(sizes, 1), 1)
+    draw = partial(_draw_rows, solution.predictor, counts.classes, chances)
+    pieces = zip(*scan(source, draw, chained, "Calibrating"), strict=True)
+    weight, label, scores, variance = map(np.concatenate, pieces)
+    shared = solution.edf[[not term.group for term in solution.terms], 0]
+    leverage = variance / solution.dispersion[0]
+    leverage += (np.nansum(shared) + 1) / counts.cells.weight.sum()
+    leverage *= 1 if counts.frequency_weights else weight
+    return HeldOutScores(
+        weight / chances[label],
+        label,
+        _left_out(scores[:, None], counts.signs()[label], leverage),
+        np.zeros_like(scores),
+        weight.sum() if counts.frequency_weights else len(label),
+        float(leverage.mean()),
     )
 
 
-def platt(scores: HeldOutScores, keep_decision: bool) -> np.ndarray:
-    """One slope, and intercepts. With `keep_decision` the predicted class stays the likeliest."""
-    outputs = scores.mean.shape[1]
-    values, vectors = np.linalg.eigh(scores.covariance)
-    roots = (vectors * np.sqrt(np.maximum(values, 0))[:, None]) @ vectors.swapaxes(1, 2)
-    points = scores.mean[:, None] + _standard_points(outputs) @ roots
-    classes, total = max(outputs, 2), scores.weight.sum()
-    # As in Platt's method, one more row of each class keeps separable data from certainty.
-    truth = (total * np.eye(classes)[scores.label, None] + 1) / (total + classes)
-    share = scores.weight[:, None, None] / (total * POINTS)
-    spread = np.array([[-1.0, 1.0]]) if outputs == 1 else np.eye(outputs)
-    intercepts = np.ones((outputs, int(outputs > 1))) if keep_decision else np.eye(outputs)
-
-    def loss(parameters: np.ndarray) -> tuple[float, np.ndarray]:
-        odds = parameters[0] * points + intercepts @ parameters[1:] + scores.odds[:, None]
-        odds = odds @ spread
-        logs = log_softmax(log_expit(odds), axis=2)
-        slope = (share * (np.exp(logs) - truth) * expit(-odds)) @ spread.T
-        gradient = np.append((slope * points).sum(), slope.sum(axis=(0, 1)) @ intercepts)
-        return -(share * truth * logs).sum(), gradient
-
-    start = np.append(2.0, np.zeros(intercepts.shape[1]))
-    # A positive slope keeps the order of the scores.
-    bounds = [(1e-3, None), *[(-30, 30)] * intercepts.shape[1]]
-    options = {"gtol": 1e-9, "ftol": 1e-14}
-    best = scipy.optimize.minimize(loss, start, jac=True, bounds=bounds, options=options).x
-    return np.column_stack([np.full(outputs, best[0]), intercepts @ best[1:]])
-
-
-def _standard_points(dimensions: int) -> np.ndarray:
-    """Equally likely points of a standard Gaussian, the same every time."""
-    quantiles = ndtri((np.arange(POINTS) + 0.5) / POINTS)
-    quantiles /= quantiles.std()
-    return np.random.default_rng(0).permuted(np.tile(quantiles, (dimensions, 1)), axis=1).T
+def _draw_rows(
+    predictor: Predictor, classes: np.ndarray, chances: np.ndarray, blocks: Iterator[Block]
+) -> list[tuple[np.ndarray, ...]]:
+    found: list[tuple[np.ndarray, ...]] = []
+    codes = LabelCodes("class", classes)
+    for block in filter(len, map(Block.counted, blocks)):
+        label = codes.find(block.y, block)
+        drawn = np.random.default_rng(label[:64]).random(len(block)) < chances[label]
+        if drawn.any():
+            some = block.take(drawn)
+            scores, variance, _ = predictor(some)
+            found.append((some.weights, label[drawn], scores, variance[:, 0]))
+    return found

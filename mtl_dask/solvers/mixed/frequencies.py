@@ -10,7 +10,7 @@ from mtl_dask.moments.cells import pack
 
 def task_odds(moments: Moments) -> np.ndarray:
     """(tasks + 1, outputs): the log-odds that balancing took from each task, beyond the usual."""
-    return np.pad(frequency_odds(by_class(moments), leave_out=False), ((0, 1), (0, 0)))
+    return np.pad(frequency_odds(by_class(moments)), ((0, 1), (0, 0)))
 
 
 def by_class(moments: Moments) -> Moments:
@@ -39,8 +39,8 @@ def by_class(moments: Moments) -> Moments:
     )
 
 
-def frequency_odds(moments: Moments, leave_out: bool) -> np.ndarray:
-    """For each task; or for each cell, as if one of its rows had not been seen."""
+def frequency_odds(moments: Moments, left_out: np.ndarray | None = None) -> np.ndarray:
+    """For each task; or for each `left_out` cell, as if one of its rows had not been seen."""
     weight = np.zeros((len(moments.tasks), len(moments.classes)))
     weight[moments.task, moments.label] = moments.cells.weight
     totals, overall = weight.sum(axis=1), weight.sum(axis=0) / weight.sum()
@@ -51,9 +51,9 @@ def frequency_odds(moments: Moments, leave_out: bool) -> np.ndarray:
     chi_squared = ((counts[:, seen] - expected) ** 2 / expected).sum() / max(seen.sum() - 1, 1)
     room = max(sizes.sum() - sizes @ sizes / sizes.sum() - (len(sizes) - 1), 1)
     prior = 1 / np.clip((chi_squared - (len(sizes) - 1)) / room, 1e-9, 0.5) - 1
-    if leave_out:
-        counts = counts[moments.task]
-        counts[np.arange(len(counts)), moments.label] *= 1 - 1 / moments.cell_observations
+    if left_out is not None:
+        cells, counts = moments.select(left_out), counts[moments.task[left_out]]
+        counts[np.arange(len(counts)), cells.label] *= 1 - 1 / cells.cell_observations
     ratio = np.divide(counts, overall, out=np.zeros_like(counts), where=seen)
     logs = np.log((ratio + prior) / (counts.sum(axis=1, keepdims=True) + prior))
     return np.diff(logs) if len(overall) == 2 else logs
