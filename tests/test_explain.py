@@ -42,7 +42,7 @@ def test_the_table_reproduces_the_scores_of_each_class(sales):
 def test_shows_the_shared_effects_and_one_task(sales, tmp_path):
     model = MultiTaskPSVR("store", covariance="diagonal").fit(*sales)
     model.save(tmp_path)
-    header, price = explain(tmp_path)[2:4]
+    header, price = explain(tmp_path)[-4:-2]
     assert header == ["feature", "shared", "shared_se", "task_sd", "lowest", "highest"]
     expected = [
         model.shared_coef_[0],

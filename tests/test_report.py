@@ -86,8 +86,8 @@ def test_a_full_report_shows_the_numbers_and_keeps_text_as_text(show):
     page = show(render_report(MARKUP, own.model_, scores, **options))
 
     assert page.locator("h2").all_text_contents() == [
-        *["Rejected", "Accuracy", "Gain by task size", "Worst tasks", "Residuals", "Tuning"],
-        *["Coefficients", "Drift", "Time"],
+        *["Rejected", "Accuracy", "Gain by task size", "Worst tasks", "Residuals"],
+        *["Where the variation lies", "Tuning", "Coefficients", "Drift", "Time"],
     ]
     assert page.title() == page.locator("h1").text_content() == MARKUP
     assert (page.locator("script").count(), page.locator("img").count()) == (0, 3)

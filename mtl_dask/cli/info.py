@@ -50,6 +50,9 @@ def info(
 
 
 def _model_facts(model: "Model") -> dict[str, Any]:
+    from mtl_dask.model.terms import term_label
+
+    groups = model.encoder.groups
     found = {name: v for name, v in model.details.items() if isinstance(v, int | float | str)}
     return {
         "kind": "model",
@@ -58,6 +61,9 @@ def _model_facts(model: "Model") -> dict[str, Any]:
         **_column_facts(model.schema),
         "encoded_features": len(model.encoder.names),
         "tasks": len(model.tasks),
+        "groups": {group.name: len(model.tables[group.name].labels) for group in groups},
+        "family": model.family and model.family.name,
+        "terms": [term_label(term.group, term.name) for term in model.terms],
         "classes": None if model.classes is None else model.classes.tolist(),
         "fitted": found,
     }

@@ -21,6 +21,10 @@ def predict(
     keep: Annotated[
         str | None, typer.Option(metavar="A,B", help="Columns to copy beside the scores.")
     ] = None,
+    quantiles: Annotated[
+        str | None,
+        typer.Option(metavar="P,Q", help="Add these quantiles of the outcome, as in 0.05,0.95."),
+    ] = None,
     version: Annotated[
         int | None, typer.Option(metavar="N", help="Of a work directory. Default: its champion.")
     ] = None,
@@ -31,18 +35,22 @@ def predict(
     """Score rows with a model, and write the predictions in input order."""
     from mtl_dask.io.files import ReadOptions
     from mtl_dask.io.scoring import score_files
+    from mtl_dask.model.intervals import checked_levels
     from mtl_dask.model.unseen import Unseen
     from mtl_dask.pipeline.opening import open_model
     from mtl_dask.storage.folder import Folder
 
     options, (fitted, number) = ReadOptions(**reading), open_model(model, version)
     constants = {} if number is None else {"model_version": number}
+    kept = names(keep) or ()
+    levels = [] if quantiles is None else checked_levels(names(quantiles)).tolist()
     with working(scheduler, data):
-        scored = score_files(fitted, data, Folder.at(out), names(keep) or (), options, constants)
+        scored = score_files(fitted, data, Folder.at(out), kept, options, constants, levels)
     print(f"Scored {scored.rows:,} rows into {out}")
     if scored.set_aside:
         print(f"Set aside {scored.set_aside:,} rows without a task")
     if rows := scored.new_task_rows:
-        message = f"{rows:,} row(s) of new tasks got the shared model: see the column new_task"
+        got = "the shared model" + " and their groups' effects" * bool(fitted.encoder.groups)
+        message = f"{rows:,} row(s) of new tasks got {got}: see the column new_task"
         warnings.warn(message, NewTaskWarning, stacklevel=1)
-    Unseen(0, Counter(scored.new_level_rows)).warn()
+    Unseen(0, Counter(scored.new_level_rows), scored.new_labels).warn()

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from numbers import Integral
 from typing import Any, ClassVar, Literal, TypeVar
@@ -9,17 +10,23 @@ from typing import Any, ClassVar, Literal, TypeVar
 import numpy as np
 import pandas as pd
 from dask.utils import format_bytes
+from sklearn.base import is_regressor
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils._param_validation import StrOptions
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
 
 from mtl_dask.core.limits import require_memory
 from mtl_dask.errors import LimitError, SettingsError
 from mtl_dask.estimators.base import MultiTaskEstimator, class_axis_first
+from mtl_dask.estimators.outputs import new_level_flags, outputs
 from mtl_dask.features.settings import GroupedSettings
-from mtl_dask.model import Deferred, Uncertainty
+from mtl_dask.model import Deferred, Uncertainty, coefficient_table, intervals
 from mtl_dask.model.deferred import resolved
 from mtl_dask.model.details import Details
-from mtl_dask.model.terms import variance_table
+from mtl_dask.model.intervals import checked_levels, uncertainty_for_intervals
+from mtl_dask.model.terms import Noise, variance_table
+from mtl_dask.solvers.mixed.noise import MOST_PRECISION
 from mtl_dask.solvers.mixed.solution import Solution
 
 Value = TypeVar("Value")
@@ -73,7 +80,7 @@ def solution_fields(
         "effects": solution.further_effects(features),
         "terms": solution.fitted_terms,
         "centre": solution.feature_means,
-        "noise": solution.fitted_noise,
+        "noise": _outcome_noise(solution),
     }
     if reason := why_no_uncertainty(uncertainty, False, len(rows), features):
         details["no_uncertainty"] = reason
@@ -82,6 +89,15 @@ def solution_fields(
             partial(solution.uncertainty, features), solution.is_sharded
         )
     return fields
+
+
+def _outcome_noise(solution: Solution) -> Noise:
+    """The fit caps the weight of quiet tasks, whose errors therefore pull its σ² down."""
+    if (noise := solution.fitted_noise).multiples is None:
+        return noise
+    weighted = np.minimum(MOST_PRECISION * noise.multiples[:-1], 1)
+    mean = np.average(weighted, weights=solution.rows[noise.group])
+    return replace(noise, multiples=noise.multiples / mean)
 
 
 def unless_sharded(work: Callable[[], Value], is_sharded: bool) -> Value | Deferred[Value]:
@@ -135,6 +151,35 @@ class InferentialEstimator(MultiTaskEstimator):
         errors = class_axis_first(self._uncertainty().standard_errors(codes))
         errors = errors[..., 0, :] if shared else errors
         return errors[..., :-1], errors[..., -1]
+
+    def coefficient_table(self, tasks: Any = None, group: str | None = None) -> pd.DataFrame:
+        """One row for each coefficient and knot of the given tasks, or of a group's levels."""
+        check_is_fitted(self)
+        return coefficient_table(self.model_, tasks, group)
+
+    def new_levels(self, X: Any) -> Any:
+        """A column for the task and each group: whether the row's level was not seen in fit.
+
+        The frame is a Dask one unless X is in memory.
+        """
+        source, model = self._conformed_source(X), replace(self.model_, parameters={})
+        names = [model.task_group, *(group.name for group in model.encoder.groups)]
+        flags = outputs(source, model, new_level_flags, np.empty((0, len(names)), bool), warn=False)
+        if isinstance(flags, np.ndarray):
+            return pd.DataFrame(flags, X.index if isinstance(X, pd.DataFrame) else None, names)
+        return flags.to_dask_dataframe(columns=names)
+
+    @available_if(is_regressor)
+    def predict_quantiles(self, X: Any, quantiles: Any) -> Any:
+        """(rows, quantiles) of a new outcome, from its noise, coefficient error and new levels.
+
+        After a 2-D y, (rows, tasks, quantiles). The array is a Dask one unless X is in memory.
+        """
+        source, model = self._conformed_source(X), self.model_
+        levels, uncertainty = checked_levels(quantiles), uncertainty_for_intervals(model)
+        empty = np.empty((0, *[len(model.tasks)] * model.columns_are_tasks, len(levels)))
+        output = partial(intervals.quantiles, levels)
+        return outputs(source, model, output, empty, uncertainty=uncertainty)
 
     @property
     def task_covariance_(self) -> np.ndarray:

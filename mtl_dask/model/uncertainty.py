@@ -45,14 +45,14 @@ class Uncertainty:
         variances = (self.deviation_variances if of_deviations else self.variances)[rows]
         return np.sqrt(self.noise[rows, :, None] * np.maximum(variances, 0)[:, None])
 
-    def predictive_deviation(self, X: Any, codes: np.ndarray) -> np.ndarray:
-        """(rows, outputs): the standard deviation of a new observation about its prediction."""
+    def predictor_variance(self, X: Any, codes: np.ndarray) -> np.ndarray:
+        """(rows, outputs): that of each row's task's linear function, at the row."""
         rows, variance = codes % len(self.noise), np.empty(len(codes))
         arrays = frozen(self.centres), frozen(self.covariances)
         for piece in slices(len(rows), 2**20 // (X.shape[1] + 1)):
             values = frozen_floats(dense(X[piece]))
             _quadratic_forms(values, frozen(rows[piece], np.intp), *arrays, variance[piece])
-        return np.sqrt(self.noise[rows] * (np.maximum(variance, 0) + 1 / self.row_weight)[:, None])
+        return self.noise[rows] * np.maximum(variance, 0)[:, None]
 
 
 @summing_kernel

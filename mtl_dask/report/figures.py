@@ -16,6 +16,13 @@ from mtl_dask.report.section import Figure
 Arguments = ParamSpec("Arguments")
 
 BLUE, ORANGE, GREY = "#2563a8", "#d1660f", "#66707c"
+CLASS_COLOURS = {
+    "orange": ORANGE,
+    "blue": BLUE,
+    "green": "#2e8b57",
+    "purple": "#7b4fa8",
+    "grey": GREY,
+}
 MOST_DOTS, BINS = 1200, 10
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
@@ -93,6 +100,36 @@ def residuals(sample: pd.DataFrame) -> Any:
     left.set(xlabel="Predicted", ylabel="Observed − predicted")
     _distribution(right, residual, weight, _edges(residual), BLUE)
     right.set(xlabel="Observed − predicted", ylabel="Share of rows, %")
+    return figure
+
+
+@_figure("The observed mean against the predicted one, and the distribution of deviance residuals")
+def means(sample: pd.DataFrame, residual: np.ndarray) -> Any:
+    figure, (left, right) = _panels(2)
+    weight, predicted, observed = sample.to_numpy().T
+    x, y = _binned(predicted, weight, observed)
+    left.plot(x[[0, -1]], x[[0, -1]], color=GREY, linewidth=0.8, linestyle="--")
+    _trend(left, x, y)
+    left.set(xlabel="Predicted mean", ylabel="Observed mean")
+    if y.min() > 0 and x[-1] > 10 * x[0]:
+        left.set(xscale="log", yscale="log")
+        _log_ticks(left.xaxis)
+        _log_ticks(left.yaxis)
+    _distribution(right, residual, weight, _edges(residual), BLUE)
+    right.set(xlabel="Deviance residual", ylabel="Share of rows, %")
+    return figure
+
+
+@_figure("A feature's effect against its value, for all rows and for some of the tasks")
+def curve(knots: np.ndarray, shared: np.ndarray, of_tasks: np.ndarray, y_label: str) -> Any:
+    """`shared` has a row for each output."""
+    figure, (axes,) = _panels(1, 2.7)
+    axes.axhline(0, color=GREY, linewidth=0.8)
+    if len(of_tasks):
+        axes.plot(knots, of_tasks.T, color=BLUE, linewidth=0.8, alpha=0.3)
+    for values, colour in zip(shared, CLASS_COLOURS.values(), strict=False):
+        axes.plot(knots, values, "o-", color=colour, markersize=3.5, linewidth=1.8)
+    axes.set(xlabel="Value of the feature", ylabel=y_label)
     return figure
 
 

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mtl_dask.model import Model, coefficient_table
+from mtl_dask.model import Model
 from mtl_dask.model.details import penalties
+from mtl_dask.model.table import error_caveat, shared_table
 from mtl_dask.moments import Moments
 from mtl_dask.report import figures
 from mtl_dask.report.section import METRIC_NAMES, Bar, Section, counted, written
@@ -66,9 +67,8 @@ def coefficient_sections(model: Model) -> Iterator[Section]:
 
 def _coefficients(model: Model) -> Section:
     """A row for each class and feature, with the range of the tasks' own coefficients."""
-    slopes, intercepts = (array[:-1] for array in model.coefficients)
-    # One task's rows name the columns, and hold the shared model.
-    table = coefficient_table(model, pd.Index(model.tasks[:1]).astype(str).tolist())
+    slopes, intercepts = (array[:-1] for array in model.task_totals)
+    table = shared_table(model)
     sizes = np.c_[np.einsum("tkj,tkj->kj", slopes, slopes), np.full(slopes.shape[1], np.inf)]
     shown = np.sort(np.argsort(-sizes.ravel(), kind="stable")[:MOST_COEFFICIENTS])
     rows = []
@@ -88,6 +88,10 @@ def _coefficients(model: Model) -> Section:
     text = (
         "In the features' own units. Each bar spans the middle 90% of the tasks, on its own scale."
     )
+    if model.family is not None and model.family.link != "identity":
+        text += f" They act through the {model.family.link} link."
+    if "shared_se" in table and (caveat := error_caveat(model)):
+        text += f" {caveat}"
     if len(shown) < len(table):
         text += f" These are the largest {len(shown)} of {len(table):,}; mtl-dask explain has all."
     return Section("Coefficients", text, rows)

@@ -22,9 +22,18 @@ from mtl_dask.report.section import (
     numeric_columns,
     written,
 )
+from mtl_dask.report.terms import curve_sections, variation_sections
 from mtl_dask.selection.search import SearchResult
 
-_HEADLINES = ("rmse", "r2", "explained_variance", "auc", "mean_task_auc", "balanced_accuracy")
+_HEADLINES = (
+    "deviance",
+    "rmse",
+    "r2",
+    "explained_variance",
+    "auc",
+    "mean_task_auc",
+    "balanced_accuracy",
+)
 
 
 def render_report(
@@ -42,11 +51,13 @@ def render_report(
     `scores` starts with the model's own, as "multi-task"; "pooled" and "separate" may follow.
     Without a search, the model's `moments` give a tuning surface. `seconds` is by stage.
     """
-    scores = scores or {}
+    scores, tuning = scores or {}, tuning_section(model, search, moments)
     parts = [
         *(section for section in sections if section.tone),
         *quality_sections(model, scores),
-        tuning_section(model, search, moments),
+        *variation_sections(model),
+        *curve_sections(model),
+        *([tuning] if tuning.text else []),
         *coefficient_sections(model),
         *(section for section in sections if not section.tone),
         *([_time(seconds)] if seconds else []),
@@ -81,6 +92,8 @@ def render_report(
 def _facts(model: Model, scores: Mapping[str, Scores]) -> dict[str, Any]:
     overall = next((each.overall for each in scores.values()), {})
     facts: dict[str, Any] = {METRIC_NAMES[m]: overall[m] for m in _HEADLINES if m in overall}
+    if model.family is not None:
+        facts["Family"] = model.family.name.replace("_", " ").capitalize()
     facts |= {"Tasks": len(model.tasks), "Features": len(model.encoder.names)}
     if "task_rows" in model.details:
         rows = model.details["task_rows"]

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from mtl_dask.metrics.scores import LOSSES, Scores
+from mtl_dask.metrics.tally import deviance_family
 from mtl_dask.model import Model
 from mtl_dask.report import figures
 from mtl_dask.report.section import METRIC_NAMES, Best, Section, counted, written
@@ -13,7 +14,12 @@ from mtl_dask.report.section import METRIC_NAMES, Best, Section, counted, writte
 WORST_TASKS = 10
 #: A task with fewer rows than this is not called the worst, unless most have as few.
 FEWEST_ROWS = 10
-_LOSS_NAMES = {"squared_error": "squared error", "log_loss": "log-loss", "error": "error rate"}
+_LOSS_NAMES = {
+    "deviance": "deviance",
+    "squared_error": "squared error",
+    "log_loss": "log-loss",
+    "error": "error rate",
+}
 
 
 def quality_sections(model: Model, scores: Mapping[str, Scores]) -> Iterator[Section]:
@@ -25,6 +31,8 @@ def quality_sections(model: Model, scores: Mapping[str, Scores]) -> Iterator[Sec
     # A task of one class has no AUC.
     ranked = model.classes is not None and own.per_task["auc"].notna().mean() >= 0.5
     metric = "rmse" if model.classes is None else "auc" if ranked else "accuracy"
+    if all("deviance" in each.overall for each in scores.values()):
+        metric = "deviance"
     yield _comparison(scores)
     if len(own.per_task) > 1:
         if others:
@@ -69,7 +77,7 @@ def _gains(model: Model, scores: Mapping[str, Scores], metric: str) -> Section:
         rows = pd.Series(model.details["task_rows"], model.tasks).reindex(ours.index, fill_value=0)
         x_label = "Training rows of the task"
     y_label = (
-        "RMSE lower by, % of overall"
+        f"{METRIC_NAMES[metric]} lower by, % of overall"
         if metric in LOSSES
         else f"{METRIC_NAMES[metric]} higher by, points"
     )
@@ -99,8 +107,16 @@ def _worst_tasks(scores: Mapping[str, Scores], metric: str) -> Section:
 def _fit(model: Model, scores: Scores) -> Section:
     sample = scores.sample
     rows = f" From a sample of {len(sample):,} rows." * (len(sample) < scores.rows)
+    if family := deviance_family(model):
+        text = (
+            "Each point on the left is a tenth of the rows, and on the dashed line their mean is "
+            "as predicted. Deviance residuals put small and large predictions on one scale."
+        )
+        y, mean = sample["observed"].to_numpy(), sample["predicted"].to_numpy()
+        residual = np.sign(y - mean) * np.sqrt(np.maximum(family.deviance(y, mean), 0))
+        return Section("Residuals", text + rows, figure=figures.means(sample, residual))
     if model.classes is None:
-        text = "Where a linear model suits the data, the line of mean residuals stays near zero."
+        text = "Where the model suits the data, the line of mean residuals stays near zero."
         return Section("Residuals", text + rows, figure=figures.residuals(sample))
     calibrated, binary = model.calibration is not None, len(model.classes) == 2
     text = "Each point is a tenth of the rows"

@@ -12,6 +12,7 @@ import pandas as pd
 MOST_ROWS, MOST_COLUMNS, MOST_CHARACTERS = 100, 20, 200
 
 METRIC_NAMES = {
+    "deviance": "Deviance",
     "mse": "Mean squared error",
     "rmse": "RMSE",
     "mae": "MAE",

@@ -1,0 +1,145 @@
+"""How far a new outcome may be from its prediction: noise, coefficient error and new levels."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtri
+
+from mtl_dask.core.block import Block
+from mtl_dask.core.matrices import dense, select_columns
+from mtl_dask.errors import LimitError, SettingsError
+from mtl_dask.model.deferred import resolved
+from mtl_dask.model.distributions import Outcomes
+from mtl_dask.model.effects import parents
+from mtl_dask.model.linear import Model
+from mtl_dask.model.uncertainty import Uncertainty
+
+Codes = Mapping[str, np.ndarray]
+
+
+def checked_levels(quantiles: Any) -> np.ndarray:
+    problem = f"quantiles must be numbers above 0 and below 1, such as 0.05, not {quantiles!r}"
+    try:
+        levels = np.array(quantiles, float, ndmin=1)
+    except (TypeError, ValueError) as error:
+        raise SettingsError(problem) from error
+    if levels.ndim > 1 or not len(levels) or not ((levels > 0) & (levels < 1)).all():
+        raise SettingsError(problem)
+    return levels
+
+
+def uncertainty_for_intervals(model: Model) -> Uncertainty | None:
+    """None for a model that does without, by the typical variance of each level."""
+    if model.classes is not None:
+        raise SettingsError("a classifier has no quantiles: it gives probabilities")
+    if (uncertainty := resolved(model.uncertainty)) is None and not model.effects:
+        reason = model.details.get("no_uncertainty", f"{model.estimator} does not estimate it")
+        raise LimitError(f"this model has no uncertainty: {reason}")
+    return uncertainty
+
+
+def quantiles(levels: np.ndarray, model: Model, block: Block, scores: np.ndarray) -> np.ndarray:
+    """(rows, levels) for raw rows, given their scores; after a 2-D y, (rows, tasks, levels)."""
+    if model.family is None or model.family.link == "identity":
+        found = scores[..., None] + deviations(model, block)[..., None] * ndtri(levels)
+        return found if model.columns_are_tasks else found[:, 0]
+    distribution = outcomes(model, block)
+    return np.column_stack([distribution.quantile(level) for level in levels])
+
+
+def deviations(model: Model, block: Block) -> np.ndarray:
+    """With no link: the standard deviation of each outcome about its score."""
+    variance, noise = _variances(model, block)
+    typical = model.noise or resolved(model.uncertainty)
+    assert typical is not None
+    return np.sqrt(variance + noise / typical.row_weight)
+
+
+def outcomes(model: Model, block: Block) -> Outcomes:
+    """Under a log link."""
+    assert model.family is not None
+    assert model.noise is not None
+    variance, dispersion = (each[:, 0] for each in _variances(model, block))
+    # A score allows for a typical row's variance, and an outcome for its own row's.
+    log_mean, weight = model.predictor(block)[0][:, 0] + variance / 2, model.noise.row_weight
+    found = Outcomes(model.family, log_mean, variance, dispersion, weight)
+    # Counts vary at least as much as Poisson's, so what varies far less is a rate.
+    are_rates = found.are_counts and 2 * model.noise.dispersion[0] < weight
+    return replace(found, unit=1 / weight) if are_rates else found
+
+
+def _variances(model: Model, block: Block) -> tuple[np.ndarray, np.ndarray]:
+    """Each (rows, scores): the predictor's, and the noise's at a weight of one."""
+    variance, noise = zip(*_variances_in_pieces(model, block), strict=True)
+    return np.concatenate(variance), np.concatenate(noise)
+
+
+def _variances_in_pieces(model: Model, block: Block) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    uncertainty, task = uncertainty_for_intervals(model), model.task_group
+    for piece, codes in model.expanded(block):
+        X = select_columns(piece.X, slice(len(model.encoder.names))) if model.basis else piece.X
+        each_task = [codes]
+        if model.columns_are_tasks:
+            each_task = [{task: np.full(len(piece), t)} for t in range(len(model.tasks))]
+        yield (
+            np.hstack([_predictor_variance(model, uncertainty, X, own) for own in each_task]),
+            np.hstack([_noise(model, uncertainty, own) for own in each_task]),
+        )
+
+
+def _noise(model: Model, uncertainty: Uncertainty | None, codes: Codes) -> np.ndarray:
+    task = codes[model.task_group]
+    if (noise := model.noise) is None:
+        assert uncertainty is not None
+        return uncertainty.noise[task % len(uncertainty.noise)]
+    if noise.multiples is None:
+        return np.tile(noise.dispersion, (len(task), 1))
+    return np.outer(noise.multiples[codes.get(noise.group, task)], noise.dispersion)
+
+
+def _predictor_variance(
+    model: Model, uncertainty: Uncertainty | None, X: Any, codes: Codes
+) -> np.ndarray:
+    """That of a task's linear function is exact. Other terms add what they do to a typical row."""
+    task, tables = model.task_group, {each.group: each for each in model.effects if each.group}
+    typical = {name: table.variance.take(codes[name], axis=0) for name, table in tables.items()}
+    if uncertainty is None:
+        return sum(typical.values(), np.zeros(1))
+    variance = uncertainty.predictor_variance(X, codes[task])
+    if not tables:
+        return variance
+    chain = [task, *(table.group for table, _ in parents(tables, task))]
+    if len(chain) > 1 and (new := codes[task] < 0).any():
+        # A new task's variance takes every level above it to be new as well, which they may not be.
+        priors = np.array([_prior_variance(model, name, dense(X[new])) for name in chain]) + 1e-300
+        left = [typical[name][new, 0] / max(tables[name].variance[-1, 0], 1e-300) for name in chain]
+        variance[new, 0] *= np.average(left, axis=0, weights=priors)
+    for name in chain:
+        typical[name] *= np.where(codes[name][:, None] < 0, *_curve_shares(model, name))
+    return sum(typical.values(), variance)
+
+
+def _prior_variance(model: Model, group: str, X: np.ndarray) -> np.ndarray:
+    """That of a new level's linear function, at some encoded rows."""
+    assert model.centre is not None
+    variance, features = np.zeros(len(X)), X.shape[1]
+    for term in (term for term in model.terms if term.group == group):
+        if len(model.centre) in term.columns:
+            variance += term.effect_sd[0] ** 2
+        elif max(term.columns) < features:
+            gaps = X[:, term.columns] - model.centre[term.columns]
+            variance += term.sd[0] ** 2 * np.square(gaps).sum(axis=1)
+    return variance
+
+
+def _curve_shares(model: Model, group: str) -> tuple[float, float]:
+    """The part of a level's variance that is its curves': for a new level, and a known one."""
+    assert model.centre is not None
+    terms = [term for term in model.terms if term.group == group]
+    curves = range(len(model.encoder.names), len(model.centre))
+    is_curve = np.array([bool(term.columns) and term.columns[0] in curves for term in terms], bool)
+    sizes = np.nan_to_num([[term.effect_sd[0] ** 2, term.edf[0]] for term in terms]).reshape(-1, 2)
+    new, known = sizes[is_curve].sum(axis=0) / np.maximum(sizes.sum(axis=0), 1e-300)
+    return new, known
