@@ -10,10 +10,12 @@ from scipy.special import expit, softmax
 from sklearn.linear_model import LogisticRegression
 
 from mtl_dask import MultiTaskClassifier, MultiTaskRegressor
+from mtl_dask.core.threads import serial_blas
 from mtl_dask.errors import DataError, SettingsError
 from tests.mixed_oracles import NAMED, expanded_design, grouped_rows, learned_sds, slopes_of
 
 pytestmark = [
+    pytest.mark.usefixtures("one_blas_thread"),
     pytest.mark.filterwarnings("ignore:.*not seen in fit"),
     pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning"),
 ]
@@ -28,6 +30,12 @@ PEERS = {
     "negative_binomial": sm.families.NegativeBinomial(alpha=0.3),
     "binomial": sm.families.Binomial(),
 }
+
+
+@pytest.fixture
+def one_blas_thread():
+    with serial_blas():
+        yield
 
 
 def targets(family, eta, rng):
@@ -66,6 +74,8 @@ def test_with_given_variances_the_penalised_score_of_statsmodels_vanishes(family
             hessian, peer.score(coefficients, scale=1) - precision * coefficients
         )
         coefficients -= step / max(1, np.abs(step).max())
+        if np.abs(step).max() < 1e-9:
+            break
     np.testing.assert_allclose(model.shared_coef_, coefficients[:2], atol=1e-6)
     link = model.decision_function(X) if family == "binomial" else np.log(model.predict(X))
     np.testing.assert_allclose(link, Z @ coefficients + X.exposure, atol=1e-6)

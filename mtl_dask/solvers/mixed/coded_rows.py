@@ -216,7 +216,7 @@ def _write(
 
 
 @inlined
-def _add(out: np.ndarray, row: int, j: int, near: Vector, far: Vector) -> None:
+def _add(out: np.ndarray, row: Any, j: int, near: Vector, far: Vector) -> None:
     near, far = near + load(out, row, j, ALL), far + load(out, row, j + LANES, ALL)
     store(out, row, j, ALL, near)
     store(out, row, j + LANES, ALL, far)

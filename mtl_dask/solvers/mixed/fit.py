@@ -193,7 +193,7 @@ class _Iteration:
     def run(self, most_passes: int) -> Solution:
         learners, converged = self.learners, False
         estimates = accepted = [learner.estimate for learner in learners]
-        least, halvings, deviances = np.inf, 0, []
+        least, halvings, deviances = np.inf, 0, list[float]()
         objective = decrement = np.nan
         while self.passes < most_passes and not converged:
             self.passes += 1
