@@ -48,6 +48,10 @@ class NewLevelWarning(UserWarning):
     """Rows with a level that was not in the training data got the category's training mean."""
 
 
+class StaleModelWarning(UserWarning):
+    """A scorer could not read the model that it follows, and keeps the one that it has."""
+
+
 class SkippedFileWarning(UserWarning):
     """A folder holds files that may be data, but were not read."""
 

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from mtl_dask.cli.explain import explain
+from mtl_dask.cli.export import export
 from mtl_dask.cli.fit import fit
 from mtl_dask.cli.info import info
 from mtl_dask.cli.ingest import ingest
@@ -33,6 +34,7 @@ app.command()(predict)
 app.command()(run)
 app.command()(ingest)
 app.command()(explain)
+app.command()(export)
 app.command()(info)
 app.command()(init)
 app.command()(schedule)

@@ -2,20 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from typing import Any
-from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
-from pyarrow.csv import ConvertOptions
 
 from mtl_dask.core.block import Block, Column
 from mtl_dask.errors import DataError
+from mtl_dask.formula.levels import normal_form
 
 Positions = Callable[[np.ndarray], np.ndarray]
 
 _KINDS = {"i": "integers", "u": "integers", "b": "booleans", "M": "dates", "O": "text"}
-#: What files write in the place of a value.
-MISSING_MARKERS = frozenset([*ConvertOptions().null_values, "None", "<NA>", "NaT", "\\N"])
 
 
 def kind_of(labels: np.ndarray) -> str:
@@ -49,13 +46,9 @@ def normalized(texts: np.ndarray) -> np.ndarray:
     """Text in the one form of all that look alike: composed, with single plain spaces within."""
     # Most labels are in that form, which is far quicker to see for all at once.
     joined = "|".join(texts)
-    if _normal_form(joined) == joined and " |" not in joined and "| " not in joined:
+    if normal_form(joined) == joined and " |" not in joined and "| " not in joined:
         return texts
-    return np.array([_normal_form(text) for text in texts], object)
-
-
-def _normal_form(text: str) -> str:
-    return " ".join(normalize("NFC", text).split())
+    return np.array([normal_form(text) for text in texts], object)
 
 
 def exact_limit(floats: np.ndarray) -> float:

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any, Self
 
 from mtl_dask.errors import DataError
+from mtl_dask.formula.operations import Expression, columns_of
 
 #: What pandas and Dask call the row numbers that they save.
 _ROW_NUMBER = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_index__")
@@ -57,6 +58,11 @@ class Schema:
     groups: tuple[str, ...] = ()
     #: Models of format 1 match labels as written, and give an unseen level no column.
     exact_labels: bool = False
+    #: Each computed column and its expression, and the kind of each raw column that those read.
+    derived: tuple[tuple[str, Expression], ...] = ()
+    inputs: tuple[tuple[str, str], ...] = ()
+    #: The columns that held true and false.
+    booleans: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -77,6 +83,20 @@ class Schema:
     def for_scoring(self, keep: tuple[str, ...] = ()) -> Self:
         """The columns that a model trained on this schema needs in order to predict."""
         return replace(self, target=(), weight=None, keep=keep)
+
+    def underived(self) -> Self:
+        """The raw columns that these are, or are computed from."""
+        if not (derived := dict(self.derived)):
+            return self
+        needed = {raw for name in self.columns for raw in columns_of(derived.get(name))}
+        needed -= {*self.features, self.task, self.weight, self.offset}
+        fields: dict[str, Any] = {
+            role: None for role in ("task", "weight", "offset") if getattr(self, role) in derived
+        }
+        for kind in ("numeric", "categorical", "dates", "keep"):
+            own = (name for name in getattr(self, kind) if name not in derived)
+            fields[kind] = (*own, *(n for n, k in self.inputs if k == kind and n in needed))
+        return replace(self, **fields, derived=(), inputs=())
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:

@@ -12,10 +12,8 @@ import pyarrow.compute as pc
 
 from mtl_dask.core.block import Block
 from mtl_dask.errors import DataError
+from mtl_dask.formula.inputs import LOCAL, NAIVE
 
-NAIVE = ""
-#: Text such as 09:00+02:00, which gives each time's offset but not the rule behind the offsets.
-LOCAL = "local"
 UTC = "UTC"
 
 

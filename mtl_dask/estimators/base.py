@@ -16,7 +16,13 @@ from sklearn.utils.validation import check_is_fitted
 import mtl_dask
 from mtl_dask.engine.source import Source
 from mtl_dask.errors import DataError
-from mtl_dask.estimators.inputs import as_source, column_details, fit_encoded, require_trainable
+from mtl_dask.estimators.inputs import (
+    array_as_trained,
+    as_source,
+    column_details,
+    fit_encoded,
+    require_trainable,
+)
 from mtl_dask.estimators.outputs import of_scores, outputs, probability_in_task
 from mtl_dask.features import Encoder, FeatureSettings
 from mtl_dask.features.roles import conformed
@@ -26,6 +32,7 @@ from mtl_dask.io.memory.frames import frame_source, is_frame
 from mtl_dask.metrics.scores import evaluate
 from mtl_dask.model import Coefficients, Model, coefficient_table, read_model, write_model
 from mtl_dask.storage.folder import Folder, Location
+from mtl_dask.storage.model_files import champion
 
 #: The constraint on a penalty that may be left to the fit.
 PENALTY = [StrOptions({"auto"}), Interval(Real, 0, np.inf, closed="neither")]
@@ -34,14 +41,14 @@ PENALTY = [StrOptions({"auto"}), Interval(Real, 0, np.inf, closed="neither")]
 class MultiTaskEstimator(BaseEstimator):
     """A subclass gives `fit_model`. All that it learns is in `model_`, which is what is saved."""
 
-    task_column: int | str | None
+    task_column: Any
     features: dict[str, Any] | None
     model_: Model
     #: Whether X must hold more than the tasks.
     needs_features: ClassVar[bool] = True
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
-        "task_column": [None, str, Integral],
+        "task_column": [None, str, Integral, list, tuple],
         "standardize": ["boolean"],
         "features": [None, dict],
         "unknown_task": [StrOptions({"shared", "error"})],
@@ -125,7 +132,8 @@ class MultiTaskEstimator(BaseEstimator):
             tasks = np.array(schema.target, object)
         if schema.tabular and encoder.means is None and means is not None:
             encoder = replace(encoder, means=means)
-        columns = len(schema.features) + (self.task_column is not None)
+        raw = schema.underived()
+        columns = len(raw.features) + (self.task_column is not None and raw.task is not None)
         fields["details"] |= {"n_features_in": columns, "feature_names_in": None}
         contiguous = Coefficients(*map(np.ascontiguousarray, coefficients))
         parameters = self.get_params(deep=False)
@@ -159,11 +167,17 @@ class MultiTaskEstimator(BaseEstimator):
                     f"X has {X.shape[1]} features, but {type(self).__name__} "
                     f"is expecting {self.n_features_in_} features as input"
                 )
+            if schema.derived or schema.groups:
+                names = self.model_.details["feature_names_in"]
+                return conformed(array_as_trained(X, y, weight, schema, names), schema)
+            if isinstance(task_column, list | tuple):
+                (task_column,) = task_column
             if isinstance(task_column, str) and hasattr(self, "feature_names_in_"):
                 task_column = list(self.feature_names_in_).index(task_column)
         else:
             X = as_trained(X, self.model_)
             task_column = task_column if X.schema.task is None else None
+            task_column = None if schema.task in dict(schema.derived) else task_column
         return conformed(as_source(X, y, weight, task_column), schema)
 
     def _apply(self, X: Any, function: Callable[[Model, np.ndarray], np.ndarray]) -> Any:
@@ -230,8 +244,9 @@ class ProbabilisticClassifier(Classifier):
 
 
 def load(location: Location, storage_options: Mapping[str, Any] | None = None) -> Any:
-    """The fitted estimator that `save` or the command line wrote to a folder or URL."""
-    return as_estimator(read_model(Folder.at(location, storage_options)))
+    """The fitted estimator that was saved to a folder or URL, or a work directory's champion."""
+    folder, _ = champion(Folder.at(location, storage_options))
+    return as_estimator(read_model(folder))
 
 
 def as_estimator(model: Model) -> MultiTaskEstimator:

@@ -1,32 +1,36 @@
 """Whatever is passed to `fit` or `predict`, as a source of rows."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 from sklearn.exceptions import DataConversionWarning
 
 from mtl_dask.core.block import Block, as_numbers
-from mtl_dask.core.schema import Roles, is_row_number, require_columns
+from mtl_dask.core.schema import Roles, Schema, is_row_number, require_columns
 from mtl_dask.engine.source import Source
 from mtl_dask.errors import DataError, MissingValueError, SettingsError
 from mtl_dask.features import Encoder, FeatureSettings
+from mtl_dask.features.derived import is_derived_task, label_columns, reading_roles
 from mtl_dask.features.fitting import fit_encoder, summarise
-from mtl_dask.features.roles import column_at, with_roles, with_task_column
-from mtl_dask.features.settings import GroupedSettings
+from mtl_dask.features.roles import column_at, with_label_columns, with_roles, with_task_column
 from mtl_dask.io.memory.arrays import array_source, as_array
 from mtl_dask.io.memory.frames import frame_source, is_frame
 from mtl_dask.io.memory.held_frame import column_names
 from mtl_dask.model import Model
 from mtl_dask.model.details import Details
 
+#: A name or a position, or several, which mean their combination.
+TaskColumn = int | str | Sequence[int | str] | None
+
 
 def as_source(
     X: Any,
     y: Any,
     weight: Any,
-    task_column: int | str | None,
+    task_column: TaskColumn,
     settings: FeatureSettings | None = None,
 ) -> Source:
     """With `settings`, columns take the roles that those give them."""
@@ -37,41 +41,70 @@ def as_source(
             raise DataError("a Dataset brings its own y and sample weights: pass it alone")
         source = X
     elif is_frame(X):
-        roles = _frame_roles(tuple(column_names(X)), task_column, settings or FeatureSettings())
-        source = frame_source(X, roles, y=_target(y), weight=weight)
-        return with_roles(source, settings) if settings else source
+        names, settings = tuple(column_names(X)), settings or FeatureSettings()
+        task = task_names(task_column, names)
+        source = frame_source(X, _frame_roles(names, task, settings), y=_target(y), weight=weight)
+        return with_roles(source, settings, task)
     else:
         source = array_source(X, _target(y), weight=weight)
-    if task_column is not None:
-        source = with_task_column(source, task_column)
-    source = source.map(_numeric)
-    if settings is None:
-        return source
-    require_columns(settings.drop, source.schema.columns)
-    return with_roles(source, settings)
+    given = settings or FeatureSettings()
+    task = task_names(task_column, source.schema.features)
+    if task and not is_derived_task(task, given):
+        source = with_task_column(source, _listed(task_column)[0])
+    source = with_label_columns(source, label_columns(given, task)).map(_numeric)
+    require_columns(set(given.drop) - given.derive.keys(), source.schema.columns)
+    return with_roles(source, given, task)
 
 
-def _frame_roles(
-    names: tuple[str, ...], task_column: int | str | None, settings: FeatureSettings
-) -> Roles:
+def _listed(task_column: TaskColumn) -> list[int | str]:
+    if task_column is None:
+        return []
+    return list(task_column) if isinstance(task_column, list | tuple) else [task_column]  # type: ignore[list-item]
+
+
+def task_names(task_column: TaskColumn, names: tuple[str, ...]) -> tuple[str, ...]:
+    columns = _listed(task_column)
+    if not all(isinstance(column, str | Integral) for column in columns):
+        raise SettingsError(f"task_column={task_column!r} must list names or positions")
+    task = tuple(c if isinstance(c, str) else column_at(names, c) for c in columns)
+    if task_column is not None and (not task or len(set(task)) < len(task)):
+        raise SettingsError(f"task_column={task_column!r} is no combination of different columns")
+    return task
+
+
+def array_as_trained(
+    X: Any, y: Any, weight: Any, trained: Schema, names: Sequence[str] | None
+) -> Source:
+    """For a model with groups or derived columns, which finds an array's columns by their names."""
+    source, raw = array_source(X, _target(y), weight=weight), trained.underived()
+    source = replace(
+        source,
+        schema=replace(source.schema, numeric=tuple(names or source.schema.numeric), tabular=True),
+    )
+    if raw.task is not None:
+        source = with_task_column(source, raw.task)
+    return with_label_columns(source, raw.categorical).map(_numeric)
+
+
+def _frame_roles(names: tuple[str, ...], task: tuple[str, ...], settings: FeatureSettings) -> Roles:
     """Said before the frame is read, so that dropped columns are not, and integers stay exact."""
-    require_columns(settings.drop, names)
-    task = None if task_column is None else column_at(names, task_column)
-    others = {task, settings.weight, settings.offset, *settings.drop}
+    require_columns(
+        (*settings.drop, *task), (*names, *(n for n in settings.derive if n not in names))
+    )
+    if taken := settings.derive.keys() & {*names}:
+        raise SettingsError(f"features.derive.{min(taken)}: the data has a column of that name")
+    others = {*task, settings.weight, settings.offset, *settings.drop}
     others |= set(filter(is_row_number, names)) - {*settings.categorical, *settings.shared_only}
     features = tuple(name for name in names if name not in others)
-    groups = settings.groups if isinstance(settings, GroupedSettings) else ()
-    categorical = (
-        *settings.categorical,
-        *(name for group in groups for name in group if name != task),
-    )
-    return Roles(task, (), features, categorical, settings.weight, settings.offset)
+    roles = Roles(None, (), features, settings.categorical, settings.weight, settings.offset)
+    return reading_roles(roles, settings, task)
 
 
 def column_details(X: Any) -> Details:
     """What scikit-learn records of a frame, which may have columns that the model does not use."""
     if not is_frame(X):
-        return {}
+        shape: Any = getattr(X, "shape", ())
+        return {"n_features_in": shape[1]} if len(shape) == 2 else {}
     return {"n_features_in": len(names := column_names(X)), "feature_names_in": names}
 
 

@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 
 from mtl_dask.core.block import Block
-from mtl_dask.core.labels import MISSING_MARKERS, factorize
+from mtl_dask.core.labels import factorize
 from mtl_dask.errors import DataError
-from mtl_dask.features.levels import level_texts, level_value
+from mtl_dask.features.levels import level_texts
+from mtl_dask.formula.levels import MISSING_MARKERS, level_value
 
 #: Counting stops here, which bounds the memory that it takes to find an identifier.
 LEVEL_LIMIT = 100_000

@@ -6,16 +6,12 @@ import numpy as np
 import pandas as pd
 
 from mtl_dask.core.block import Block
+from mtl_dask.formula.arrays import Evaluation
+from mtl_dask.formula.dates import DATE_COLUMNS, DATE_PARTS, date_features
+from mtl_dask.formula.graph import Formula
 
-_WAVES = ("sin", "cos", "sin2", "cos2")
-_PARTS = {
-    "trend": ["days"],
-    "weekday": ["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"],
-    "season": [f"season {wave}" for wave in _WAVES],
-    "hour": [f"hour {wave}" for wave in _WAVES],
-}
-#: Every column that a date can become.
-DATE_COLUMNS = [column for columns in _PARTS.values() for column in columns]
+_FORMULA = Formula()
+_FEATURES = date_features(("number", "days"), _FORMULA.step)
 
 
 def distinct_days(name: str, block: Block) -> tuple[np.ndarray, np.ndarray]:
@@ -30,16 +26,8 @@ def distinct_days(name: str, block: Block) -> tuple[np.ndarray, np.ndarray]:
 
 def date_columns(days: np.ndarray) -> np.ndarray:
     """All of DATE_COLUMNS."""
-    # 1 January 1970 was a Thursday.
-    weekday = (np.floor(days)[:, None] + 3) % 7 == np.arange(7)
-    waves = [
-        wave(2 * np.pi * harmonic * turns)
-        for turns in (days / 365.2425 % 1, days % 1)
-        for harmonic in (1, 2)
-        for wave in (np.sin, np.cos)
-    ]
-    # Rounded, or a wave that should be constant would be standardised into noise.
-    columns = np.column_stack([days, weekday, *np.round(waves, 9)])
+    evaluate = Evaluation(lambda _: days, len(days), formula=_FORMULA)
+    columns = np.column_stack([evaluate(feature) for feature in _FEATURES])
     columns[np.isnan(days)] = np.nan
     return columns
 
@@ -52,5 +40,5 @@ def chosen_columns(parts: Sequence[str] | str, days: float, hours: float) -> lis
     if parts == "auto":
         spanned = {"trend": True, "weekday": days >= 13, "season": days >= 360, "hour": hours > 1}
         parts = [part for part in spanned if spanned[part]]
-    wanted = {column for part in parts for column in _PARTS[part]}
+    wanted = {column for part in parts for column in DATE_PARTS[part]}
     return [position for position, column in enumerate(DATE_COLUMNS) if column in wanted]

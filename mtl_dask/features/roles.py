@@ -6,14 +6,20 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from mtl_dask.core.block import Block
-from mtl_dask.core.labels import exact_limit
 from mtl_dask.core.matrices import column_of, select_columns
 from mtl_dask.core.schema import Schema, require_columns
 from mtl_dask.core.zones import conversions, convert_clocks, require_comparable
 from mtl_dask.engine.source import Source, Step
 from mtl_dask.errors import DataError, SettingsError
+from mtl_dask.features.derived import (
+    derived_as,
+    is_derived_task,
+    require_exact_labels,
+    with_derived,
+)
 from mtl_dask.features.settings import FeatureSettings, GroupedSettings
 
 
@@ -60,8 +66,29 @@ def column_at(names: tuple[str, ...], column: int | str) -> str:
     return names[column]
 
 
-def with_roles(source: Source, settings: FeatureSettings) -> Source:
-    """Give columns the roles that the settings name. Doing so again changes nothing."""
+def with_label_columns(source: Source, names: Sequence[str]) -> Source:
+    """Make categories of an array's columns, before the others have to be numbers."""
+    for name in names:
+        if name in source.schema.numeric:
+            source = _out_of_features(source, name).map(partial(_as_labels, name))
+            categorical = (*source.schema.categorical, name)
+            source = replace(
+                source, schema=replace(source.schema, categorical=categorical, tabular=True)
+            )
+    return source
+
+
+def with_roles(source: Source, settings: FeatureSettings, task: Sequence[str] = ()) -> Source:
+    """Give columns the roles that the settings name. Doing so again changes nothing.
+
+    `task` has the task's columns, where there may be several or a derived one.
+    """
+    source = with_derived(source, settings.derive, task)
+    if is_derived_task(task, settings) and source.schema.task != (name := ":".join(task)):
+        source = with_task_column(source, name)
+        # Like any task's column, these are no features unless they are named as such.
+        parts = set(task).difference(settings.categorical, *settings.group_columns)
+        settings = settings.model_copy(update={"drop": (*settings.drop, *parts)})
     if settings.weight_type == "frequency":
         source = replace(source, schema=replace(source.schema, frequency_weights=True))
     if isinstance(settings, GroupedSettings) and settings.groups:
@@ -103,6 +130,11 @@ def _with_groups(source: Source, settings: GroupedSettings) -> tuple[Source, Fea
 
 def conformed(source: Source, schema: Schema) -> Source:
     """The source with a model's features in the model's order: by name where both have names."""
+    if schema.derived:
+        source = derived_as(_in_zones(source, schema.underived()), schema)
+        if schema.task in dict(schema.derived) and schema.task in source.schema.features:
+            source = replace(source, schema=replace(source.schema, task=None))
+            source = with_task_column(source, schema.task)
     given = source.schema
     if schema.task is not None and given.task is None:
         raise DataError(
@@ -178,6 +210,13 @@ def _as_task(name: str, block: Block) -> Block:
     return replace(block, task=columns.pop(name), columns=columns)
 
 
+def _as_labels(name: str, block: Block) -> Block:
+    column = block.columns[name]
+    column = pd.Series(column).infer_objects().to_numpy() if column.dtype == object else column
+    require_exact_labels(name, column, block)
+    return replace(block, columns={**block.columns, name: column})
+
+
 def _out_of_matrix(name: str, position: int, block: Block) -> Block:
     width = block.X.shape[1]
     # Without the first column or the last, the others need no copy.
@@ -193,10 +232,12 @@ def _rearrange(
     X = block.X
     columns = {name: column_of(X, position) for name, position in moved.items()}
     for name, column in columns.items():
-        rounded = np.abs(column) >= exact_limit(X)
-        block.require(~rounded, f"category {name!r} was read as a number, and is too large for one")
+        require_exact_labels(name, column, block)
     columns.update(block.columns)
     arrays: dict[str, Any] = {role: column_of(X, position) for role, position in sides.items()}
+    if "weight" in arrays and block.weight is not None:
+        # A window weighs rows by their age as it reads them, before any weight is derived.
+        arrays["weight"] = arrays["weight"] * block.weight
     return replace(
         block, X=X if order is None else select_columns(X, order), columns=columns, **arrays
     )

@@ -45,6 +45,8 @@ MapSettings = Chi2Settings | GaussianSettings | ReductionSettings
 
 
 class FeatureSettings(Section):
+    #: Further columns, each an SQL expression of the raw ones and of those before it.
+    derive: dict[str, str] = Field(default_factory=dict)
     #: Columns that are not features.
     drop: tuple[str, ...] = ()
     #: Columns of numbers that stand for categories. Text always does.
@@ -65,6 +67,10 @@ class FeatureSettings(Section):
     #: Replaces the numeric columns.
     map: Annotated[MapSettings, Field(discriminator="type")] | None = None
 
+    @property
+    def group_columns(self) -> tuple[tuple[str, ...], ...]:
+        return ()
+
     @classmethod
     def of(cls, settings: "FeatureSettings | Mapping[str, Any] | None") -> Self:
         return cls.checked(settings or {}, within=["features"])
@@ -77,3 +83,7 @@ class GroupedSettings(FeatureSettings):
     groups: tuple[tuple[str, ...], ...] = ()
     #: A category with more levels than this becomes a group, unless `max_levels` is given.
     most_levels: int | None = None
+
+    @property
+    def group_columns(self) -> tuple[tuple[str, ...], ...]:
+        return self.groups

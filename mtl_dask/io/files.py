@@ -1,9 +1,11 @@
 """Data as users keep it, on disk or in an object store, as a source of rows."""
 
 from collections.abc import Sequence
+from typing import cast
 
 from mtl_dask.core.schema import Roles, Schema
 from mtl_dask.errors import DataError
+from mtl_dask.features.roles import conformed
 from mtl_dask.io.formats.input_file import FileChangedError, InputFile, is_zarr_group
 from mtl_dask.io.formats.listing import list_files
 from mtl_dask.io.formats.options import DEFAULTS, ReadOptions
@@ -30,6 +32,10 @@ def open_files(
 
     Roles define the schema. A schema, such as a model's, demands its columns and their kinds.
     """
+    if isinstance(columns, Schema) and columns.derived:
+        return cast(
+            FileSource, conformed(open_files(locations, columns.underived(), options), columns)
+        )
     places = [Folder.at(location, options.storage_options) for location in locations]
     if not any(map(is_zarr_group, places)):
         return read_files(list_files(places, options), columns, options)

@@ -11,7 +11,7 @@ from mtl_dask.core.labels import normalized
 from mtl_dask.core.schema import Schema, is_row_number
 from mtl_dask.engine.source import Source
 from mtl_dask.errors import DataError
-from mtl_dask.features.levels import level_value
+from mtl_dask.formula.levels import level_value
 from mtl_dask.io.formats.source import VERBATIM, FileSource
 from mtl_dask.model import Model
 
@@ -19,7 +19,11 @@ from mtl_dask.model import Model
 def as_trained(source: Source, model: Model) -> Source:
     if not isinstance(source, FileSource):
         return source
-    if source.reread and not source.steps and (schema := _schema_for(source, model.schema)):
+    if (
+        source.reread
+        and not source.steps
+        and (schema := _schema_for(source, model.schema.underived()))
+    ):
         source = source.reread(schema)
     return follow_labels(source, model)
 

@@ -88,6 +88,7 @@ def table_schema(fields: pa.Schema, roles: Roles, origin: str = "") -> Schema:
         offset=roles.offset,
         keep=roles.keep,
         tabular=True,
+        booleans=tuple(field.name for field in fields if pa.types.is_boolean(field.type)),
         zones=tuple(sorted((name, zone) for name, zone in zones.items() if zone is not None)),
     )
 

@@ -7,17 +7,14 @@ are never needed again, and saves need no lock.
 import hashlib
 import io
 import json
-import re
 import secrets
 import time
-import zipfile
-from contextlib import suppress
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from mtl_dask.errors import StorageError, first_line, require_intact, require_known_format
+from mtl_dask.errors import StorageError
 from mtl_dask.features import Encoder
 from mtl_dask.features.basis import Basis
 from mtl_dask.model.deferred import resolved
@@ -30,20 +27,24 @@ from mtl_dask.model.uncertainty import Uncertainty
 from mtl_dask.model.validation import validate
 from mtl_dask.storage import documents
 from mtl_dask.storage.folder import Folder
+from mtl_dask.storage.model_files import (
+    ARRAYS,
+    FORMAT,
+    HEADER,
+    VERSION,
+    Header,
+    blaming,
+    digest,
+    read_files,
+    read_header,
+)
 
-FORMAT, VERSION = "mtl-dask model", 2
-HEADER = "model.json"
-#: Format 1 has no time in the name.
-_ARRAYS = re.compile(r"arrays-(?:(?P<time>\d+)-)?[0-9a-f]{16}\.npz")
 #: Arrays that no model.json names may belong to a save in progress for this long.
 _SAVE_SECONDS = 24 * 3600
-_LOAD_ATTEMPTS = 100
-
-Header = dict[str, Any]
 
 
 def is_model(folder: Folder) -> bool:
-    return _header(folder) is not None
+    return read_header(folder) is not None
 
 
 def require_room_for_model(folder: Folder) -> list[str]:
@@ -52,7 +53,7 @@ def require_room_for_model(folder: Folder) -> list[str]:
         raise StorageError(f"{folder} is a file, but a model is saved as a folder")
     names = folder.names()
     ours = {HEADER} if is_model(folder) else set()
-    if others := [name for name in names if name not in ours and not _ARRAYS.fullmatch(name)]:
+    if others := [name for name in names if name not in ours and not ARRAYS.fullmatch(name)]:
         raise StorageError(f"{folder} holds {others[0]}, which is no part of a model")
     return names
 
@@ -67,38 +68,27 @@ def write_model(model: Model, folder: Folder) -> None:
         "written_by": version("mtl-dask"),
         "arrays": None,
         "sha256": hashlib.sha256(arrays).hexdigest(),
-        "model_sha256": _digest(values),
+        "model_sha256": digest(values),
         "model": values,
     }
     _write(folder, header, arrays)
 
 
 def read_model(folder: Folder) -> Model:
-    try:
-        header, arrays = _read(folder)
+    with blaming(folder / HEADER):
+        header, arrays = read_files(folder)
         model = _from_fields(documents.restore(header["model"], io.BytesIO(arrays)))
         validate(model)
-    except (ValueError, LookupError, TypeError, AttributeError, zipfile.BadZipFile) as error:
-        problem = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
-        raise StorageError(f"{folder / HEADER} is damaged: {problem}") from error
     return model
 
 
 def copy_model(source: Folder, target: Folder) -> bool:
     """Make `target` hold the model of `source`, as it is stored. Returns whether it had to."""
-    wanted, found = _header(source), _header(target)
+    wanted, found = read_header(source), read_header(target)
     if wanted and found and wanted | {"arrays": None} == found | {"arrays": None}:
         return False
-    _write(target, *_read(source))
+    _write(target, *read_files(source))
     return True
-
-
-def _header(folder: Folder) -> Header | None:
-    with suppress(FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
-        header: Header = json.loads(folder.read(HEADER))
-        if header["format"] == FORMAT:
-            return header
-    return None
 
 
 def _write(folder: Folder, header: Header, arrays: bytes) -> None:
@@ -106,43 +96,15 @@ def _write(folder: Folder, header: Header, arrays: bytes) -> None:
     name = f"arrays-{now}-{secrets.token_hex(8)}.npz"
     folder.write(name, arrays)
     text = json.dumps(header | {"arrays": name}, indent=1).encode()
-    replaced = str((_header(folder) or {}).get("arrays"))
+    replaced = str((read_header(folder) or {}).get("arrays"))
     folder.write(HEADER, text)
     stale = {
         match[0]
-        for match in map(_ARRAYS.fullmatch, [*earlier, replaced])
+        for match in map(ARRAYS.fullmatch, [*earlier, replaced])
         if match and (match[0] == replaced or int(match["time"] or 0) < now - _SAVE_SECONDS)
     }
     if stale:
         folder.delete(*stale)
-
-
-def _read(folder: Folder) -> tuple[Header, bytes]:
-    """A model.json and its arrays, both intact. A save between the two reads means a new try."""
-    missing = None
-    for _ in range(_LOAD_ATTEMPTS):
-        if (header := _header(folder)) is None:
-            raise StorageError(f"{folder} is not a saved model: it has no valid {HEADER}")
-        found, name = header["version"], header["arrays"]
-        require_known_format(folder, "model format", found, VERSION, header["written_by"])
-        if found > 1:
-            require_intact(folder / HEADER, _digest(header["model"]), header["model_sha256"])
-        if not _ARRAYS.fullmatch(name):
-            raise StorageError(f"{folder / HEADER} is damaged: it names no file of arrays")
-        if name == missing:
-            raise StorageError(f"{folder / name} is missing")
-        try:
-            arrays = folder.read(name)
-        except FileNotFoundError:
-            missing = name
-            continue
-        require_intact(folder / name, hashlib.sha256(arrays).hexdigest(), header["sha256"])
-        return header, arrays
-    raise StorageError(f"{folder} is being replaced faster than it can be read")
-
-
-def _digest(values: Any) -> str:
-    return hashlib.sha256(json.dumps(values).encode()).hexdigest()
 
 
 def _to_fields(model: Model) -> dict[str, Any]:

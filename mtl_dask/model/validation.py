@@ -7,6 +7,7 @@ import numpy as np
 from mtl_dask.features import Encoder
 from mtl_dask.features.basis import Basis
 from mtl_dask.features.dates import DATE_COLUMNS
+from mtl_dask.formula.operations import require_known
 from mtl_dask.model.deferred import resolved
 from mtl_dask.model.effects import Effects
 from mtl_dask.model.linear import Model
@@ -63,6 +64,8 @@ def _validate_effects(effects: Effects, outputs: int, features: int) -> None:
 
 def _validate_encoder(encoder: Encoder) -> None:
     schema = encoder.schema
+    for _, expression in schema.derived:
+        require_known(expression)
     if encoder.means is not None:
         filled = len(schema.numeric) + len(schema.dates) * len(DATE_COLUMNS)
         _require_floats("means", encoder.means, filled)

@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mtl_dask.core.labels import MISSING_MARKERS
 from mtl_dask.core.schema import Schema
 from mtl_dask.core.zones import UTC, is_named
 from mtl_dask.errors import DataError
+from mtl_dask.formula.levels import MISSING_MARKERS
 from mtl_dask.io.formats.options import ReadOptions
 from mtl_dask.io.formats.text_dates import (
     best_forms,

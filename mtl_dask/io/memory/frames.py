@@ -18,6 +18,7 @@ from mtl_dask.core.threads import slices
 from mtl_dask.engine.dask_chunks import chunk_graph, with_known_chunks
 from mtl_dask.engine.source import Part, Source
 from mtl_dask.errors import DataError
+from mtl_dask.features.roles import conformed
 from mtl_dask.io.memory import arrays
 from mtl_dask.io.memory.held_frame import column_names, hold
 
@@ -36,6 +37,8 @@ def frame_source(frame: Any, columns: Roles | Schema, **beside: Any) -> Source:
     Given a schema, the frame must have its columns; given roles, it defines the schema.
     Rows are matched by position, never by index.
     """
+    if isinstance(columns, Schema) and columns.derived:
+        return conformed(frame_source(frame, columns.underived(), **beside), columns)
     if np.isscalar(weight := beside.get("weight")):
         source = frame_source(frame, columns, **beside | {"weight": None})
         return arrays.with_one_weight(source, weight)

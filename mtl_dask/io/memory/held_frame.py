@@ -113,7 +113,8 @@ def _from_pandas(
     }
     schema = columns
     if not isinstance(schema, Schema):
-        kinds = {name: converted[name].type if name in converted else pa.int8() for name in wanted}
+        kinds = {n: pa.bool_() if dtypes[position[n]].kind == "b" else pa.int8() for n in wanted}
+        kinds |= {name: values.type for name, values in converted.items()}
         schema = table_schema(pa.schema(kinds), schema)
     places, numbers, rest = [position[name] for name in schema.numeric], None, schema
     if places and converted.keys().isdisjoint(schema.numeric):

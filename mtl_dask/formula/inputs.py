@@ -1,0 +1,76 @@
+"""One value of a raw column as a number or a time. A ValueError says what it is not."""
+
+from datetime import date, datetime, timedelta, tzinfo
+from math import nan
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mtl_dask.formula.levels import MISSING_MARKERS, is_gap
+
+#: Beside the names and offsets of time zones: no zone, and text such as 09:00+02:00, which gives
+#: each time's offset but not the rule behind the offsets.
+NAIVE, LOCAL = "", "local"
+#: Times are microseconds since 1970, which floats hold exactly for three centuries either way.
+DAY = 86_400e6
+EPOCH, _MICROSECOND = datetime(1970, 1, 1), timedelta(microseconds=1)
+
+
+def _is_blank(value: Any) -> bool:
+    return value.strip() in MISSING_MARKERS if isinstance(value, str) else is_gap(value)
+
+
+def number(value: Any) -> float:
+    try:
+        return nan if _is_blank(value) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError("not a number") from None
+
+
+class Clock(NamedTuple):
+    """How a column of times was read in training."""
+
+    #: None takes times as they stand.
+    zone: str | None = None
+    #: For text that is not ISO 8601.
+    date_format: str | None = None
+
+    @property
+    def converts(self) -> bool:
+        return self.zone not in (None, NAIVE, LOCAL)
+
+    def tzinfo(self) -> tzinfo | None:
+        from zoneinfo import ZoneInfo
+
+        zone = "+00:00" if self.zone == "UTC" else str(self.zone)
+        return datetime.strptime(zone, "%z").tzinfo if zone[0] in "+-" else ZoneInfo(zone)
+
+    def read(self, value: Any) -> float:
+        """Microseconds since 1970, as the training zone's clock shows them."""
+        if _is_blank(value):
+            return nan
+        if isinstance(value, str):
+            value = self._parse(value.strip())
+        elif isinstance(value, np.datetime64):
+            value = (value if value.dtype == "M8[D]" else value.astype("M8[us]")).item()
+        if not isinstance(value, datetime):
+            if not isinstance(value, date):
+                raise ValueError("not a date")
+            return (value.toordinal() - EPOCH.toordinal()) * DAY
+        if value.tzinfo is None and self.zone:
+            raise ValueError("which has no time zone, though training had one")
+        if value.tzinfo is not None:
+            if self.zone == NAIVE:
+                raise ValueError("which has a time zone, though training had none")
+            value = value.astimezone(self.tzinfo()) if self.converts else value
+            value = value.replace(tzinfo=None)
+        return float((value - EPOCH) // _MICROSECOND)
+
+    def _parse(self, text: str) -> date:
+        try:
+            if self.date_format and "%" in self.date_format and text[4:5] != "-":
+                parsed = datetime.strptime(text, self.date_format)
+                return parsed if ":" in text else parsed.date()
+            return datetime.fromisoformat(text) if len(text) > 10 else date.fromisoformat(text)
+        except ValueError:
+            raise ValueError("not a date such as 2024-03-01") from None

@@ -1,0 +1,243 @@
+"""A formula as one SELECT over the table `input`, and the tables that it joins.
+
+The query is a chain of stages. Each computes the steps whose arguments the one before has, and
+passes on only what is still needed.
+"""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from datetime import date
+from typing import Any
+
+import numpy as np
+from sqlglot import exp
+
+from mtl_dask.errors import SettingsError
+from mtl_dask.formula import levels
+from mtl_dask.formula.dialects import DIALECTS
+from mtl_dask.formula.graph import Formula, combined, steps_in
+from mtl_dask.formula.inputs import LOCAL, Clock
+from mtl_dask.formula.operations import OPERATIONS, READERS, Expression, nodes
+
+Columns = dict[str, np.ndarray]
+#: Begins the name of every working column, to keep those apart from the input's.
+_OWN = "_mtl_"
+
+
+def require_dialect(name: str) -> None:
+    if name not in DIALECTS:
+        raise SettingsError(f"there is no SQL dialect {name!r}; they are {', '.join(DIALECTS)}")
+
+
+class Query:
+    """`text` is the SELECT, and `tables` has the columns of each table, by its name."""
+
+    def __init__(
+        self,
+        formula: Formula,
+        outputs: Mapping[str, Expression],
+        dialect: str,
+        prefix: str,
+        choices: Mapping[str, np.ndarray],
+    ) -> None:
+        """An output among the `choices` is a position in those. Tables' names get the `prefix`."""
+        require_dialect(dialect)
+        self._formula, self._name, self._prefix = formula, dialect, prefix
+        self._dialect = DIALECTS[dialect]
+        self.tables: dict[str, Columns] = {}
+        self._joins: list[str] = []
+        conditions = [each.condition for each in formula.requirements] or [("=", 0.0, 0.0)]
+        valid, final = formula.step(combined("and", conditions)), list(outputs.values())
+        needed = formula.steps_for([valid, *final])
+        self._require_expressible(needed, list(outputs))
+        stages = self._stages(needed, steps_in([valid, *final]))
+        results = []
+        for name, expression in outputs.items():
+            value = self._sql(expression)
+            if name in choices:
+                cases = (f"WHEN {n} THEN {self._literal(c)}" for n, c in enumerate(choices[name]))
+                value = f"CASE {value} {' '.join(cases)} END"
+            results.append(f"CASE WHEN {self._sql(valid)} THEN {value} END AS {self._quoted(name)}")
+        self.text = self._assembled(stages, results, needed)
+
+    def _require_expressible(self, needed: list[int], outputs: list[str]) -> None:
+        steps = [self._formula.steps[step] for step in needed]
+        columns = {node[1] for step in steps for node in nodes(step) if node[0] in READERS}
+        for names in (columns, outputs):
+            # PostgreSQL cuts names at 63 bytes, and the others ignore their case.
+            fold = (lambda n: n.encode()[:63]) if self._name == "postgres" else str.lower
+            counts = Counter(map(fold, names))
+            if twins := sorted(name for name in names if counts[fold(name)] > 1):
+                raise self._refusal(f"the columns {twins[0]!r} and {twins[1]!r} as different ones")
+
+    def _refusal(self, what: str) -> SettingsError:
+        return SettingsError(f"SQL for {self._name} cannot express {what}")
+
+    def _stages(self, needed: list[int], final: set[int]) -> list[tuple[list[str], list[str]]]:
+        """The columns and the joins of each."""
+        stage, last_use, members = (
+            dict[int, int](),
+            dict.fromkeys(final, math.inf),
+            defaultdict(list),
+        )
+        for step in needed:
+            used = steps_in([self._formula.steps[step]])
+            stage[step] = 1 + max((stage[each] for each in used), default=-1)
+            last_use |= {each: max(last_use.get(each, 0), stage[step]) for each in used}
+            members[stage[step]].append(step)
+        stages, carried = [], list[int]()
+        for number in range(len(members)):
+            self._joins = []
+            carried = [step for step in carried if last_use[step] > number]
+            columns = [", ".join(f"{_OWN}{step}" for step in carried)] * bool(carried)
+            columns += [
+                f"{self._sql(self._formula.steps[n])} AS {_OWN}{n}" for n in members[number]
+            ]
+            carried += members[number]
+            self._require_narrow(len(carried) + 2)
+            stages.append((columns, self._joins))
+        return stages
+
+    def _require_narrow(self, columns: int) -> None:
+        if columns > (most := self._dialect.most_columns):
+            raise self._refusal(f"a model of {columns:,} columns: the limit is {most:,}")
+
+    def _assembled(
+        self, stages: list[tuple[list[str], list[str]]], results: list[str], needed: list[int]
+    ) -> str:
+        dialect, source, parts = self._dialect, f"input AS {_OWN}input", []
+        order = [f"{_OWN}order"] * dialect.keeps_order
+        for number, (columns, joins) in enumerate(stages):
+            if dialect.without:
+                # Every column is passed on, so of each stage's only the new ones are named.
+                passed = [f"{source.split()[-1]}.*"]
+                columns = [each for each in columns if f" AS {_OWN}" in each]
+            else:
+                passed = [f"{_OWN}input", *order * bool(number)]
+            passed += [f"ROW_NUMBER() OVER () AS {each}" for each in order if not number]
+            listed, joined = ",\n    ".join(passed + columns), "\n  ".join([source, *joins])
+            source = f"{_OWN}stage{number}"
+            parts.append(
+                f"{source} AS (\n  SELECT\n    {listed}\n  FROM {joined}{dialect.fence}\n)"
+            )
+        own = ", ".join([*order, *(f"{_OWN}{step}" for step in needed)])
+        given = f"* {dialect.without} ({own})" if dialect.without else f"({_OWN}input).*"
+        listed, ordered = ",\n  ".join([given, *results]), "".join(f"\nORDER BY {o}" for o in order)
+        return f"WITH {', '.join(parts)}\nSELECT\n  {listed}\nFROM {source}{ordered}\n"
+
+    def _quoted(self, name: str) -> str:
+        if not name or "\0" in name:
+            raise self._refusal(f"the name {name!r}")
+        return exp.to_identifier(name, quoted=True).sql(self._name)
+
+    def _literal(self, value: Any) -> str:
+        value = value.item() if isinstance(value, np.generic) else value
+        if isinstance(value, float):
+            # With an exponent it is a double, and not a decimal whose products may overflow.
+            text = repr(value) if "e" in repr(value) else f"{value!r}e0"
+            return f"({text})" if text[0] == "-" else text
+        if isinstance(value, date):
+            return f"CAST('{value}' AS {self._dialect.timestamp})"
+        if isinstance(value, str) and "\0" in value:
+            raise self._refusal(f"the text {value!r}")
+        return exp.convert(value).sql(self._name)
+
+    def _sql(self, expression: Expression) -> str:
+        match expression:
+            case str() | float():
+                return self._literal(expression)
+            case ("step", number):
+                return f"{_OWN}{int(number)}"
+            case (kind, column) if kind in READERS:
+                return self._read(kind, column)
+            case ("find", index, key):
+                return self._find(index, self._sql(key))
+            case ("dot", table, row, *terms):
+                return self._dot(table, row, terms)
+            case ("time_label", (_, column)):
+                raise self._refusal(f"the labels in {column!r}, which are times in a zone")
+        kind, arguments = expression[0], [self._sql(each) for each in expression[1:]]
+        if (template := OPERATIONS[kind].sql) is not None:
+            return template.format(*arguments, d=self._dialect)
+        if kind == "number_label":
+            return self._spelling(f"CAST({arguments[0]} AS {self._dialect.text})")
+        if kind == "combination":
+            for old, new in (("\\", "\\\\"), (":", "\\:")):
+                pair = f"{self._literal(old)}, {self._literal(new)}"
+                arguments = [f"REPLACE({each}, {pair})" for each in arguments]
+            return "(" + " || ':' || ".join(arguments) + ")"
+        return self._spelling(arguments[0], by_value=kind == "value_spelling")
+
+    def _read(self, kind: str, name: str) -> str:
+        dialect, column = self._dialect, f"{_OWN}input.{self._quoted(name)}"
+        if kind == "time":
+            return self._time(name, column, self._formula.clocks.get(name, Clock()))
+        if kind == "number":
+            column = f"CAST({column} AS INT)" if name in self._formula.booleans else column
+            return dialect.nan_as_null.format(f"CAST({column} AS {dialect.double})", d=dialect)
+        text = f"CAST({column} AS {dialect.text})"
+        if kind == "verbatim":
+            return text
+        return f"TRIM({self._replaced(dialect.composed.format(text), dialect.spaces, ' ')})"
+
+    def _time(self, name: str, column: str, clock: Clock) -> str:
+        dialect = self._dialect
+        if clock.zone == LOCAL:
+            raise self._refusal(f"the times in {name!r}, which had offsets but no time zone")
+        if not clock.converts:
+            return dialect.microseconds.format(f"CAST({column} AS {dialect.timestamp})")
+        # Databases disagree about the sign of a zone such as +02:00.
+        is_fixed = str(clock.zone)[0] in "+-"
+        time = dialect.in_zone.format(column, self._literal("UTC" if is_fixed else clock.zone))
+        shift = clock.read("1970-01-01T00:00Z") if is_fixed else 0.0
+        return f"({dialect.microseconds.format(time)} + {self._literal(shift)})"
+
+    def _replaced(self, text: str, pattern: str, replacement: str) -> str:
+        replacement = replacement.replace("\\", self._dialect.group_mark)
+        return self._dialect.replace_all.format(text, *map(self._literal, (pattern, replacement)))
+
+    def _spelling(self, text: str, by_value: bool = False) -> str:
+        respelled = text
+        for rule in (*levels.RESPELLINGS, *[levels.TRAILING_ZEROS] * by_value):
+            respelled = self._replaced(respelled, *rule)
+        cases = " ".join(f"WHEN '{word}' THEN '{n}'" for word, n in levels.BOOLEANS.items())
+        return f"CASE LOWER({text}) WHEN '' THEN NULL {cases} ELSE {respelled} END"
+
+    def _join(self, about: str, columns: Columns, value: str) -> str:
+        """Join a table on its first column, and give its alias."""
+        self._require_narrow(len(columns))
+        alias, words = f"t{len(self.tables)}", re.findall("[a-z0-9]+", about.lower()[:32])
+        self.tables[name := "_".join([self._prefix, str(len(self.tables)), *words])] = columns
+        self._joins.append(
+            f"LEFT JOIN {name} AS {alias} ON {alias}.{next(iter(columns))} = {value}"
+        )
+        return alias
+
+    def _find(self, index: int, key: str) -> str:
+        name, rows, other = self._formula.indexes[index]
+        is_text = all(isinstance(each, str) for each in rows)
+        if is_text and self._name == "postgres" and any("\0" in each for each in rows):
+            raise self._refusal(f"the labels of {name!r}, one of which holds a zero byte")
+        keys = np.array(list(rows), object if is_text else float)
+        alias = self._join(
+            f"{name[:24]} labels", {"label": keys, "code": np.array([*rows.values()], float)}, key
+        )
+        return f"COALESCE({alias}.code, {other})"
+
+    def _dot(self, table: int, row: Expression, terms: list[Expression]) -> str:
+        name, values = self._formula.tables[table]
+        if isinstance(row, float):
+            factors = [self._literal(value) for value in values[0]]
+        else:
+            columns = {f"c{number}": column for number, column in enumerate(values.T)}
+            codes = np.arange(len(values), dtype=float)
+            alias = self._join(name, {"code": codes} | columns, self._sql(row))
+            factors = [f"{alias}.{column}" for column in columns]
+        pairs = zip(factors, terms, strict=True)
+        parts = [factor if term == 1 else f"{factor} * {self._sql(term)}" for factor, term in pairs]
+        # Parsers recurse once for each term of a flat sum.
+        while len(parts) > 1:
+            parts = [f"({' + '.join(parts[n : n + 8])})" for n in range(0, len(parts), 8)]
+        return parts[0]

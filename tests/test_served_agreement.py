@@ -1,0 +1,239 @@
+"""Over random models and awkward rows, the estimator, the scorer and the databases agree."""
+
+import warnings
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import pytest
+import sqlglot
+
+import mtl_dask
+from mtl_dask.formula.dialects import DIALECTS
+from mtl_dask.io.sql_export import export_sql
+from mtl_dask.serving import Scorer
+from mtl_dask.storage.folder import Folder
+from tests.conftest import ROOT
+from tests.warehouses import in_duckdb, in_postgres, postgres_server
+
+ODD = 'a "b"; --{0}%s\\'
+SHOPS = ["O'Brien", "x'); DROP TABLE input; --", "a:b", "back\\slash", "Café au lait", "07", "7"]
+COLOURS = ["red", "NA", "1.1", "1.10", "2.5", "true", "2024-03-01", "é"]
+DERIVE = {
+    "log_price": "case when price > 0 then ln(price) else -1 end",
+    "ratio": 'coalesce(price / nullif(size, 0), 0) + round(log_price, 1) + "size" % 3',
+    "weekend": "dayofweek(day) in (0, 6) or extract(month from day) = 12 and not promo",
+    "band": "case colour when 'red' then 'it''s' when '2.5' then 'two' else 'other' end",
+    "hue": "nullif(band, 'other')",
+    "log_size": "log10(greatest(size, 1)) + week(day) * 0",
+    "quarter": "quarter(day)",
+}
+FIXED = {"slopes": ["price"], "curves": False, "task_curves": False, "interactions": False}
+CURVED = FIXED | {"curves": ["price", "day"], "task_curves": ["price"]}
+CURVED |= {"interactions": [("price", ODD), ("colour", "price")], "slopes": ["price", "colour"]}
+PENALTIES = {"nu": 1.0, "lam": 1.0}
+#: The estimator, its target and its parameters.
+MODELS = {
+    "curves": ("MultiTaskRegressor", "amount", CURVED | {"groups": ["region", ["shop", "promo"]]}),
+    "poisson": (
+        "MultiTaskRegressor",
+        "count",
+        FIXED
+        | {"family": "poisson", "groups": ["band", "quarter"]}
+        | {"features": {"derive": DERIVE | {"base": "coalesce(log_size, 0)"}, "offset": "base"}},
+    ),
+    "binomial": ("MultiTaskClassifier", "two", FIXED | {"groups": ["region"], "curves": ["price"]}),
+    "multinomial": ("MultiTaskClassifier", "three", FIXED | {"groups": ["region"]}),
+    "combined task": (
+        "MultiTaskPSVR",
+        "amount",
+        PENALTIES | {"task_column": ["shop", "promo"], "features": {"derive": DERIVE}},
+    ),
+    "psvc": ("MultiTaskPSVC", "three", PENALTIES | {"features": {"max_levels": 3}}),
+    "balanced": ("MultiTaskPSVC", "two", PENALTIES | {"class_weight": "balanced"}),
+    "logistic": ("MultiTaskLogistic", "two", PENALTIES | {"task_column": "region"}),
+    "columns as tasks": ("MultiTaskPSVC", ["two", "other"], PENALTIES | {"task_column": None}),
+    "dirty": ("DirtyRegressor", "amount", {"lambda_b": 0.05, "lambda_s": 0.03}),
+    "features": ("MTLFeatClassifier", "two", {"gamma": 10.0}),
+    "med": ("MED", "two", {}),
+    **{
+        kind: ("MultiTaskPSVR", "amount", PENALTIES | {"features": {"map": {"type": kind} | more}})
+        for kind, more in [
+            ("pca", {"components": 2}),
+            ("gaussian", {"components": 9}),
+            ("chi2", {}),
+        ]
+    },
+}
+
+
+def random_rows(rng, count, zone):
+    seconds = rng.integers(0, 500 * 86400, count) + rng.random(count).round(6)
+    day = pd.Timestamp("2023-01-01", tz=zone) + pd.to_timedelta(seconds, "s").as_unit("us")
+    rows = pd.DataFrame(
+        {
+            "shop": rng.choice(SHOPS, count),
+            "region": rng.choice([1, 2, 3, -4, 2**60 + 1], count),
+            "price": rng.lognormal(size=count).round(2),
+            "size": rng.integers(0, 9, count),
+            ODD: rng.random(count).astype(np.float32).astype(float),
+            "promo": rng.random(count) < 0.4,
+            "colour": rng.choice(COLOURS, count),
+            "day": day,
+            "item": rng.integers(45, size=count).astype(str),
+        }
+    )
+    for name in rng.choice(["price", "colour", "item"], 2, replace=False):
+        rows[name] = rows[name].mask(rng.random(count) < 0.1)
+    return rows
+
+
+def awkward_rows(rng, zone):
+    rows = random_rows(rng, 120, zone)
+    changes = {
+        "shop": ["new", " Cafe\u0301\u00a0 au\tlait ", "o'brien", "a\\:b"],
+        "region": [99, 2**60],
+        "price": [np.nan, 0.0, 1e4, 1e-9],
+        ODD: [np.nan, 30.0],
+        "colour": [
+            None,
+            "",
+            "null",
+            "new",
+            "2.50",
+            "TRUE",
+            "1",
+            "1.100",
+            "e\u0301",
+            "2024-03-01 00:00:00",
+        ],
+        "day": [
+            pd.NaT,
+            pd.Timestamp("1965-06-01 12:00", tz=zone),
+            pd.Timestamp("2040-02-29", tz=zone),
+        ],
+        "item": [None, "new", "3.0", " 4"],
+    }
+    for name, values in changes.items():
+        for value in values:
+            rows.loc[rng.integers(len(rows), size=3), name] = value
+    return rows
+
+
+@cache
+def fitted(name):
+    (kind, target, parameters), seed = MODELS[name], list(MODELS).index(name)
+    rng, zone = np.random.default_rng(seed), [None, "America/New_York", "+05:30"][seed % 3]
+    rows = random_rows(rng, 400, zone)
+    shop = rng.normal(size=len(SHOPS))[pd.factorize(rows.shop)[0]]
+    signal = (
+        shop * np.sin(rows.price.fillna(1))
+        + rows.region % 3 / 2
+        - rows[ODD] * rows.price.fillna(0) / 3
+    )
+    signal += (rows.colour == "red") * shop + rows.item.fillna("0").astype(int) % 2 - 1
+    noisy = signal + rng.normal(size=len(rows)) / 2
+    targets = pd.DataFrame(
+        {"amount": noisy, "count": rng.poisson(np.exp(signal)), "two": noisy > 0}
+    )
+    targets = targets.assign(
+        other=shop > 0, three=np.array(["a'b", "c", "d e"])[np.digitize(noisy, [-0.5, 0.5])]
+    )
+    if not kind.endswith(("MultiTaskRegressor", "MultiTaskClassifier")):
+        rows = rows.drop(columns="item")
+    if "region" not in [*parameters.get("groups", ()), parameters.get("task_column")]:
+        rows = rows.drop(columns="region")
+    estimator = getattr(mtl_dask, kind)(**{"task_column": "shop"} | parameters)
+    with warnings.catch_warnings(action="ignore"):
+        return estimator.fit(rows, targets[target]), awkward_rows(rng, zone)
+
+
+def results(scorer, rows, like):
+    with warnings.catch_warnings(action="ignore"):
+        methods = ("predict", "predict_proba", "decision_function")
+        return {name: getattr(scorer, name)(rows) for name in methods if hasattr(like, name)}
+
+
+def assert_same(found, expected):
+    found = np.asarray(found).reshape(expected.shape)
+    if expected.dtype.kind == "f":
+        np.testing.assert_allclose(found.astype(float), expected, rtol=1e-9, atol=1e-9)
+    else:
+        assert found.tolist() == expected.tolist()
+
+
+def assert_scorer_agrees(estimator, rows, folder):
+    estimator.save(folder)
+    scorer, records = Scorer.load(folder), rows.to_dict("records")
+    for method, expected in results(estimator, rows, estimator).items():
+        score = getattr(scorer, method)
+        assert_same([score(record) for record in records], expected)
+        assert_same(score(records), expected)
+        assert_same(score(dict(rows.items())), expected)
+
+
+def assert_query_agrees(estimator, rows, folder, dialect, run):
+    estimator.save(folder / "model")
+    export_sql(Folder.at(folder / "model"), dialect, Folder.at(folder / "sql"))
+    found, expected = run(folder / "sql", rows), results(estimator, rows, estimator)
+    assert list(found)[: rows.shape[1]] == list(rows)
+    assert_same(found.filter(regex="^prediction"), expected["predict"])
+    if "predict_proba" in expected:
+        assert_same(found.filter(regex="^probability"), expected["predict_proba"])
+    elif "decision_function" in expected:
+        assert_same(found.filter(regex="^score"), expected["decision_function"])
+
+
+@pytest.fixture(scope="module")
+def postgres():
+    with postgres_server() as database:
+        yield lambda export, rows: in_postgres(database, export, rows)
+
+
+@pytest.fixture(params=["scorer", "duckdb", "postgres"])
+def assert_agrees(request, tmp_path):
+    if request.param == "scorer":
+        return lambda estimator, rows: assert_scorer_agrees(estimator, rows, tmp_path)
+    run = in_duckdb if request.param == "duckdb" else request.getfixturevalue("postgres")
+    return lambda estimator, rows: assert_query_agrees(
+        estimator, rows, tmp_path, request.param, run
+    )
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_random_models(name, assert_agrees):
+    assert_agrees(*fitted(name))
+
+
+@cache
+def with_lattice():
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame(rng.integers(0, [5, 12, 12], (3000, 3)), columns=["task", "a", "b"])
+    y = rng.normal(size=(12, 12))[rows.a, rows.b] + rng.normal(size=len(rows)) / 5
+    return mtl_dask.MultiTaskRegressor("task", slopes=False, task_curves=False).fit(rows, y)
+
+
+def test_a_lattice(assert_agrees):
+    estimator = with_lattice()
+    assert estimator.model_.basis.lattices
+    values = np.random.default_rng(1).integers(-1, [6, 14, 14], (60, 3))
+    assert_agrees(estimator, pd.DataFrame(values, columns=["task", "a", "b"]))
+
+
+@pytest.mark.parametrize("name", ["regressor", "classifier", "dirty", "workdir"])
+def test_models_of_format_1(name, assert_agrees):
+    fixtures = ROOT / "tests/fixtures/format-1"
+    estimator, rows = mtl_dask.load(fixtures / name), pd.read_csv(fixtures / "rows.csv")
+    rows = rows.astype(dict.fromkeys(estimator.model_.schema.dates, "datetime64[us]"))
+    assert_agrees(estimator, rows)
+
+
+@pytest.mark.parametrize("dialect", sorted(set(DIALECTS) - {"duckdb", "postgres"}))
+def test_other_dialects_parse_as_one_select_over_the_exported_tables(dialect, tmp_path):
+    fitted("poisson")[0].save(tmp_path / "model")
+    export_sql(Folder.at(tmp_path / "model"), dialect, Folder.at(tmp_path / "sql"))
+    (query,) = sqlglot.parse((tmp_path / "sql/score.sql").read_text("utf-8"), dialect)
+    stages = {stage.alias for stage in query.ctes}
+    tables = {table.name for table in query.find_all(sqlglot.exp.Table)} - stages
+    assert tables == {"input", *(path.stem for path in tmp_path.glob("sql/*.parquet"))}
+    assert ODD in {column.name for column in query.find_all(sqlglot.exp.Column)}
