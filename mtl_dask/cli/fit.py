@@ -18,6 +18,7 @@ def _flag(metavar: str, text: str, panel: str = "Columns", *spellings: str) -> A
 _TYPES = f"{', '.join(MODEL_TYPES)}. Default: classifier for text or booleans, else regressor."
 _OTHERS = "Any other parameter, such as curves=false; repeat for more."
 _PROXIMAL = "These select a proximal model"
+_TASK = "Each row's task. Needed for a table. Repeat it for a combination of columns."
 _GROUP = "A further grouping of the rows, or A,B for a combination; repeat for more."
 _FAMILY = "gaussian (default), poisson, negative_binomial, tweedie, gamma, binomial, multinomial."
 
@@ -28,12 +29,13 @@ def fit(
         list[str], typer.Argument(metavar="DATA...", help="Files, folders, globs, zarr or a store.")
     ],
     out: Annotated[str, typer.Option(metavar="MODEL", help="The folder to save the model in.")],
-    task: Annotated[str | None, _flag("COL", "Each row's task. Needed for a table.")] = None,
+    task: Annotated[list[str] | None, _flag("COL", _TASK)] = None,
     target: Annotated[str | None, _flag("COL", "What to predict. Needed for a table.")] = None,
     group: Annotated[list[str] | None, _flag("COL", _GROUP)] = None,
     features: Annotated[str | None, _flag("A,B", "Default: all the other columns.")] = None,
     drop: Annotated[str | None, _flag("A,B", "Columns that are no features.")] = None,
     categorical: Annotated[str | None, _flag("A,B", "Numbers that are only names.")] = None,
+    derive: Annotated[list[str] | None, _flag("NAME=SQL", "A further column; repeatable.")] = None,
     time: Annotated[str | None, _flag("COL", "Dates. Scores come from the latest.")] = None,
     weight: Annotated[str | None, _flag("COL", "The sample weights.")] = None,
     offset: Annotated[str | None, _flag("COL", "A known part of each prediction.")] = None,
@@ -56,8 +58,10 @@ def fit(
     """Fit a model on all rows, save it, and print held-out scores."""
     from mtl_dask.pipeline.loading import build_pipeline
 
-    columns = {"task": task, "target": names(target), "features": names(features), "time": time}
-    steps = {"drop": names(drop), "categorical": names(categorical)}
+    columns: dict[str, Any] = {"target": names(target), "features": names(features), "time": time}
+    columns["task"] = task[0] if task and len(task) == 1 else task
+    steps: dict[str, Any] = {"drop": names(drop), "categorical": names(categorical)}
+    steps["derive"] = dict(_assignment("--derive", text) for text in derive) if derive else None
     parameters: dict[str, Any] = {"type": model, "nu": nu, "lam": lam, "class_weight": class_weight}
     parameters |= {"family": family, "groups": [*map(_group, group)] if group else None}
     fields = {
@@ -85,7 +89,12 @@ def _given(flags: dict[str, Any]) -> dict[str, Any]:
 def _setting(text: str) -> tuple[str, Any]:
     from mtl_dask.pipeline.loading import parse_yaml
 
+    name, value = _assignment("--set", text)
+    return name, parse_yaml(value, f"--set {name}")
+
+
+def _assignment(flag: str, text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals:
-        raise SettingsError(f"--set takes NAME=VALUE, not {text!r}")
-    return name.strip(), parse_yaml(value, f"--set {name}")
+        raise SettingsError(f"{flag} takes NAME=VALUE, not {text!r}")
+    return name.strip(), value

@@ -1,25 +1,19 @@
 """An estimator's groups: how the rows show them to be nested, and whether they can serve."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
 from mtl_dask.core.block import Block
-from mtl_dask.engine.scan import scan
-from mtl_dask.engine.source import Source, chained
+from mtl_dask.engine.source import Source
 from mtl_dask.errors import DataError
 from mtl_dask.features import Encoder
 from mtl_dask.model import Model
 from mtl_dask.moments import Moments
-from mtl_dask.solvers.mixed.design import Design, group_column
+from mtl_dask.solvers.mixed.design import Design, group_column, head
 from mtl_dask.solvers.mixed.nesting import Chain, find_chains
 from mtl_dask.solvers.mixed.solution import Solution
-
-#: Enough rows to show most crossings. A pass over all of them finds any other.
-HEAD_ROWS = 100_000
 
 
 def group_names(encoder: Encoder) -> tuple[str, ...]:
@@ -64,14 +58,6 @@ def chains_of(model: Model) -> tuple[Chain, ...]:
     return tuple(sorted(chains, key=lambda chain: model.task_group not in chain))
 
 
-def head(rows: Source) -> list[Block]:
-    """Some rows of the first part that has any."""
-    for part in rows.parts:
-        if blocks := scan(replace(rows, parts=[part]), partial(_first, HEAD_ROWS), chained):
-            return blocks
-    return []
-
-
 def level_codes(blocks: Sequence[Block], groups: Sequence[str]) -> dict[str, np.ndarray]:
     def codes(name: str) -> np.ndarray:
         columns = [np.asarray(group_column(groups[0], name, block)) for block in blocks]
@@ -94,12 +80,3 @@ def require_useful_groups(solution: Solution, named: Sequence[str], is_gaussian:
             raise DataError(
                 f"{name!r} and {own.parent!r} group the rows in the same way: keep one of them"
             )
-
-
-def _first(most: int, blocks: Iterator[Block]) -> list[Block]:
-    block = next(blocks, None)
-    return (
-        []
-        if block is None
-        else [replace(block.take(slice(most)), X=np.empty((min(most, len(block)), 0)))]
-    )

@@ -262,6 +262,9 @@ class ProximalEstimator(InferentialEstimator, PlanningEstimator):
         fields["details"] |= {"nu": fitted.nu, "lam": fitted.lam}
         if classes is not None:
             fields["calibration"] = unless_sharded(fitted.calibrate, is_sharded)
+            # Given penalties or class weights ask for the published rule: the best score wins.
+            chosen = self.nu == "auto" or (self.lam == "auto" and self.pooling == "partial")
+            fields["decides_by_odds"] = chosen and self.class_weight is None
         if self.class_weight == "balanced":
             fields["task_odds"] = task_odds(counts)
         means = statistics.pooled.feature_means() if statistics else None

@@ -15,6 +15,7 @@ from mtl_dask.errors import DataError, SettingsError
 from mtl_dask.estimators.inference import InferentialEstimator
 from mtl_dask.estimators.inputs import require_trainable
 from mtl_dask.estimators.mixed import MultiTaskRegressor
+from mtl_dask.features.derived import input_columns, reading_roles
 from mtl_dask.features.roles import with_roles
 from mtl_dask.features.settings import FeatureSettings, GroupedSettings
 from mtl_dask.io.files import ReadOptions
@@ -59,12 +60,13 @@ def roles(pipeline: Pipeline) -> Roles:
     data, settings = pipeline.data, feature_settings(pipeline)
     # A kept column is no feature, and may hold anything.
     kept = (data.time, *settings.drop, *(pipeline.search.columns if pipeline.search else ()))
-    keep = tuple(dict.fromkeys(name for name in kept if name and name != data.task))
+    keep = tuple(dict.fromkeys(name for name in kept if name and name not in data.task_columns))
     groups, features = _group_columns(pipeline, settings), data.features
     if features is not None:
         features = tuple(n for n in dict.fromkeys((*features, *groups)) if n not in settings.drop)
     sides = tuple(dict.fromkeys((*settings.categorical, *groups))), settings.weight, settings.offset
-    return Roles(data.task, data.target, features, *sides, keep)
+    given = Roles(None, data.target, features, *sides, keep)
+    return reading_roles(given, settings, data.task_columns)
 
 
 def _group_columns(pipeline: Pipeline, settings: FeatureSettings) -> list[str]:
@@ -84,11 +86,17 @@ def training_rows(pipeline: Pipeline, source: Source) -> Source:
     schema = source.schema
     if not schema.target:
         raise SettingsError("name the column to predict, with --target or data.target")
-    if schema.tabular and schema.task is None and len(schema.target) == 1:
+    if schema.tabular and not (pipeline.data.task or schema.task) and len(schema.target) == 1:
         raise SettingsError("name the column of each row's task, with --task or data.task")
     kind = _kind(_type_name(pipeline, schema, has_labels=False))
+    settings = feature_settings(pipeline)
+    # Where the features are listed, other columns are read only for the expressions.
+    named = {*(pipeline.data.features or schema.features), *_group_columns(pipeline, settings)}
+    unlisted = [name for name in input_columns(settings) if name not in named]
+    settings = settings.model_copy(update={"drop": (*settings.drop, *unlisted)})
+    source = with_roles(source.in_any_order(), settings, pipeline.data.task_columns)
     require_trainable(source, pipeline.name, kind.needs_features)
-    return with_roles(source.in_any_order(), feature_settings(pipeline))
+    return source
 
 
 def estimator_for(pipeline: Pipeline, source: Source) -> Any:

@@ -27,6 +27,7 @@ from pydantic_core import to_json
 from mtl_dask.cluster.settings import ClusterSettings
 from mtl_dask.core.settings import Section
 from mtl_dask.features.settings import FeatureSettings
+from mtl_dask.formula.dialects import DIALECTS
 from mtl_dask.pipeline.config.model_types import MODEL_TYPES
 from mtl_dask.selection.settings import SearchSettings
 
@@ -65,7 +66,8 @@ class Reading(Section):
 
 class Data(Reading):
     source: Places
-    task: str | None = None
+    #: A list means the combination of its columns.
+    task: str | tuple[str, ...] | None = None
     target: Names = ()
     #: By default, all the columns that have no other part.
     features: Names | None = None
@@ -74,6 +76,10 @@ class Data(Reading):
     #: A local file is read once it has gone this long without changing.
     settle_seconds: float = Field(default=2, ge=0, le=3600)
     storage_options: StorageOptions
+
+    @property
+    def task_columns(self) -> tuple[str, ...]:
+        return (self.task,) if isinstance(self.task, str) else self.task or ()
 
 
 class ModelSection(Section):
@@ -186,6 +192,13 @@ class Schedule(Section):
         return name
 
 
+class Export(Section):
+    """SQL for the champion, as `mtl-dask export` writes it."""
+
+    sql: Literal[tuple(DIALECTS)]  # type: ignore[valid-type]
+    out: Place
+
+
 class Pipeline(Section):
     name: str = Field(min_length=1)
     data: Data
@@ -201,6 +214,7 @@ class Pipeline(Section):
     #: True puts an HTML report among the run's records. A path gets a copy; false makes none.
     report: StrictBool | Place = True
     scoring: Scoring | None = None
+    export: Export | None = None
     window: Window = Window()
     checks: Checks = Checks()
     gate: Gate = Gate()
@@ -235,12 +249,12 @@ class Pipeline(Section):
     def _consistent(self) -> Self:
         if self.workdir is None and self.out is None:
             raise ValueError("give workdir, to keep a store and versions, or out, for one model")
-        for name in ("window", "checks", "gate", "hooks", "schedule"):
+        for name in ("window", "checks", "gate", "hooks", "schedule", "export"):
             if name in self.model_fields_set and self.workdir is None:
                 raise ValueError(f"{name} needs a workdir")
         if self.report_copy and not self.report_copy.lower().endswith((".html", ".htm")):
             raise ValueError("report must be true, false or a path that ends in .html")
-        if self.data.time and self.data.time == self.data.task:
+        if self.data.time and self.data.time in self.data.task_columns:
             raise ValueError("data.time cannot be the task column")
         if self.goes_by_dates and self.data.time is None:
             raise ValueError("a window or a check of dates needs data.time")
