@@ -6,7 +6,7 @@ import pytest
 from scipy.special import logit, softmax
 from typer.testing import CliRunner
 
-from mtl_dask import MultiTaskClassifier, MultiTaskRegressor, evaluate
+from mtl_dask import MultiTaskClassifier, MultiTaskRegressor, evaluate, load
 from mtl_dask.cli.app import app
 from mtl_dask.errors import DataError, NewLevelWarning, SettingsError
 from mtl_dask.report import render_report
@@ -43,7 +43,7 @@ def model(rows):
     "family",
     ["gaussian", "poisson", "negative_binomial", "tweedie", "gamma", "binomial", "multinomial"],
 )
-def test_variances_are_found_and_contributions_add_up_to_the_link(rows, family):
+def test_variances_are_found_and_contributions_add_up_to_the_link(rows, family, tmp_path):
     (X, eta, noisy), rng = rows, np.random.default_rng(1)
     asked = pd.concat([X[:50], X[:5].assign(store=99), X[:5].assign(day=99, x=50.0)])
     if family in ("binomial", "multinomial"):
@@ -55,6 +55,8 @@ def test_variances_are_found_and_contributions_add_up_to_the_link(rows, family):
             sums = parts.to_numpy().reshape(len(asked), 3, -1).sum(axis=2)
             np.testing.assert_allclose(softmax(sums, axis=1), probability)
             assert set(model.variances_["class"]) == {0, 1, 2}
+            model.save(tmp_path)
+            np.testing.assert_array_equal(load(tmp_path).predict_proba(asked), probability)
             return
         link = logit(probability[:, 1])
     else:

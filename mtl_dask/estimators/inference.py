@@ -82,7 +82,11 @@ def solution_fields(
         "centre": solution.feature_means,
         "noise": _outcome_noise(solution),
     }
-    if reason := why_no_uncertainty(uncertainty, False, len(rows), features):
+    if solution.family.link == "softmax":
+        details["no_uncertainty"] = (
+            "each class is fitted with the others held, which hides their error"
+        )
+    elif reason := why_no_uncertainty(uncertainty, False, len(rows), features):
         details["no_uncertainty"] = reason
     else:
         fields["uncertainty"] = unless_sharded(

@@ -13,6 +13,7 @@ from mtl_dask.report import figures
 from mtl_dask.report.section import Bar, Section, counted, written
 
 MOST_TERMS, MOST_CURVES, MOST_TASKS = 40, 8, 30
+FEWEST_KNOTS_TO_CUT = 10
 _SCALES = {"log": "the log of the mean", "logit": "the log-odds", "softmax": "the log-odds"}
 
 
@@ -23,7 +24,7 @@ def variation_sections(model: Model) -> Iterator[Section]:
     for term in table.nlargest(MOST_TERMS, "share").sort_index().to_dict("records"):
         row: dict[str, Any] = {"Class": str(term["class"])} if "class" in term else {}
         row |= {"Group": term["group"], "Term": term["column"], "SD": term["sd"]}
-        row |= {"SD in a row": term["effect_sd"], "Share, %": f"{100 * term['share']:.1f}"}
+        row |= {"SD in a row": term["effect_sd"], "Share, %": 100 * term["share"]}
         rows.append(row | {"": Bar(0, term["share"] / table["share"].max())})
     text = (
         f"{variation_summary(model)} SD is that of a term's coefficients, in the feature's own "
@@ -48,10 +49,21 @@ def curve_sections(model: Model) -> Iterator[Section]:
         elif (deviations := _deviations(model, curve)).any():
             of_tasks = values + deviations
             text += f" Orange is shared, and blue is {counted(len(of_tasks), 'task')}."
-        figure = figures.curve(curve.knots, values, of_tasks, f"Effect on {scale}")
+        shown = _usual_knots(curve.knots)
+        text += " Outlying values are left out." * (not shown.all())
+        lines = values[:, shown], of_tasks[:, shown]
+        figure = figures.curve(curve.knots[shown], *lines, f"Effect on {scale}")
         yield Section(
             f"Effect of {written(model.encoder.names[curve.feature])}", text, figure=figure
         )
+
+
+def _usual_knots(knots: np.ndarray) -> np.ndarray:
+    """The outermost knots are the extreme values, which would squeeze the rest of a plot."""
+    if len(knots) < FEWEST_KNOTS_TO_CUT:
+        return np.ones(len(knots), bool)
+    span = knots[-2] - knots[1]
+    return (knots >= knots[1] - span) & (knots <= knots[-2] + span)
 
 
 def _deviations(model: Model, curve: Curve) -> np.ndarray:

@@ -24,7 +24,7 @@ from mtl_dask.moments.cells import packed_positions
 from mtl_dask.moments.statistics import Statistics
 from mtl_dask.solvers.mixed.design import Design
 from mtl_dask.solvers.mixed.frequencies import by_class, frequency_odds
-from mtl_dask.solvers.mixed.platt import POINTS, HeldOutScores, platt, standard_points
+from mtl_dask.solvers.mixed.platt import HeldOutScores, platt, standard_points
 from mtl_dask.solvers.mixed.rows import Rows
 from mtl_dask.solvers.mixed.solution import Predictor, Solution
 from mtl_dask.solvers.mixed.targets import ClassWeight, class_weighted
@@ -32,6 +32,8 @@ from mtl_dask.solvers.mixed.targets import ClassWeight, class_weighted
 #: A sample has about this many scores, and this many entries in its cells' matrices.
 SAMPLE_SCORES, SAMPLE_ENTRIES = 2**17, 2**21
 FEWEST_CELLS_OF_A_CLASS = 4
+#: The points that stand for a cell's scores. Past `MANY_CLASSES`, a quarter as many do.
+POINTS, MANY_CLASSES = 32, 50
 
 
 def calibrator(
@@ -155,7 +157,8 @@ def _score_points(sample: Moments, coefficients: Coefficients) -> np.ndarray:
         roots = _roots(covariance) @ slopes.mT
     else:
         roots = _roots(slopes @ covariance @ slopes.mT)
-    return mean[:, None] + standard_points(roots.shape[1]) @ roots
+    count = POINTS // 4 if slopes.shape[1] > MANY_CLASSES else POINTS
+    return mean[:, None] + standard_points(count, roots.shape[1]) @ roots
 
 
 def _roots(matrices: np.ndarray) -> np.ndarray:

@@ -12,7 +12,6 @@ from scipy.special import ndtri
 
 from mtl_dask.core.threads import serial_blas
 
-POINTS = 32
 #: Classes draw on each other's scores along at most so many principal directions.
 MOST_DIRECTIONS = 16
 
@@ -60,15 +59,15 @@ def platt(scores: HeldOutScores, needs_intercepts: bool) -> np.ndarray:
     return np.column_stack([matrix, intercepts])
 
 
-def standard_points(dimensions: int) -> np.ndarray:
+def standard_points(count: int, dimensions: int) -> np.ndarray:
     """Equally likely points of a standard Gaussian, the same every time."""
-    quantiles = ndtri((np.arange(POINTS) + 0.5) / POINTS)
+    quantiles = ndtri((np.arange(count) + 0.5) / count)
     points = np.random.default_rng(0).permuted(np.tile(quantiles, (dimensions, 1)), axis=1).T
-    if dimensions >= POINTS:
+    if dimensions >= count:
         return points / quantiles.std()
     # So few points are correlated by chance.
     left, _, right = np.linalg.svd(points, full_matrices=False)
-    return left @ right * np.sqrt(POINTS)
+    return left @ right * np.sqrt(count)
 
 
 def _directions(gaps: np.ndarray, share: np.ndarray, leverage: float) -> np.ndarray:
@@ -113,7 +112,7 @@ def _fit(
     start = np.append(2 * scale, np.zeros(features.shape[1] * outputs))
     # A positive slope keeps the order of the scores.
     bounds = [(1e-3 * scale, None), *[(None, None)] * (len(start) - 1)]
-    options = {"gtol": 1e-9, "ftol": 1e-14, "maxiter": int(np.clip(2**26 / truth.size, 30, 500))}
+    options = {"gtol": 1e-9, "ftol": 1e-14, "maxiter": int(np.clip(2**25 / truth.size, 25, 500))}
     best = scipy.optimize.minimize(loss, start, jac=True, bounds=bounds, options=options)
     criterion = total * best.fun + features.shape[1] * (classes - 1) * np.log(total + 1) / 2
     return _Fit(criterion, best.x[0] / scale, best.x[1:].reshape(-1, outputs))
