@@ -27,6 +27,9 @@ WORTH_A_STAGE = 1e-2
 LEAST_EDF = 0.3
 #: The most curves that are tried without evidence, and the strongest columns that may be paired.
 HIDDEN_CURVES, PAIRED_SOURCES = 8, 8
+#: Related features speak for the same effect, so a stage adds only the best few surfaces, lattices,
+#: or curves of one grouping.
+MOST_ALIKE = 3
 #: The most columns that curves and surfaces add, and the most slopes that a grouping has: one that
 #: is crossed with the task pays for them in every iteration.
 MOST_COLUMNS, MOST_SLOPES, MOST_CROSSED_SLOPES = 260, 96, 16
@@ -153,6 +156,12 @@ class TermSearch:
             columns = sum(width(c) for c in [*taken, each] if c.kind in ("curve", "surface"))
             slopes = sum(width(c) for c in [*taken, each] if c.group == each.group)
             most = MOST_SLOPES if each.group in self.nested else MOST_CROSSED_SLOPES
+            alike = sum(
+                c.kind == each.kind != "slope" and c.group == each.group
+                for c in taken[len(chosen) :]
+            )
+            if alike >= MOST_ALIKE and (each.group or each.kind != "curve"):
+                continue
             if columns <= MOST_COLUMNS and (each.group == SHARED or slopes <= most):
                 taken.append(each)
         return taken[len(chosen) :]

@@ -104,9 +104,11 @@ class CrossedSystem:
         state = [np.ascontiguousarray(each[:, solving]) * used for each in (block, own, shared)]
         residual = (sides - product[:, solving]) * used
 
-        tolerances = np.where(np.arange(len(used)) < k, tolerance, PROBE_TOLERANCE)
+        tolerances = np.where(
+            np.arange(len(used)) < k, tolerance, max(PROBE_TOLERANCE, 3 * tolerance)
+        )
         if count == size:
-            tolerances[:] = min(tolerance, 1e-6)
+            tolerances[:] = tolerance / 10
         norms = np.einsum("ij,ij,i->j", sides, sides, scale[:, 0] ** 2)
         warm.converged = self._iterate(state, residual, moves[solving], tolerances**2 * norms)
         solution, own_x, shared_x = state

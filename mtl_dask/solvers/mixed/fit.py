@@ -78,9 +78,12 @@ def fit(
 def _tolerance(learner: Learner, looseness: float) -> float:
     """The gain in deviance that is not worth another round. Small problems can afford all."""
     levels = sum(len(grouping.labels) for grouping, _ in learner.system.groupings.values())
-    tolerance = max(1e-4, 2e-5 * levels) if learner.terms.shrinkage else 1e-13 * levels
-    # Probes leave noise in the gradient.
-    return looseness * max(tolerance, 1e-6 * (levels > 100 and learner.system.crossing is not None))
+    if not learner.terms.shrinkage:
+        # Probes leave noise in the gradient.
+        return looseness * (1e-6 if learner.system.crossing and levels > 100 else 1e-13 * levels)
+    # A loose fit is for prediction, to which only a share of the whole deviance matters.
+    share = min(5e-6 * (looseness - 1), 3e-3)
+    return max(looseness * max(1e-4, 2e-5 * levels), share * learner.system.main.observations)
 
 
 def _first_system(terms: Terms, design: Design, standardization: Standardization | None) -> System:
@@ -106,7 +109,7 @@ def _fit_gaussian(
     learner = Learner(_first_system(terms, design, standardization), GAUSSIAN, signs)
     learner.noise = noise
     tolerance, passes = _tolerance(learner, looseness), 2 * len(design.chains) - 1
-    accuracy = ACCURACY if learner.variances.learned.any() else EXACT
+    accuracy = min(ACCURACY * looseness**1.3, 3e-3) if learner.variances.learned.any() else EXACT
     if learner.learns:
         learner.learn(tolerance, own_noise=terms.task_noise and learner.system.is_reweightable)
     if terms.correlated:
@@ -183,7 +186,7 @@ class _Iteration:
             system = _first_system(terms, replace(first, statistics=statistics), standardization)
             learner, standardization = Learner(system, family, signs), system.standardization
             if start is not None and learner.learns:
-                learner.learn(_tolerance(learner, 100 * looseness), ROUNDS_PER_PASS)
+                learner.learn(100 * _tolerance(learner, looseness), ROUNDS_PER_PASS)
             if start is None:
                 self.row_weight = system.main.row_weight
             learner.solve(1e-2)
@@ -259,7 +262,7 @@ class _Iteration:
         earlier.shared[-1] += centre - learner.system.main.centre[-1]
         gain = 0.0
         if self.learns:
-            gain = learner.learn(_tolerance(learner, 100 * self.looseness), ROUNDS_PER_PASS)
+            gain = learner.learn(100 * _tolerance(learner, self.looseness), ROUNDS_PER_PASS)
         learner.solve(100 * ACCURACY if self.learns else EXACT)
         squares = float(learner.estimate.squares[0])
         decrement = tally.squares + learner.penalty(earlier) - squares

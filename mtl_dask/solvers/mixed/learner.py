@@ -100,7 +100,7 @@ class Learner:
 
     def measure(self, tolerance: float, errors: bool = False) -> np.ndarray:
         """Gather the evidence under the present priors. Returns the penalised squared errors."""
-        accuracy = min(1e-3, np.sqrt(tolerance / self.system.main.observations))
+        accuracy = min(1e-2, np.sqrt(tolerance / self.system.main.observations))
         unpinned = replace(self.priors, pinned={})
         squares, self.evidence = self.system.evidence(unpinned, self.warm, accuracy, errors)
         self.sums = self.variances.sums(self.evidence)
