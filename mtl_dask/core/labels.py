@@ -183,7 +183,7 @@ class LabelCodes:
             return None
         if column.dtype.kind == "f" and _are_exact_integers(column := np.ascontiguousarray(column)):
             return column.astype(np.int64)
-        return column.astype(np.int64, copy=False) if column.dtype.kind == "i" else None
+        return column.astype(np.int64, copy=False) if column.dtype.kind in "ib" else None
 
 
 def _hashed_positions(known: np.ndarray) -> Positions:

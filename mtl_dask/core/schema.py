@@ -61,6 +61,8 @@ class Schema:
     #: Each computed column and its expression, and the kind of each raw column that those read.
     derived: tuple[tuple[str, Expression], ...] = ()
     inputs: tuple[tuple[str, str], ...] = ()
+    #: Those that `features.drop` took away.
+    dropped: tuple[str, ...] = field(default=(), compare=False)
     #: The columns that held true and false.
     booleans: tuple[str, ...] = field(default=(), compare=False)
 

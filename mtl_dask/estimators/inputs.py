@@ -13,9 +13,15 @@ from mtl_dask.core.schema import Roles, Schema, is_row_number, require_columns
 from mtl_dask.engine.source import Source
 from mtl_dask.errors import DataError, MissingValueError, SettingsError
 from mtl_dask.features import Encoder, FeatureSettings
-from mtl_dask.features.derived import is_derived_task, label_columns, reading_roles
+from mtl_dask.features.derived import input_columns, is_derived_task, label_columns, reading_roles
 from mtl_dask.features.fitting import fit_encoder, summarise
-from mtl_dask.features.roles import column_at, with_label_columns, with_roles, with_task_column
+from mtl_dask.features.roles import (
+    column_at,
+    with_column_kept,
+    with_label_columns,
+    with_roles,
+    with_task_column,
+)
 from mtl_dask.io.memory.arrays import array_source, as_array
 from mtl_dask.io.memory.frames import frame_source, is_frame
 from mtl_dask.io.memory.held_frame import column_names
@@ -32,8 +38,9 @@ def as_source(
     weight: Any,
     task_column: TaskColumn,
     settings: FeatureSettings | None = None,
+    keep: str | None = None,
 ) -> Source:
-    """With `settings`, columns take the roles that those give them."""
+    """With `settings`, columns take the roles that those give them. One to `keep` is no feature."""
     if settings and weight is not None and settings.weight is not None:
         raise SettingsError("pass sample_weight or set features.weight, not both")
     if isinstance(X, Source):
@@ -43,7 +50,8 @@ def as_source(
     elif is_frame(X):
         names, settings = tuple(column_names(X)), settings or FeatureSettings()
         task = task_names(task_column, names)
-        source = frame_source(X, _frame_roles(names, task, settings), y=_target(y), weight=weight)
+        roles = _frame_roles(names, task, settings, keep)
+        source = frame_source(X, roles, y=_target(y), weight=weight)
         return with_roles(source, settings, task)
     else:
         source = array_source(X, _target(y), weight=weight)
@@ -52,7 +60,8 @@ def as_source(
     if task and not is_derived_task(task, given):
         source = with_task_column(source, _listed(task_column)[0])
     source = with_label_columns(source, label_columns(given, task)).map(_numeric)
-    require_columns(set(given.drop) - given.derive.keys(), source.schema.columns)
+    source = source if keep is None else with_column_kept(source, keep)
+    require_columns({*given.drop} - {*given.derive, *source.schema.dropped}, source.schema.columns)
     return with_roles(source, given, task)
 
 
@@ -86,18 +95,21 @@ def array_as_trained(
     return with_label_columns(source, raw.categorical).map(_numeric)
 
 
-def _frame_roles(names: tuple[str, ...], task: tuple[str, ...], settings: FeatureSettings) -> Roles:
+def _frame_roles(
+    names: tuple[str, ...], task: tuple[str, ...], settings: FeatureSettings, keep: str | None
+) -> Roles:
     """Said before the frame is read, so that dropped columns are not, and integers stay exact."""
     require_columns(
         (*settings.drop, *task), (*names, *(n for n in settings.derive if n not in names))
     )
+    require_columns(input_columns(settings), names, "features.derive: the data")
     if taken := settings.derive.keys() & {*names}:
         raise SettingsError(f"features.derive.{min(taken)}: the data has a column of that name")
-    others = {*task, settings.weight, settings.offset, *settings.drop}
+    others = {*task, keep, settings.weight, settings.offset, *settings.drop}
     others |= set(filter(is_row_number, names)) - {*settings.categorical, *settings.shared_only}
     features = tuple(name for name in names if name not in others)
     roles = Roles(None, (), features, settings.categorical, settings.weight, settings.offset)
-    return reading_roles(roles, settings, task)
+    return reading_roles(replace(roles, keep=(keep,) if keep else ()), settings, task)
 
 
 def column_details(X: Any) -> Details:

@@ -106,6 +106,8 @@ def with_roles(source: Source, settings: FeatureSettings, task: Sequence[str] = 
     gone = {*settings.drop, *roles.values()}
     if not gone and not settings.categorical:
         return source
+    given = replace(given, dropped=tuple(sorted({*given.dropped, *settings.drop})))
+    source = replace(source, schema=given)
     named = {*settings.categorical, *given.categorical}
     schema = replace(
         given,

@@ -11,7 +11,7 @@ from mtl_dask.core.labels import normalized
 from mtl_dask.core.schema import Schema, is_row_number
 from mtl_dask.engine.source import Source
 from mtl_dask.errors import DataError
-from mtl_dask.formula.levels import level_value
+from mtl_dask.formula.levels import level_value, spelling
 from mtl_dask.io.formats.source import VERBATIM, FileSource
 from mtl_dask.model import Model
 
@@ -89,7 +89,7 @@ def _integer_ids(unused: int | None, block: Block) -> Block:
     task = block.task
     if not isinstance(task, pd.Categorical) or task.categories.dtype.kind in "iu":
         return block
-    numbers = [_integer(text.removesuffix(".0")) for text in task.categories]
+    numbers = [_integer(spelling(text) or "") for text in task.categories]
     if unused is None and (new := pd.isna(numbers)[task.codes]).any():
         row = int(new.argmax())
         raise DataError(f"task {task[row]} in {block.place(row)} was not seen in fit")
