@@ -1,9 +1,9 @@
-"""What estimators that stop on a duality gap report of it."""
+"""What estimators that step toward a minimum report of how close they came."""
 
 import warnings
 from collections.abc import Sequence
 from numbers import Integral, Real
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils._param_validation import Interval
@@ -12,6 +12,12 @@ from mtl_dask.errors import SettingsError
 from mtl_dask.estimators.base import MultiTaskEstimator
 from mtl_dask.features import Encoder
 from mtl_dask.model.details import Details
+
+
+class Convergence(NamedTuple):
+    objective: float
+    gap: float
+    iterations: int
 
 
 class ConvergingEstimator(MultiTaskEstimator):
@@ -30,7 +36,7 @@ class ConvergingEstimator(MultiTaskEstimator):
 
     @property
     def gap_(self) -> float:
-        """The duality gap: the objective is at most this share above its minimum."""
+        """The objective is within this share of its minimum."""
         return float(self.model_.details["gap"])
 
     @property
@@ -68,3 +74,19 @@ class ConvergingEstimator(MultiTaskEstimator):
             raise SettingsError(
                 f"{type(self).__name__} cannot give all tasks one weight for {name!r}"
             )
+
+
+class IterativeEstimator(ConvergingEstimator):
+    """One whose steps each read the rows, so that it pays to start from an earlier model."""
+
+    warm_start: bool
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        **ConvergingEstimator._parameter_constraints,
+        "warm_start": ["boolean"],
+    }
+
+    @property
+    def n_passes_(self) -> int:
+        """How often the fit went through the rows, the choice of penalties included."""
+        return int(self.model_.details["passes"])

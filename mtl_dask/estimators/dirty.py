@@ -1,29 +1,36 @@
 """The dirty model: features that the tasks share, plus a few weights that are one task's own."""
 
+from functools import partial
 from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
+from sklearn.base import is_classifier
 from sklearn.utils._param_validation import Interval, StrOptions
 
+from mtl_dask.core.threads import serial_blas
 from mtl_dask.engine.source import Source
 from mtl_dask.errors import SettingsError
 from mtl_dask.estimators.base import (
+    Classifier,
     ProbabilisticClassifier,
     Regressor,
     class_axis_first,
 )
-from mtl_dask.estimators.iterative import IterativeEstimator
+from mtl_dask.estimators.convergence import IterativeEstimator
+from mtl_dask.estimators.warm_start import carried_over
 from mtl_dask.features import Encoder
+from mtl_dask.features.fitting import encoded
 from mtl_dask.model import Coefficients, Model
 from mtl_dask.model.details import Details
-from mtl_dask.selection.path import Candidate
+from mtl_dask.selection.cross_validation import FOLDS
+from mtl_dask.selection.path import Candidate, validate_paths
 from mtl_dask.selection.training import Training
 from mtl_dask.solvers.mixed.targets import ClassWeight
 from mtl_dask.solvers.sparse.dirty import DirtyPenalty, by_task
 from mtl_dask.solvers.sparse.losses import CERTAIN, Hinge, Logistic, Loss, RoundedHinge, Squared
 from mtl_dask.solvers.sparse.minimise import Newton
-from mtl_dask.solvers.sparse.questions import Question
+from mtl_dask.solvers.sparse.requests import LossRequest, together
 
 _PENALTY = [StrOptions({"auto"}), Interval(Real, 0, np.inf, closed="right")]
 #: Each λ on a path, as a share of the least λ that leaves every weight at zero.
@@ -31,8 +38,10 @@ _SHARES = 0.6 ** np.arange(24)
 
 
 class DirtyEstimator(IterativeEstimator):
-    _sizes = ("lambda_b", "lambda_s")
+    class_weight: ClassWeight = None
+
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        **Classifier._parameter_constraints,
         **IterativeEstimator._parameter_constraints,
         "loss": [StrOptions({"logistic", "hinge"})],
         "lambda_b": _PENALTY,
@@ -86,13 +95,45 @@ class DirtyEstimator(IterativeEstimator):
         if self.lambda_b == self.lambda_s == np.inf:
             raise SettingsError("lambda_b and lambda_s cannot both be infinite")
         self._require_own_weights(encoder)
-        return super().fit_model(source, encoder)
+        folds = FOLDS if "auto" in (self.lambda_b, self.lambda_s) else 1
+        rows = encoded(source, encoder)
+        training = Training(rows, is_classifier(self), self.class_weight, folds, self.fit_intercept)
+        tasks, task_rows = training.tasks, training.task_rows
+        if (columns := len(source.schema.target)) > 1:
+            tasks, task_rows = np.arange(columns), task_rows.repeat(columns)
+        with serial_blas():
+            solver = self._start(training, None)
+            details: Details = {}
+            if folds > 1:
+                sizes, details = self._choose(training, solver)
+            else:
+                sizes = float(self.lambda_b), float(self.lambda_s)
+                if self.warm_start and hasattr(self, "model_"):
+                    earlier = carried_over(self.model_, encoder, tasks, training.classes)
+                    _move(solver, training.point(earlier))
+            penalty = self._penalty(training, sizes, None)
+            together(training.oracle, [solver.minimise(penalty, self._tol, self.max_iter)])
+            coefficients, calibration, own = _solution(training, solver, penalty)
+        details |= self._convergence([solver]) | own
+        details |= {"lambda_b": sizes[0], "lambda_s": sizes[1]}
+        details |= {"passes": training.passes, "task_rows": task_rows}
+        fields = {"classes": training.classes, "calibration": calibration, "details": details}
+        return self._model(encoder, tasks, coefficients, training.centre, **fields)
+
+    def _choose(self, training: Training, solver: Newton) -> tuple[Candidate, Details]:
+        """The best penalties. The solver is moved to a fold's solution for them."""
+        paths = self._paths(training)
+        if not training.folds:
+            return paths[len(paths) // 2][3], {}
+        start, penalty = partial(self._start, training), partial(self._penalty, training)
+        found = validate_paths(training, paths, start, penalty)
+        _move(solver, found.point)
+        return (float(found.best[0]), float(found.best[1])), {
+            "validation": {"penalties": found.candidates, "loss": found.losses}
+        }
 
     def _loss(self, training: Training, fold: int | None = None) -> Loss:
         return Squared(training.reach)
-
-    def _frame(self) -> dict[str, bool]:
-        return {"centred": self.fit_intercept, "scaled": True}
 
     def _start(self, training: Training, fold: int | None) -> Newton:
         loss, point = self._loss(training, fold), np.zeros(training.shape)
@@ -103,33 +144,21 @@ class DirtyEstimator(IterativeEstimator):
         point[:-1, :, -1] = np.where(one_class, CERTAIN * np.sign(mean), loss.intercept(mean))
         return Newton(loss, point, training.oracle.costly, fold, one_class)
 
-    def _adopt(self, solver: Newton, point: np.ndarray, encoder: Encoder) -> np.ndarray:
-        point = point.copy()
-        if solver.settled is None:
-            point[..., -1] = 0
-        else:
-            # Tasks that have one class now, or had then, start afresh.
-            afresh = solver.settled | ~point[:-1, :, :-1].any(axis=2)
-            point[:-1][afresh] = solver.point[:-1][afresh]
-        return point
-
-    def _penalty(
-        self, training: Training, encoder: Encoder, sizes: Candidate, fold: int | None
-    ) -> DirtyPenalty:
+    def _penalty(self, training: Training, sizes: Candidate, fold: int | None) -> DirtyPenalty:
         weight = training.weight(fold)
         noise = 1e-13 * weight.max() * self._loss(training).reach
         factor = self._factor(training, fold)
         return DirtyPenalty.of(*sizes, weight.size, factor, noise, self.fit_intercept)
 
     def _factor(self, training: Training, fold: int | None) -> np.ndarray:
-        """What turns a λ into the price of each feature, when losses are sums."""
-        gain = training.frame.gain
-        units = np.ones(len(gain)) if self.standardize else np.where(gain > 0, gain, 1.0)
+        """What turns a λ into the l1 weight of each feature, when losses are sums."""
+        scale = training.scaling.scale
+        units = np.ones(len(scale)) if self.standardize else np.where(scale > 0, scale, 1.0)
         return training.weight(fold).mean() * units
 
     def _paths(self, training: Training) -> list[list[Candidate]]:
         null = self._start(training, None)
-        (at,) = training.oracle.answer([Question(null.loss, null.point)])
+        (at,) = training.oracle.answer([LossRequest(null.loss, null.point)])
         size = np.abs(by_task(at.gradient)) / self._factor(training, None)
         size = np.maximum(size, 1e-12 * null.loss.reach or 1.0)
         tasks, top_b, top_s = len(size), size.sum(axis=0).max(), size.max()
@@ -146,32 +175,46 @@ class DirtyEstimator(IterativeEstimator):
             for ratio in ratios
         ]
 
-    def _finish(
-        self, training: Training, solver: Newton, penalty: DirtyPenalty, sizes: Candidate
-    ) -> tuple[Coefficients, np.ndarray | None, Details]:
-        slopes, intercepts = (array[:-1] for array in training.frame.coefficients(solver.point))
-        block = penalty.block_part(solver.point) * training.frame.gain
-        counts = np.ones(intercepts.shape, bool) if solver.settled is None else ~solver.settled
-        if training.columns_are_tasks:
-            slopes, intercepts, block, counts = (
-                array.swapaxes(0, 1) for array in (slopes, intercepts, block, counts)
-            )
-        # A new task gets the mean of the tasks that have seen both classes.
-        counts = counts | ~counts.any(axis=0)
-        share = counts / counts.sum(axis=0)
-        coefficients = Coefficients(
-            np.vstack([slopes, np.einsum("tk,tkj->kj", share, slopes)[None]]),
-            np.vstack([intercepts, (share * intercepts).sum(axis=0)]),
+
+def _move(solver: Newton, point: np.ndarray) -> None:
+    """To another fit's point, as far as this fit may start from it."""
+    point = point.copy()
+    if solver.settled is None:
+        point[..., -1] = 0
+    else:
+        # Tasks that have one class now, or had then, start afresh.
+        afresh = solver.settled | ~point[:-1, :, :-1].any(axis=2)
+        point[:-1][afresh] = solver.point[:-1][afresh]
+    solver.point = point
+
+
+def _solution(
+    training: Training, solver: Newton, penalty: DirtyPenalty
+) -> tuple[Coefficients, np.ndarray | None, Details]:
+    """The coefficients, the calibration, and the two parts of the weights."""
+    slopes, intercepts = (array[:-1] for array in training.scaling.coefficients(solver.point))
+    block = penalty.block_part(solver.point) * training.scaling.scale
+    counts = np.ones(intercepts.shape, bool) if solver.settled is None else ~solver.settled
+    if training.columns_are_tasks:
+        slopes, intercepts, block, counts = (
+            array.swapaxes(0, 1) for array in (slopes, intercepts, block, counts)
         )
-        details: Details = {
-            "block_coef": block,
-            "sparse_coef": slopes - block,
-            "objective": solver.objective / training.weight().mean(),
-        }
-        calibration = None
-        if training.classes is not None:
-            calibration = np.tile([_odds_per_score(training, solver), 0.0], (slopes.shape[1], 1))
-        return coefficients, calibration, details
+    # A new task gets the mean of the tasks that have seen both classes.
+    counts = counts | ~counts.any(axis=0)
+    share = counts / counts.sum(axis=0)
+    coefficients = Coefficients(
+        np.vstack([slopes, np.einsum("tk,tkj->kj", share, slopes)[None]]),
+        np.vstack([intercepts, (share * intercepts).sum(axis=0)]),
+    )
+    details: Details = {
+        "block_coef": block,
+        "sparse_coef": slopes - block,
+        "objective": solver.objective / training.weight().mean(),
+    }
+    calibration = None
+    if training.classes is not None:
+        calibration = np.tile([_odds_per_score(training, solver), 0.0], (slopes.shape[1], 1))
+    return coefficients, calibration, details
 
 
 def _odds_per_score(training: Training, solver: Newton) -> float:
@@ -179,10 +222,10 @@ def _odds_per_score(training: Training, solver: Newton) -> float:
     if isinstance(solver.loss, Logistic):
         return 1.0
     factors = np.geomspace(1 / 8, 16, 36)
-    question = Question(Logistic(), 0 * solver.point, step=solver.point, lengths=tuple(factors))
+    request = LossRequest(Logistic(), 0 * solver.point, step=solver.point, lengths=tuple(factors))
     # As in Platt's method, one imagined error for each task keeps separable classes from certainty.
     weight = training.weight().sum() / training.observations / solver.point.shape[1]
-    return float(factors[np.argmin(training.oracle.answer([question])[0] + weight * factors)])
+    return float(factors[np.argmin(training.oracle.answer([request])[0] + weight * factors)])
 
 
 class DirtyRegressor(Regressor, DirtyEstimator):

@@ -1,24 +1,40 @@
 """Multi-task logistic regression around a shared model."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 
-from mtl_dask.estimators.base import PENALTY, ProbabilisticClassifier
-from mtl_dask.estimators.iterative import IterativeEstimator
+from mtl_dask.core.block import Block
+from mtl_dask.core.labels import LabelCodes, positive_classes, require_two_classes
+from mtl_dask.core.matrices import less_row
+from mtl_dask.engine.label_columns import columns_as_tasks, signed_columns
+from mtl_dask.engine.source import Source
+from mtl_dask.estimators.base import PENALTY, Classifier, ProbabilisticClassifier
+from mtl_dask.estimators.convergence import Convergence, IterativeEstimator
+from mtl_dask.estimators.warm_start import carried_over
 from mtl_dask.features import Encoder
-from mtl_dask.model import Coefficients
-from mtl_dask.model.details import Details
-from mtl_dask.selection.path import Candidate
-from mtl_dask.selection.training import Training
-from mtl_dask.solvers.mixed.targets import ClassWeight
-from mtl_dask.solvers.sparse.losses import Logistic
-from mtl_dask.solvers.sparse.minimise import Newton
-from mtl_dask.solvers.sparse.shared_mean import SharedMeanPenalty
+from mtl_dask.features.fitting import encoded
+from mtl_dask.model import Coefficients, Model
+from mtl_dask.model.effects import Effects
+from mtl_dask.model.families import Binomial
+from mtl_dask.moments import Moments
+from mtl_dask.solvers.mixed.design import Design
+from mtl_dask.solvers.mixed.fit import fit
+from mtl_dask.solvers.mixed.predictor import Predictor
+from mtl_dask.solvers.mixed.reweighting import Targets
+from mtl_dask.solvers.mixed.solution import Solution
+from mtl_dask.solvers.mixed.standardization import Standardization
+from mtl_dask.solvers.mixed.targets import ClassWeight, class_factors, class_totals
+from mtl_dask.solvers.mixed.terms import ABSENT, SHARED, Term, Terms
+from mtl_dask.solvers.sparse.survey import FAR, survey
 
-#: λ/T: how much more the shared weights vary than a task's departures from them.
-_RATIOS = (256.0, 32.0, 8.0, 2.0, 0.5)
-_GROWTH = 3.0 ** np.arange(24)
+TASK = "task"
+#: The rows cannot tell a single task from the shared model, so this λ keeps the two close.
+ONE_TASK_LAM = 256.0
+#: The tolerance of `fit` on the relative Newton decrement, which its `looseness` multiplies.
+FIT_TOL = 1e-14
 
 
 class MultiTaskLogistic(ProbabilisticClassifier, IterativeEstimator):
@@ -30,7 +46,7 @@ class MultiTaskLogistic(ProbabilisticClassifier, IterativeEstimator):
     ----------
     task_column : name or position of the column of X that holds each row's task.
     nu : the weight of the loss. Larger fits the rows more closely.
-    lam : the pull of each task toward the shared model. "auto" cross-validates either.
+    lam : the pull of each task toward the shared model. "auto" learns either from the data.
     standardize : penalise features as if scaled to unit variance. `coef_` keeps their units.
     class_weight : "balanced" gives each class the same total weight within each task; a dict
         gives each class's factor.
@@ -41,8 +57,8 @@ class MultiTaskLogistic(ProbabilisticClassifier, IterativeEstimator):
     features : settings for encoding columns, as in a pipeline file's `features` section.
     """
 
-    _sizes = ("nu", "lam")
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        **Classifier._parameter_constraints,
         **IterativeEstimator._parameter_constraints,
         "nu": PENALTY,
         "lam": PENALTY,
@@ -80,48 +96,100 @@ class MultiTaskLogistic(ProbabilisticClassifier, IterativeEstimator):
     def lam_(self) -> float:
         return float(self.model_.details["lam"] or 0)
 
-    def _frame(self) -> dict[str, bool]:
-        return {"centred": self.standardize, "scaled": self.standardize}
+    def fit_model(self, source: Source, encoder: Encoder) -> Model:
+        rows, classes = encoded(source, encoder), None
+        if len(rows.schema.target) > 1:
+            rows, classes = signed_columns(rows)
+            rows = columns_as_tasks(rows)
+        found = survey(rows, classes=True, folds=1, complete=False)
+        counts = found.moments if classes is None else found.moments.with_classes(np.array([-1, 1]))
+        require_two_classes(classes := counts.classes if classes is None else classes)
+        tasks, n = counts.tasks, len(encoder.names)
+        # Far from zero, a feature would leave rounding in the scores that no step can remove.
+        shift = found.centre * (self.standardize & (np.abs(found.centre) > FAR * found.deviation))
+        rows = rows.map(partial(_shifted, shift)) if shift.any() else rows
+        standardization = Standardization.from_deviation(
+            found.centre - shift, np.zeros(n), found.deviation
+        )
+        design = _design(rows, counts, self.class_weight).held()
+        solve = partial(fit, design=design, family=Binomial(), standardization=standardization)
 
-    def _start(self, training: Training, fold: int | None) -> Newton:
-        point, mean = np.zeros(training.shape), training.mean(fold)
-        axis = None if training.columns_are_tasks else 0
-        point[..., -1] = Logistic().intercept(0.999 * np.average(mean, axis, training.weight(fold)))
-        return Newton(Logistic(), point, training.oracle.costly, fold)
-
-    def _adopt(self, solver: Newton, point: np.ndarray, encoder: Encoder) -> np.ndarray:
-        point, shared_only = point.copy(), list(encoder.shared_only)
-        if len(encoder.schema.target) > 1:
-            point[-1] = point[-1].mean(axis=0)
-        point[..., shared_only] = point[-1][:, shared_only]
-        return point
-
-    def _penalty(
-        self, training: Training, encoder: Encoder, sizes: Candidate, fold: int | None
-    ) -> SharedMeanPenalty:
-        nu, lam = sizes
-        rho = lam / (_task_count(training) * nu)
-        return SharedMeanPenalty(nu, rho, encoder.shared_only, training.columns_are_tasks)
-
-    def _paths(self, training: Training) -> list[list[Candidate]]:
-        tasks = _task_count(training)
-        if self.nu != "auto":
-            return [[(float(self.nu), lam) for lam in tasks * 3.0 ** np.arange(8, -8, -1)]]
-        spread = (training.deviation * training.frame.gain) ** 2
-        # At this ν the penalty on the shared weights matches the curvature of all the rows.
-        least = 4 / (training.weight().mean() * tasks * (spread.max() or 1.0))
-        if self.lam != "auto":
-            return [[(nu, float(self.lam)) for nu in least * _GROWTH]]
-        ratios = _RATIOS if tasks > 1 else _RATIOS[:1]
-        return [[(nu, ratio * tasks) for nu in least * _GROWTH] for ratio in ratios]
-
-    def _finish(
-        self, training: Training, solver: Newton, penalty: SharedMeanPenalty, sizes: Candidate
-    ) -> tuple[Coefficients, np.ndarray, Details]:
-        coefficients = training.frame.coefficients(penalty.by_task(solver.point))
+        start, passes = None, 1
+        if self.warm_start and hasattr(self, "model_"):
+            earlier = carried_over(self.model_, encoder, tasks, classes)
+            start = _predictor(tasks, _moved(earlier, shift))
+        nu, lam = (None if value == "auto" else float(value) for value in (self.nu, self.lam))
+        lam = lam or (ONE_TASK_LAM if len(tasks) == 1 else None)
+        if not (nu and lam):
+            deviations = None if len(tasks) > 1 else ABSENT
+            learned = solve(self._terms(encoder, nu, deviations), start=start)
+            nu, lam = _penalties(learned, len(tasks), nu, lam)
+            start = _predictor(tasks, learned.task_coefficients(n))
+            passes += learned.passes
+        solution = solve(
+            self._terms(encoder, nu, nu * len(tasks) / lam),
+            start=start,
+            looseness=self._tol / FIT_TOL,
+            most_passes=self.max_iter + 1,
+        )
+        # The deviance is twice the loss.
+        objective = nu * (solution.objective - solution.decrement) / 2
+        gap = solution.decrement / solution.objective
+        details = self._convergence([Convergence(objective, gap, solution.passes - 1)])
+        details |= {"nu": nu, "lam": lam, "passes": passes + solution.passes}
+        details |= {"task_rows": counts.task_rows}
+        coefficients = _moved(solution.task_coefficients(n), -shift)
         calibration = np.tile([1.0, 0.0], (coefficients.slopes.shape[1], 1))
-        return coefficients, calibration, {"objective": solver.objective * penalty.nu}
+        fields = {"classes": classes, "calibration": calibration, "details": details}
+        return self._model(encoder, tasks, coefficients, found.centre, **fields)
+
+    def _terms(self, encoder: Encoder, shared: float | None, deviations: float | None) -> Terms:
+        """With these variances, or None for those to learn."""
+        n = len(encoder.names)
+        scaling: Any = "column" if self.standardize else "none"
+        random = tuple(j for j in range(n + 1) if j not in encoder.shared_only)
+        terms = (
+            Term(SHARED, "slopes", tuple(range(n)), shared, scaling=scaling),
+            Term(TASK, "coefficients", random, deviations, scaling=scaling),
+        )
+        return Terms(n, (TASK,), terms, centred=self.standardize)
 
 
-def _task_count(training: Training) -> int:
-    return training.shape[1] if training.columns_are_tasks else len(training.tasks)
+def _design(rows: Source, counts: Moments, class_weight: ClassWeight) -> Design:
+    totals = class_totals(counts.task, counts.label, counts.cells.weight, counts)
+    factors = class_factors(totals, counts.classes, class_weight, keep_totals=True)
+    targets = Targets(Binomial(), LabelCodes("class", counts.classes))
+    if class_weight:
+        tasks = None if rows.schema.task is None else LabelCodes("task", counts.tasks)
+        targets = replace(targets, class_factors=factors, tasks=tasks)
+    weights = (totals * factors).sum(axis=0)
+    rates = weights[positive_classes(counts.classes)] / weights.sum()
+    return Design(rows.map(targets), TASK, ((TASK,),), typical_target=rates)
+
+
+def _shifted(shift: np.ndarray, block: Block) -> Block:
+    return replace(block, X=less_row(block.X, shift))
+
+
+def _moved(coefficients: Coefficients, origin: np.ndarray) -> Coefficients:
+    slopes, intercepts = coefficients
+    return Coefficients(slopes, intercepts + slopes @ origin)
+
+
+def _predictor(tasks: np.ndarray, coefficients: Coefficients) -> Predictor:
+    columns, variance = np.arange(coefficients.slopes.shape[2]), 0 * coefficients.intercepts
+    return Predictor(TASK, {TASK: Effects(TASK, tasks, columns, coefficients, variance)})
+
+
+def _penalties(
+    learned: Solution, tasks: int, nu: float | None, lam: float | None
+) -> tuple[float, float]:
+    """ν is the shared slopes' variance, and νT/λ that of the deviations.
+
+    Classes, and under a given λ both terms, count by their effective degrees of freedom.
+    """
+    variances, edf = learned.variances, learned.edf + 1e-300
+    if lam:
+        return float(np.average(variances * [[1], [lam / tasks]], weights=edf)), lam
+    shared, deviations = np.average(variances, axis=1, weights=edf).tolist()
+    return nu or shared, (nu or shared) * tasks / deviations

@@ -8,7 +8,7 @@ import numpy as np
 from mtl_dask.selection.cross_validation import follow_paths, has_stalled
 from mtl_dask.selection.training import Training
 from mtl_dask.solvers.sparse.minimise import Newton, Penalty
-from mtl_dask.solvers.sparse.questions import together
+from mtl_dask.solvers.sparse.requests import together
 
 Candidate = tuple[float, float]
 
@@ -22,7 +22,7 @@ OVERFIT = 0.02
 SATURATED = 0.005
 
 
-class Validation(NamedTuple):
+class PathValidation(NamedTuple):
     #: (candidates, 2): the penalties that were tried, and the held-out loss of each.
     candidates: np.ndarray
     losses: np.ndarray
@@ -36,7 +36,7 @@ def validate_paths(
     paths: Sequence[Sequence[Candidate]],
     start: Callable[[int], Newton],
     penalty: Callable[[Candidate, int], Penalty],
-) -> Validation:
+) -> PathValidation:
     """Follow each path in each fold, from one candidate's solution to the next."""
     folds = training.folds
     if len(folds) == 1:
@@ -71,4 +71,4 @@ def validate_paths(
         if trial.is_best_so_far:
             best, point = candidate, solvers[trial.path][0].point
     table = np.array(tried)
-    return Validation(table[:, :2], table[:, 2], best, point)
+    return PathValidation(table[:, :2], table[:, 2], best, point)

@@ -37,7 +37,7 @@ class _Sums(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Job:
+class _RowScoring:
     scoring: str
     folds: list[int]
     #: For each split, the outputs of all candidates side by side.
@@ -120,7 +120,7 @@ def held_out_row_scores(
 
     codes = LabelCodes("task", moments.tasks), LabelCodes("class", moments.classes)
     folds, room = [split.held_out for split in splits], ranking.ROOM // (len(splits) * columns)
-    job = _Job(scoring, folds, models, candidates, *codes, room)
+    job = _RowScoring(scoring, folds, models, candidates, *codes, room)
     source = columns_as_tasks(source) if len(source.schema.target) > 1 else source
     sums = scan(source, job, partial(_merge, groups), "Scoring candidates")
     if _ranks(scoring):

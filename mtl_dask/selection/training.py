@@ -10,13 +10,14 @@ from mtl_dask.core.labels import LabelCodes, require_two_classes
 from mtl_dask.core.limits import memory_limit
 from mtl_dask.engine.label_columns import signed_columns
 from mtl_dask.engine.source import Source
+from mtl_dask.model import Coefficients
 from mtl_dask.moments import Moments
 from mtl_dask.selection.folds import in_row_folds
 from mtl_dask.solvers.mixed.targets import ClassWeight, class_factors, class_totals
 from mtl_dask.solvers.sparse.passes import Passes, Reader
-from mtl_dask.solvers.sparse.questions import Frame, Oracle
+from mtl_dask.solvers.sparse.requests import Oracle, Scaling
 from mtl_dask.solvers.sparse.squares import MomentOracle
-from mtl_dask.solvers.sparse.survey import Survey, survey
+from mtl_dask.solvers.sparse.survey import FAR, Survey, survey
 
 #: Up to this many features, squared loss is fitted from moments, in one pass.
 MOMENT_FEATURES = 400
@@ -26,7 +27,7 @@ HELD_BYTES = 2**26
 PLENTY_OF_ROWS = 200_000
 
 
-class Targets(NamedTuple):
+class CellTargets(NamedTuple):
     """For each cell of a survey and each output: the weight, and the mean target less `level`."""
 
     weight: np.ndarray
@@ -37,7 +38,7 @@ class Targets(NamedTuple):
 
 
 class Training:
-    """Surveys a source of encoded features. `centred` and `scaled` shape the solver's frame."""
+    """Surveys a source of encoded features. The solver sees them scaled, and perhaps `centred`."""
 
     def __init__(
         self,
@@ -46,7 +47,6 @@ class Training:
         class_weight: ClassWeight,
         folds: int,
         centred: bool,
-        scaled: bool,
     ) -> None:
         self.columns_are_tasks = len(source.schema.target) > 1
         self.classes: np.ndarray | None = None
@@ -78,9 +78,9 @@ class Training:
         np.add.at(self._weight, (moments.fold, moments.task), targets.weight)
         np.add.at(self._total, (moments.fold, moments.task), targets.weight * targets.mean)
 
-        self.frame = _frame(found, targets.level, centred, scaled)
+        self.scaling = _scaling(found, targets.level, centred)
         self.oracle: Oracle = (
-            MomentOracle(moments, self.frame)
+            MomentOracle(moments, self.scaling)
             if complete
             else self._passes(source, found.nbytes, targets.class_factors if class_weight else None)
         )
@@ -88,12 +88,18 @@ class Training:
     @property
     def shape(self) -> tuple[int, int, int]:
         """That of a point."""
-        return len(self.tasks) + 1, len(self.frame.level), len(self.frame.gain) + 1
+        return len(self.tasks) + 1, len(self.scaling.level), len(self.scaling.scale) + 1
 
     @property
     def passes(self) -> int:
         """How often the rows have been gone through, the survey included."""
         return 1 + self.oracle.passes
+
+    def point(self, coefficients: Coefficients) -> np.ndarray:
+        """From a model's. The solver has the columns of a 2-D y as the outputs of one task."""
+        if self.columns_are_tasks:
+            coefficients = Coefficients(*(a[None, :-1, 0].repeat(2, 0) for a in coefficients))
+        return self.scaling.point(coefficients)
 
     def weight(self, fold: int | None = None) -> np.ndarray:
         """(tasks, outputs): the weight of the rows outside a fold."""
@@ -106,51 +112,51 @@ class Training:
 
     def _passes(self, source: Source, nbytes: int, factors: np.ndarray | None) -> Passes:
         labelled = self.classes is not None and not self.columns_are_tasks
-        far = np.abs(self.frame.centre) * self.frame.gain > 300
+        far = np.abs(self.scaling.centre) * self.scaling.scale > FAR
         reader = Reader(
             LabelCodes("task", self.tasks) if source.schema.task is not None else None,
             LabelCodes("class", self.classes) if labelled else None,
             factors,
-            np.where(far, self.frame.centre, 0.0),
-            self.frame.level,
+            np.where(far, self.scaling.centre, 0.0),
+            self.scaling.level,
         )
         nbytes += 16 * int(self.task_rows.sum()) * self.shape[1]
         hold = nbytes <= HELD_BYTES or (source.in_memory and nbytes <= memory_limit() / 4)
-        return Passes(source, reader, self.frame, hold)
+        return Passes(source, reader, self.scaling, hold)
 
 
-def _frame(found: Survey, level: np.ndarray, centred: bool, scaled: bool) -> Frame:
+def _scaling(found: Survey, level: np.ndarray, centred: bool) -> Scaling:
     varies = found.deviation > 0
     # Without an intercept to repeat, a constant feature is a feature like any other.
-    gain = np.where(varies, 1.0, 0.0 if centred else 1.0)
-    np.divide(1, found.deviation, out=gain, where=varies & scaled)
-    return Frame(found.centre * centred, gain, level * centred)
+    scale = np.where(varies, 1.0, 0.0 if centred else 1.0)
+    np.divide(1, found.deviation, out=scale, where=varies)
+    return Scaling(found.centre * centred, scale, level * centred)
 
 
-def _numbers(moments: Moments) -> Targets:
+def _numbers(moments: Moments) -> CellTargets:
     n = moments.n_features
     mean = moments.mean_and_deviation()[0][n:]
     level = moments.origin[n:] + mean
-    return Targets(moments.cells.weight[:, None], moments.cells.mean[:, n:] - mean, level)
+    return CellTargets(moments.cells.weight[:, None], moments.cells.mean[:, n:] - mean, level)
 
 
-def _labels(moments: Moments, class_weight: ClassWeight) -> Targets:
+def _labels(moments: Moments, class_weight: ClassWeight) -> CellTargets:
     require_two_classes(moments.classes)
     totals = class_totals(moments.task, moments.label, moments.cells.weight, moments)
     factors = class_factors(totals, moments.classes, class_weight, keep_totals=True)
     weight = moments.cells.weight * factors[moments.task, moments.label]
     signs = moments.signs()[moments.label]
-    return Targets(weight[:, None], signs, np.zeros(signs.shape[1]), factors)
+    return CellTargets(weight[:, None], signs, np.zeros(signs.shape[1]), factors)
 
 
-def _signs(moments: Moments, classes: np.ndarray, class_weight: ClassWeight) -> Targets:
+def _signs(moments: Moments, classes: np.ndarray, class_weight: ClassWeight) -> CellTargets:
     """From the moments of a 2-D y of ±1, whose means say how each column's weight is split."""
     mean = (moments.cells.mean + moments.origin)[:, moments.n_features :]
     sides = moments.cells.weight[:, None, None] * np.dstack([1 - mean, 1 + mean]) / 2
     factors = class_factors(sides.sum(axis=0), classes, class_weight, keep_totals=True)
     sides *= factors
     weight = sides.sum(axis=2)
-    return Targets(weight, np.diff(sides)[..., 0] / weight, np.zeros(mean.shape[1]), factors)
+    return CellTargets(weight, np.diff(sides)[..., 0] / weight, np.zeros(mean.shape[1]), factors)
 
 
 def _without_offset(block: Block) -> Block:

@@ -75,9 +75,9 @@ def _svm(task: Task, chances: np.ndarray, tol: float) -> tuple[np.ndarray, float
     else:
         svm = SVC(kernel="linear", tol=tol).fit(scaled, y, cost)
     signed, intercept = svm.dual_coef_[0], svm.intercept_[0]
-    pull = signed @ X[svm.support_]
-    hinge = cost @ np.maximum(1 - y * (X @ (chances * pull) + intercept), 0)
-    return pull, intercept, np.abs(signed).sum(), hinge
+    support_sum = signed @ X[svm.support_]
+    hinge = cost @ np.maximum(1 - y * (X @ (chances * support_sum) + intercept), 0)
+    return support_sum, intercept, np.abs(signed).sum(), hinge
 
 
 def _best_chances(half_squares: np.ndarray, log_odds: float) -> np.ndarray:

@@ -133,8 +133,10 @@ class Splitting:
             for tasks in members:
                 weights[tasks] = self.norm.shrink(state[tasks], gamma / rho)
             reflected = 2 * weights - state
-            pull = (errors.loads - errors.values * errors.along(reflected)) / (errors.values + rho)
-            step = (errors.vectors @ pull[..., None])[..., 0]
+            rotated_step = (errors.loads - errors.values * errors.along(reflected)) / (
+                errors.values + rho
+            )
+            step = (errors.vectors @ rotated_step[..., None])[..., 0]
             fitted = reflected + step
             if iteration % CHECK_EVERY and iteration < self.max_iter:
                 state += RELAXATION * (fitted - weights)

@@ -1,5 +1,5 @@
-"""Proximal Newton for any loss under any penalty. The solver asks questions; passes answer them.
+"""Proximal Newton for the dirty model's losses. The solver makes requests; passes answer them.
 
-A point is an array of shape (tasks + 1, outputs, features + 1) in a `Frame`'s coordinates. Its
+A point is an array of shape (tasks + 1, outputs, features + 1) in a `Scaling`'s coordinates. Its
 last column holds the intercepts, and its last task the shared model, where a penalty has one.
 """

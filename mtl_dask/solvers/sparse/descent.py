@@ -19,11 +19,11 @@ from mtl_dask.solvers.sparse.interior import interior_point
 ROUNDS, QUICK_ROUNDS = 8, 3
 
 
-class Norm(NamedTuple):
+class DirtyNorm(NamedTuple):
     #: λ_b / λ_s
     ratio: float
     #: λ_s for each feature.
-    price: np.ndarray
+    l1_weight: np.ndarray
 
     def level(self, size: np.ndarray) -> np.ndarray:
         """Each feature's m: the size that fewer than `ratio` tasks exceed."""
@@ -33,11 +33,13 @@ class Norm(NamedTuple):
     def value(self, slopes: np.ndarray) -> float:
         size = np.abs(slopes)
         level = self.level(size)
-        return float(self.price @ (self.ratio * level + np.maximum(size - level, 0).sum(axis=0)))
+        return float(
+            self.l1_weight @ (self.ratio * level + np.maximum(size - level, 0).sum(axis=0))
+        )
 
 
 def descend(
-    norm: Norm,
+    norm: DirtyNorm,
     start: np.ndarray,
     gradient: np.ndarray,
     hessian: np.ndarray,
@@ -56,7 +58,9 @@ def descend(
             with np.errstate(all="ignore"), suppress(np.linalg.LinAlgError):
                 inner = interior_point(slopes, gradient * (diagonal.T > 0), hessian, *norm)
                 _improve(norm, slopes, gradient, hessian, inner, 1e-9)
-        if _sweep(slopes, gradient, hessian, diagonal, norm.ratio, norm.price, precision, sweeps):
+        if _sweep(
+            slopes, gradient, hessian, diagonal, norm.ratio, norm.l1_weight, precision, sweeps
+        ):
             break
         for _ in range(8):
             if not _follow_pattern(norm, slopes, gradient, hessian, diagonal.T > 0):
@@ -65,7 +69,11 @@ def descend(
 
 
 def _follow_pattern(
-    norm: Norm, slopes: np.ndarray, gradient: np.ndarray, hessian: np.ndarray, varies: np.ndarray
+    norm: DirtyNorm,
+    slopes: np.ndarray,
+    gradient: np.ndarray,
+    hessian: np.ndarray,
+    varies: np.ndarray,
 ) -> bool:
     """Step toward the best slopes of the present pattern, in place. Says if its edge was met."""
     size, sign = np.abs(slopes), np.sign(slopes)
@@ -76,8 +84,8 @@ def _follow_pattern(
         hessian,
         above | inside,
         tie,
-        gradient + norm.price * sign * above,
-        (tie * gradient).sum(axis=0) + norm.price * (norm.ratio - above.sum(axis=0)),
+        gradient + norm.l1_weight * sign * above,
+        (tie * gradient).sum(axis=0) + norm.l1_weight * (norm.ratio - above.sum(axis=0)),
     )
     # How fast each weight closes on its level, and each level on zero.
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -99,7 +107,7 @@ def _follow_pattern(
 
 
 def _improve(
-    norm: Norm,
+    norm: DirtyNorm,
     slopes: np.ndarray,
     gradient: np.ndarray,
     hessian: np.ndarray,
@@ -108,11 +116,11 @@ def _improve(
 ) -> bool:
     """Go to `moved`, in place, unless that raises the objective."""
     change = moved - slopes
-    pull = (hessian @ change[..., None])[..., 0]
-    after = np.vdot(gradient + 0.5 * pull, change) + norm.value(moved)
+    linear = (hessian @ change[..., None])[..., 0]
+    after = np.vdot(gradient + 0.5 * linear, change) + norm.value(moved)
     if better := bool(after <= norm.value(slopes) * (1 + allowance)):
         slopes[:] = moved
-        gradient += pull
+        gradient += linear
     return better
 
 
@@ -158,23 +166,23 @@ def _sweep(
     hessian: np.ndarray,
     diagonal: np.ndarray,
     ratio: float,
-    price: np.ndarray,
+    l1_weight: np.ndarray,
     precision: float,
     sweeps: int,
 ) -> bool:
     """Minimise exactly over one feature at a time, in place, and say whether that has settled."""
     tasks, width = slopes.shape
-    pull, levels = np.empty(tasks), np.zeros(width)
+    linear, levels = np.empty(tasks), np.zeros(width)
     for _ in range(sweeps):
         worst = 0.0
         for j in range(width):
             curve = diagonal[j]
             for t in range(tasks):
-                pull[t] = curve[t] * slopes[t, j] - gradient[t, j] if curve[t] > 0 else 0.0
-            level = levels[j] = _level(pull, curve, price[j], ratio * price[j], levels[j])
+                linear[t] = curve[t] * slopes[t, j] - gradient[t, j] if curve[t] > 0 else 0.0
+            level = levels[j] = _level(linear, curve, l1_weight[j], ratio * l1_weight[j], levels[j])
             largest, total = 0.0, 0.0
             for t in range(tasks):
-                new = _shrunk(pull[t], curve[t], price[j], level)
+                new = _shrunk(linear[t], curve[t], l1_weight[j], level)
                 change = new - slopes[t, j]
                 if change != 0:
                     slopes[t, j] = new
@@ -183,39 +191,39 @@ def _sweep(
                         out[k] += change * row[k]
                     largest = max(largest, abs(change) * curve[t])
                     total += abs(change) * curve[t]
-            worst = max(worst, max(largest, total / ratio) / price[j])
+            worst = max(worst, max(largest, total / ratio) / l1_weight[j])
         if worst <= precision:
             return True
     return False
 
 
 @kernel
-def _shrunk(pull: float, curve: float, price: float, level: float) -> float:
+def _shrunk(linear: float, curve: float, l1_weight: float, level: float) -> float:
     """A weight is free up to its feature's level, and soft-thresholded beyond it."""
-    size = abs(pull)
-    if size == 0 or (level == 0 and size <= price):
+    size = abs(linear)
+    if size == 0 or (level == 0 and size <= l1_weight):
         return 0.0
-    return math.copysign(max(min(size / curve, level), (size - price) / curve), pull)
+    return math.copysign(max(min(size / curve, level), (size - l1_weight) / curve), linear)
 
 
 @kernel
-def _level(pull: np.ndarray, curve: np.ndarray, cap: float, budget: float, guess: float) -> float:
-    """The m ≥ 0 at which Σ clip(|pull| − curve · m, 0, cap) falls to the budget."""
+def _level(linear: np.ndarray, curve: np.ndarray, cap: float, budget: float, guess: float) -> float:
+    """The m ≥ 0 at which Σ clip(|linear| − curve · m, 0, cap) falls to the budget."""
     total = 0.0
-    for t in range(len(pull)):
-        total += min(abs(pull[t]), cap)
+    for t in range(len(linear)):
+        total += min(abs(linear[t]), cap)
     if total <= budget * (1 + 1e-13):
         return 0.0
     low, high = 0.0, 0.0
-    for t in range(len(pull)):
+    for t in range(len(linear)):
         if curve[t] > 0:
-            high = max(high, abs(pull[t]) / curve[t])
+            high = max(high, abs(linear[t]) / curve[t])
     level = guess if guess < high else 0.0
     # The sum is piecewise linear, so Newton's method ends exactly; bisection keeps it safe.
     for _ in range(100):
         excess, rate = -budget, 0.0
-        for t in range(len(pull)):
-            share = abs(pull[t]) - curve[t] * level
+        for t in range(len(linear)):
+            share = abs(linear[t]) - curve[t] * level
             excess += min(max(share, 0.0), cap)
             rate += curve[t] if 0 < share <= cap else 0.0
         if abs(excess) <= 1e-13 * budget + 4e-16 * rate * level or high - low <= 4e-16 * high:

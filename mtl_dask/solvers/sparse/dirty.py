@@ -12,8 +12,8 @@ from typing import Self
 
 import numpy as np
 
-from mtl_dask.solvers.sparse.descent import Norm, descend
-from mtl_dask.solvers.sparse.questions import Curvature, Expansion
+from mtl_dask.solvers.sparse.descent import DirtyNorm, descend
+from mtl_dask.solvers.sparse.requests import Curvature, LocalLoss
 
 #: Up to this many features, a working set would save less than it costs to keep.
 FEW_FEATURES = 128
@@ -21,7 +21,7 @@ FEW_FEATURES = 128
 
 @dataclass(frozen=True)
 class DirtyPenalty:
-    norm: Norm
+    norm: DirtyNorm
     #: A gradient this small cannot be told from zero.
     noise: float
     #: Whether the intercepts are free, or held at zero.
@@ -43,19 +43,19 @@ class DirtyPenalty:
             lambda_b = 2 * tasks * lambda_s
         elif lambda_b <= lambda_s:
             lambda_s = 2 * lambda_b
-        return cls(Norm(lambda_b / lambda_s, lambda_s * factor), noise, intercept)
+        return cls(DirtyNorm(lambda_b / lambda_s, lambda_s * factor), noise, intercept)
 
     def value(self, point: np.ndarray) -> float:
         slopes = by_task(point[:-1])
         used = np.flatnonzero(slopes.any(axis=0))
-        return Norm(self.norm.ratio, self.norm.price[used]).value(slopes[:, used])
+        return DirtyNorm(self.norm.ratio, self.norm.l1_weight[used]).value(slopes[:, used])
 
     def block_part(self, point: np.ndarray) -> np.ndarray:
         """B, as (tasks, outputs, features)."""
         level = self.norm.level(np.abs(by_task(point[:-1])))
         return np.clip(point[:-1, :, :-1], -level, level) + 0.0
 
-    def lower_bound(self, point: np.ndarray, at: Expansion, reach: float) -> float:
+    def lower_bound(self, point: np.ndarray, at: LocalLoss, reach: float) -> float:
         # Shrinking the dual point into the ball costs at most that share of its objective,
         # since the conjugate of a loss is convex, and zero at zero.
         shrink = max(1.0, self._excess(at).max())
@@ -65,7 +65,7 @@ class DirtyPenalty:
         return float(at_zero / shrink - reach * free)
 
     def working_set(
-        self, point: np.ndarray, at: Expansion | None, current: np.ndarray | None, tol: float
+        self, point: np.ndarray, at: LocalLoss | None, current: np.ndarray | None, tol: float
     ) -> np.ndarray | None:
         used = np.count_nonzero(by_task(point[:-1]), axis=0) > 0
         if len(used) <= FEW_FEATURES:
@@ -85,26 +85,33 @@ class DirtyPenalty:
         self, point: np.ndarray, gradient: np.ndarray, curvature: Curvature, precision: float
     ) -> np.ndarray:
         columns, weight, mean, scatter = curvature
-        start, pull = by_task(point[:-1]).take(columns, axis=1), gradient[..., -1].ravel()
+        start, intercept_gradient = (
+            by_task(point[:-1]).take(columns, axis=1),
+            gradient[..., -1].ravel(),
+        )
         if not self.intercept:
             scatter = scatter + weight[:, None, None] * mean[:, :, None] * mean[:, None, :]
-            mean, pull = 0 * mean, 0 * pull
+            mean, intercept_gradient = 0 * mean, 0 * intercept_gradient
         # Centring on the curvature's mean takes the free intercepts out of the problem.
-        centred = by_task(gradient).take(columns, axis=1) - pull[:, None] * mean
-        norm = Norm(self.norm.ratio, self.norm.price[columns])
+        centred = by_task(gradient).take(columns, axis=1) - intercept_gradient[:, None] * mean
+        norm = DirtyNorm(self.norm.ratio, self.norm.l1_weight[columns])
         rounding = 1e-14 * weight[:, None] * (1 + 10 * mean**2)
         slopes = descend(norm, start, centred, scatter, rounding, precision)
-        shift = np.divide(pull, weight, out=np.zeros(len(pull)), where=weight > 0)
+        shift = np.divide(
+            intercept_gradient, weight, out=np.zeros(len(intercept_gradient)), where=weight > 0
+        )
         shift += np.einsum("tj,tj->t", slopes - start, mean)
         target = point.copy()
         target[:-1, :, columns] = slopes.reshape(*gradient.shape[:2], -1)
         target[:-1, :, -1] -= shift.reshape(gradient.shape[:2])
         return target
 
-    def _excess(self, at: Expansion) -> np.ndarray:
+    def _excess(self, at: LocalLoss) -> np.ndarray:
         """Each feature's dual norm: above 1, its weights want to grow."""
         size = np.maximum(np.abs(by_task(at.gradient)) - self.noise, 0)
-        return np.maximum(size.max(axis=0), size.sum(axis=0) / self.norm.ratio) / self.norm.price
+        return (
+            np.maximum(size.max(axis=0), size.sum(axis=0) / self.norm.ratio) / self.norm.l1_weight
+        )
 
 
 def by_task(array: np.ndarray) -> np.ndarray:

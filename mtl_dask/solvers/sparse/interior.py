@@ -12,29 +12,37 @@ import numpy as np
 
 STEPS = 60
 
-#: From the wanted change in each slack × price, over that slack: the steps in θ, slacks and prices.
+#: From the wanted change in each slack × multiplier, over that slack: the steps in all three.
 Direction = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray, np.ndarray]]
 
 
 def interior_point(
-    start: np.ndarray, gradient: np.ndarray, hessian: np.ndarray, ratio: float, price: np.ndarray
+    start: np.ndarray,
+    gradient: np.ndarray,
+    hessian: np.ndarray,
+    ratio: float,
+    l1_weight: np.ndarray,
 ) -> np.ndarray:
     """Mehrotra's predictor and corrector, from the gradient at `start`."""
     tasks, slopes = len(start), start.copy()
     room = np.abs(start).max() + np.abs(gradient).max() / np.einsum("tjj->tj", hessian).max()
     # Rows: m + s − θ, m + s + θ and s for each task, then m. `dual` holds their multipliers.
-    own, level = np.full(start.shape, room), np.full(len(price), room)
+    own, level = np.full(start.shape, room), np.full(len(l1_weight), room)
     slack = np.vstack([2 * room - start, 2 * room + start, own, level])
-    share = np.broadcast_to(price * min(1, ratio / tasks) / 3, start.shape)
-    dual = np.vstack([share, share, price - 2 * share, ratio * price - 2 * share.sum(axis=0)])
+    share = np.broadcast_to(l1_weight * min(1, ratio / tasks) / 3, start.shape)
+    dual = np.vstack(
+        [share, share, l1_weight - 2 * share, ratio * l1_weight - 2 * share.sum(axis=0)]
+    )
     unmet = 1.0
     for _ in range(STEPS):
         gap = np.vdot(slack, dual)
-        penalty = price @ (ratio * slack[-1] + slack[2 * tasks : -1].sum(axis=0))
+        penalty = l1_weight @ (ratio * slack[-1] + slack[2 * tasks : -1].sum(axis=0))
         if gap <= 1e-11 * penalty and unmet <= 1e-11:
             break
-        pull = gradient + (hessian @ (slopes - start)[..., None])[..., 0]
-        direction = _factorise(hessian, pull + dual[:tasks] - dual[tasks : 2 * tasks], dual / slack)
+        model_gradient = gradient + (hessian @ (slopes - start)[..., None])[..., 0]
+        direction = _factorise(
+            hessian, model_gradient + dual[:tasks] - dual[tasks : 2 * tasks], dual / slack
+        )
         _, slack_step, dual_step = direction(-dual)
         length = _longest(slack, slack_step, dual, dual_step)
         reached = np.vdot(slack + length * slack_step, dual + length * dual_step)
@@ -50,8 +58,8 @@ def interior_point(
 def _factorise(hessian: np.ndarray, residual: np.ndarray, stiffness: np.ndarray) -> Direction:
     """Eliminate s, then each task's θ, which leaves one system for the levels m."""
     (upper, lower, own), index = np.split(stiffness[:-1], 3), np.arange(hessian.shape[1])
-    both, lean, total = upper + lower, upper - lower, upper + lower + own
-    link = lean * own / total
+    both, imbalance, total = upper + lower, upper - lower, upper + lower + own
+    link = imbalance * own / total
     matrices = hessian.copy()
     matrices[:, index, index] *= 1 + 1e-13
     matrices[:, index, index] += (4 * upper * lower + both * own) / total
@@ -65,10 +73,10 @@ def _factorise(hessian: np.ndarray, residual: np.ndarray, stiffness: np.ndarray)
     def direction(wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         on_upper, on_lower, on_own = np.split(wanted[:-1], 3)
         spare = (on_upper + on_lower + on_own) / total
-        side = on_lower - on_upper - residual + lean * spare
+        side = on_lower - on_upper - residual + imbalance * spare
         level = levels @ (wanted[-1] + (own * spare - on_own + link * solve(side)).sum(axis=0))
         step = solve(side + link * level)
-        extra = spare + (lean * step - both * level) / total
+        extra = spare + (imbalance * step - both * level) / total
         slack = np.vstack([level + extra - step, level + extra + step, extra, level])
         return step, slack, wanted - stiffness * slack
 

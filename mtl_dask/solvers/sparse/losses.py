@@ -9,7 +9,7 @@ import numpy as np
 CERTAIN = 25.0
 
 
-class Terms(NamedTuple):
+class Derivatives(NamedTuple):
     """Row by row, for the smooth loss that Newton's method sees."""
 
     value: np.ndarray
@@ -24,14 +24,16 @@ class Loss:
     quadratic = False
 
     def value(self, y: np.ndarray, f: np.ndarray) -> np.ndarray:
-        return self.terms(y, f).value
+        return self.derivatives(y, f).value
 
-    def terms(self, y: np.ndarray, f: np.ndarray) -> Terms:
+    def derivatives(self, y: np.ndarray, f: np.ndarray) -> Derivatives:
         raise NotImplementedError
 
-    def bounds(self, y: np.ndarray, f: np.ndarray, terms: Terms) -> tuple[np.ndarray, np.ndarray]:
-        """The true loss, and the height of the highest line below it that has `terms.slope`."""
-        return terms.value, terms.value
+    def bounds(
+        self, y: np.ndarray, f: np.ndarray, derivatives: Derivatives
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The true loss, and the height of the highest line below it with the given slope."""
+        return derivatives.value, derivatives.value
 
     def intercept(self, mean: np.ndarray) -> np.ndarray:
         """About the best constant score for targets with this mean."""
@@ -47,19 +49,19 @@ class Squared(Loss):
     reach: float = 1.0
     quadratic = True
 
-    def terms(self, y: np.ndarray, f: np.ndarray) -> Terms:
+    def derivatives(self, y: np.ndarray, f: np.ndarray) -> Derivatives:
         error = f - y
-        return Terms(0.5 * error**2, error, np.ones_like(error))
+        return Derivatives(0.5 * error**2, error, np.ones_like(error))
 
 
 @dataclass(frozen=True)
 class Logistic(Loss):
-    def terms(self, y: np.ndarray, f: np.ndarray) -> Terms:
+    def derivatives(self, y: np.ndarray, f: np.ndarray) -> Derivatives:
         margin = y * f
         value = np.log1p(np.exp(-np.abs(margin))) - np.minimum(margin, 0)
         wrong = np.exp(-(value + margin))
         # The floor keeps a Newton step finite where every row is far from the boundary.
-        return Terms(value, -y * wrong, wrong * (1 - wrong) + 1e-12)
+        return Derivatives(value, -y * wrong, wrong * (1 - wrong) + 1e-12)
 
     def intercept(self, mean: np.ndarray) -> np.ndarray:
         limit = np.tanh(CERTAIN / 2)
@@ -72,14 +74,14 @@ class RoundedHinge(Loss):
 
     width: float = 0.25
 
-    def terms(self, y: np.ndarray, f: np.ndarray) -> Terms:
+    def derivatives(self, y: np.ndarray, f: np.ndarray) -> Derivatives:
         shortfall = 1 - y * f
         root = np.sqrt(shortfall**2 + self.width**2)
         # This form does not cancel where the shortfall is very negative.
         value = np.maximum(shortfall, 0) + 0.5 * self.width**2 / (root + np.abs(shortfall))
         # The floor keeps rows far from the corner above the rounding error of those at it.
         curvature = 0.5 * (self.width / root) ** 2 / root + 1e-11 / self.width
-        return Terms(value, -y * value / root, curvature)
+        return Derivatives(value, -y * value / root, curvature)
 
 
 @dataclass(frozen=True)
@@ -88,8 +90,10 @@ class Hinge(RoundedHinge):
 
     width: float = 1.0
 
-    def bounds(self, y: np.ndarray, f: np.ndarray, terms: Terms) -> tuple[np.ndarray, np.ndarray]:
-        return np.maximum(1 - y * f, 0), terms.slope * (f - y)
+    def bounds(
+        self, y: np.ndarray, f: np.ndarray, derivatives: Derivatives
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return np.maximum(1 - y * f, 0), derivatives.slope * (f - y)
 
     def sharper(self) -> Self:
         return type(self)(self.width / 3)

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from mtl_dask.solvers.sparse.losses import Loss
-from mtl_dask.solvers.sparse.questions import Curvature, Expansion, Inquiry, Question
+from mtl_dask.solvers.sparse.requests import Curvature, LocalLoss, LossRequest, SolverCoroutine
 
 #: Tried in one pass when a whole step fails, and scaled down if all of them fail too.
 LENGTHS = 0.5 ** np.arange(1, 7)
@@ -21,11 +21,11 @@ FAR = 0.5
 class Penalty(Protocol):
     def value(self, point: np.ndarray) -> float: ...
 
-    def lower_bound(self, point: np.ndarray, at: Expansion, reach: float) -> float:
+    def lower_bound(self, point: np.ndarray, at: LocalLoss, reach: float) -> float:
         """The dual objective that the gradient gives."""
 
     def working_set(
-        self, point: np.ndarray, at: Expansion | None, current: np.ndarray | None, tol: float
+        self, point: np.ndarray, at: LocalLoss | None, current: np.ndarray | None, tol: float
     ) -> np.ndarray | None:
         """The features to step in: `current` itself if it will do, None if it cannot yet say."""
 
@@ -50,11 +50,11 @@ class Newton:
 
     def __post_init__(self) -> None:
         self.iterations, self.objective, self.gap = 0, np.inf, np.inf
-        self._at: Expansion | None = None
+        self._at: LocalLoss | None = None
         self._curvature: Curvature | None = None
         self._fresh, self._stretch = False, 1.0
 
-    def minimise(self, penalty: Penalty, tol: float, max_iter: int) -> Inquiry[Expansion]:
+    def minimise(self, penalty: Penalty, tol: float, max_iter: int) -> SolverCoroutine[LocalLoss]:
         """Step until the relative gap is at most `tol`, for at most `max_iter` steps."""
         if self._at is None:
             yield from self._move(self.point, penalty.working_set(self.point, None, None, tol))
@@ -94,7 +94,7 @@ class Newton:
         assert self._at is not None
         return self._at
 
-    def _measure(self, penalty: Penalty, at: Expansion) -> float:
+    def _measure(self, penalty: Penalty, at: LocalLoss) -> float:
         """Set the objective and the gap. Returns the part of the gap that rounding a loss makes."""
         self.objective = at.exact + penalty.value(self.point)
         if self.objective <= 0:
@@ -104,7 +104,7 @@ class Newton:
         self.gap = float(np.clip(1 - bound / self.objective, 0, 1))
         return (at.exact - at.tangent) / self.objective
 
-    def _step(self, penalty: Penalty, precision: float, columns: Any) -> Inquiry[bool]:
+    def _step(self, penalty: Penalty, precision: float, columns: Any) -> SolverCoroutine[bool]:
         """Go toward the model's minimum as far as lowers the objective, if any length does."""
         start, at = self.point, self._at
         assert at is not None
@@ -127,7 +127,7 @@ class Newton:
                 self._stretch = 1 + min(2 * last / first, 1.0)
             return True
         for lengths in (LENGTHS * LENGTHS[-1] ** attempt for attempt in range(8)):
-            values = yield Question(self.loss, start, self.fold, None, step, tuple(lengths))
+            values = yield LossRequest(self.loss, start, self.fold, None, step, tuple(lengths))
             values = values + [penalty.value(start + length * step) for length in lengths]
             if values.min() <= ceiling:
                 point = start + lengths[values.argmin()] * step
@@ -135,26 +135,26 @@ class Newton:
                 return True
         return False
 
-    def _sharpen(self, penalty: Penalty, anchor: np.ndarray | None) -> Inquiry[None]:
+    def _sharpen(self, penalty: Penalty, anchor: np.ndarray | None) -> SolverCoroutine[None]:
         """Narrow the loss's rounding. The solution moves with the width along nearly a line."""
         self.loss, point = self.loss.sharper(), self.point
         if anchor is not None:
             step, lengths = point - anchor, (0.0, 1 / 6, 1 / 3)
-            values = yield Question(self.loss, point, self.fold, None, step, lengths)
+            values = yield LossRequest(self.loss, point, self.fold, None, step, lengths)
             values = values + [penalty.value(point + length * step) for length in lengths]
             point = point + lengths[values.argmin()] * step
         current = None if self._curvature is None else self._curvature.columns
         yield from self._move(point, penalty.working_set(point, self._at, current, 0.0))
 
-    def _move(self, point: np.ndarray, columns: np.ndarray | None) -> Inquiry[None]:
+    def _move(self, point: np.ndarray, columns: np.ndarray | None) -> SolverCoroutine[None]:
         self._accept(point, (yield from self._ask(point, columns)))
 
-    def _accept(self, point: np.ndarray, at: Expansion) -> None:
+    def _accept(self, point: np.ndarray, at: LocalLoss) -> None:
         self.point, self._at, self._fresh = point, at, at.curvature is not None
         self._curvature = at.curvature or self._curvature
 
-    def _ask(self, point: np.ndarray, columns: np.ndarray | None) -> Inquiry[Expansion]:
-        at: Expansion = yield Question(self.loss, point, self.fold, columns)
+    def _ask(self, point: np.ndarray, columns: np.ndarray | None) -> SolverCoroutine[LocalLoss]:
+        at: LocalLoss = yield LossRequest(self.loss, point, self.fold, columns)
         if self.settled is not None:
             at.gradient[self.settled] = 0
             if at.curvature is not None:

@@ -1,4 +1,4 @@
-"""Answer the Newton solver's questions with passes over a source, or over rows held in memory."""
+"""Answer the Newton solver's requests with passes over a source, or over rows held in memory."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,14 +15,14 @@ from mtl_dask.core.matrices import less_row
 from mtl_dask.core.threads import even_slices, slices, thread_count, thread_map
 from mtl_dask.engine.scan import scan
 from mtl_dask.engine.source import Source, chained
-from mtl_dask.solvers.sparse.questions import Each, Frame, Question, in_turn
-from mtl_dask.solvers.sparse.rows import CodedRows, Sums
+from mtl_dask.solvers.sparse.requests import Each, LossRequest, Scaling, in_turn
+from mtl_dask.solvers.sparse.rows import SolverRows, Sums
 
 #: The most rows × outputs in one piece: a loss makes a dozen arrays of that size.
 PIECE_ENTRIES = 2**18
-#: The most that the questions of one pass may accumulate, in each thread.
+#: The most that the requests of one pass may accumulate, in each thread.
 PASS_BYTES = 4 * BLOCK_BYTES
-#: Below this many products for a question, threads cost more than they save.
+#: Below this many products for a request, threads cost more than they save.
 SMALL_WORK = 2**19
 
 
@@ -39,11 +39,11 @@ class Reader:
     shift: np.ndarray
     level: np.ndarray
 
-    def read(self, block: Block) -> Iterator[CodedRows]:
+    def read(self, block: Block) -> Iterator[SolverRows]:
         size = PIECE_ENTRIES // len(self.level)
         return map(self._rows, block.split(size) if len(block) > size else [block])
 
-    def _rows(self, block: Block) -> CodedRows:
+    def _rows(self, block: Block) -> SolverRows:
         block = block.counted()
         weight = block.weights
         task = None if self.tasks is None else self.tasks.find(block.task, block)
@@ -60,7 +60,7 @@ class Reader:
                 weight = weight * self.class_factors[0 if task is None else task, label]
         if task is not None:
             block.require(task >= 0, "the data changed during the fit: there is a new task")
-        return CodedRows(
+        return SolverRows(
             self._shifted(block.X), task, y, np.atleast_2d(weight), block.offset, block.fold
         )
 
@@ -73,56 +73,56 @@ class Reader:
 class Passes:
     """With `hold`, the rows are read once and kept; else each pass reads the source again."""
 
-    def __init__(self, source: Source, reader: Reader, frame: Frame, hold: bool) -> None:
+    def __init__(self, source: Source, reader: Reader, scaling: Scaling, hold: bool) -> None:
         self.costly, self.passes = not hold, 0
         self._source, self._reader = source, reader
-        self._frame = Frame(frame.centre - reader.shift, frame.gain, 0 * frame.level)
+        self._scaling = Scaling(scaling.centre - reader.shift, scaling.scale, 0 * scaling.level)
         self._held = scan(source, partial(_read, reader), chained, "Loading") if hold else []
         work = sum(rows.X.size * len(rows.y) for rows in self._held)
         self.each: Each = in_turn if hold and work < SMALL_WORK else thread_map
 
-    def answer(self, questions: Sequence[Question]) -> list[Any]:
+    def answer(self, requests: Sequence[LossRequest]) -> list[Any]:
         if not self.costly:
             self.passes += 1
-            return self.each(partial(self._answer_held, len(questions) == 1), list(questions))
-        size = max(question.nbytes for question in questions)
+            return self.each(partial(self._answer_held, len(requests) == 1), list(requests))
+        size = max(request.nbytes for request in requests)
         answers = []
-        for batch in slices(len(questions), PASS_BYTES // size):
+        for batch in slices(len(requests), PASS_BYTES // size):
             self.passes += 1
-            work = partial(_scan, self._reader, questions[batch], self._frame)
+            work = partial(_scan, self._reader, requests[batch], self._scaling)
             totals = scan(self._source, work, _merge, "Fitting")
             answers += [
-                sums.answer(question, self._frame)
-                for sums, question in zip(totals, questions[batch], strict=True)
+                sums.answer(request, self._scaling)
+                for sums, request in zip(totals, requests[batch], strict=True)
             ]
         return answers
 
-    def _answer_held(self, alone: bool, question: Question) -> Any:
-        """Threads share out the questions, or else one question's rows, or else its outputs."""
+    def _answer_held(self, alone: bool, request: LossRequest) -> Any:
+        """Threads share out the requests, or else one request's rows, or else its outputs."""
         count = min(len(self._held), thread_count()) if alone else 1
         runs = [self._held[run] for run in even_slices(len(self._held), count)]
         inner = self.each if alone and count == 1 else in_turn
-        (sums,) = _merge(self.each(partial(_add_up, [question], self._frame, inner), runs))
-        return sums.answer(question, self._frame)
+        (sums,) = _merge(self.each(partial(_add_up, [request], self._scaling, inner), runs))
+        return sums.answer(request, self._scaling)
 
 
-def _read(reader: Reader, blocks: Iterator[Block]) -> list[CodedRows]:
+def _read(reader: Reader, blocks: Iterator[Block]) -> list[SolverRows]:
     return chained(map(reader.read, blocks))
 
 
 def _scan(
-    reader: Reader, questions: Sequence[Question], frame: Frame, blocks: Iterator[Block]
+    reader: Reader, requests: Sequence[LossRequest], scaling: Scaling, blocks: Iterator[Block]
 ) -> list[Sums]:
-    return _add_up(questions, frame, in_turn, chain.from_iterable(map(reader.read, blocks)))
+    return _add_up(requests, scaling, in_turn, chain.from_iterable(map(reader.read, blocks)))
 
 
 def _add_up(
-    questions: Sequence[Question], frame: Frame, each: Each, pieces: Iterable[CodedRows]
+    requests: Sequence[LossRequest], scaling: Scaling, each: Each, pieces: Iterable[SolverRows]
 ) -> list[Sums]:
-    totals = [Sums.zeros(question) for question in questions]
+    totals = [Sums.zeros(request) for request in requests]
     for rows in pieces:
-        for sums, question in zip(totals, questions, strict=True):
-            sums.add(rows, question, frame, each)
+        for sums, request in zip(totals, requests, strict=True):
+            sums.add(rows, request, scaling, each)
     return totals
 
 

@@ -1,4 +1,4 @@
-"""Answer a question from rows: one sweep gives the loss, its gradient and its curvature."""
+"""Answer a request from rows: one sweep gives the loss, its gradient and its curvature."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,11 +16,11 @@ from mtl_dask.model import Coefficients
 from mtl_dask.model.products import row_scores
 from mtl_dask.moments import Accumulator, Cells
 from mtl_dask.moments.kernel import add_rows, sort_by_cell
-from mtl_dask.solvers.sparse.questions import Curvature, Each, Expansion, Frame, Question
+from mtl_dask.solvers.sparse.requests import Curvature, Each, LocalLoss, LossRequest, Scaling
 
 
 @dataclass(frozen=True)
-class CodedRows:
+class SolverRows:
     """A block with its labels turned into numbers."""
 
     X: Matrix
@@ -65,17 +65,17 @@ class Sums:
 
     losses: np.ndarray
     gradient: np.ndarray
-    #: One cell for each (output, task), with means taken from the frame's centre.
+    #: One cell for each (output, task), with means taken from the scaling's centre.
     cells: Cells
 
     @classmethod
-    def zeros(cls, question: Question) -> "Sums":
-        if question.step is not None:
-            return cls(np.zeros(len(question.lengths)), np.zeros(0), Cells.zeros(0, 0))
-        gradient = np.zeros(question.point[:-1].shape)
-        if question.columns is None:
+    def zeros(cls, request: LossRequest) -> "Sums":
+        if request.step is not None:
+            return cls(np.zeros(len(request.lengths)), np.zeros(0), Cells.zeros(0, 0))
+        gradient = np.zeros(request.point[:-1].shape)
+        if request.columns is None:
             return cls(np.zeros(4), gradient, Cells.zeros(0, 0))
-        count, width = gradient[..., 0].size, len(question.columns)
+        count, width = gradient[..., 0].size, len(request.columns)
         require_memory(
             4 * Cells.projected_bytes(count, width),
             f"The curvature of {width:,} features in {count:,} tasks",
@@ -91,43 +91,52 @@ class Sums:
         losses, gradients = zip(*((part.losses, part.gradient) for part in parts), strict=True)
         return cls(np.sum(losses, axis=0), np.sum(gradients, axis=0), cells)
 
-    def add(self, rows: CodedRows, question: Question, frame: Frame, each: Each) -> None:
-        loss, weight = question.loss, np.broadcast_to(rows.weight, rows.y.shape)
-        scores = rows.scores(frame.coefficients(question.point))
+    def add(self, rows: SolverRows, request: LossRequest, scaling: Scaling, each: Each) -> None:
+        loss, weight = request.loss, np.broadcast_to(rows.weight, rows.y.shape)
+        scores = rows.scores(scaling.coefficients(request.point))
         if rows.offset is not None:
             scores += rows.offset
-        if question.fold is not None:
-            weight, every = weight * (rows.fold != question.fold), weight
-        if question.step is not None:
-            change = rows.scores(frame.coefficients(question.step))
-            for number, length in enumerate(question.lengths):
+        if request.fold is not None:
+            weight, every = weight * (rows.fold != request.fold), weight
+        if request.step is not None:
+            change = rows.scores(scaling.coefficients(request.step))
+            for number, length in enumerate(request.lengths):
                 self.losses[number] += np.vdot(weight, loss.value(rows.y, scores + length * change))
             return
-        terms = loss.terms(rows.y, scores)
-        for number, values in enumerate((terms.value, *loss.bounds(rows.y, scores, terms))):
+        derivatives = loss.derivatives(rows.y, scores)
+        for number, values in enumerate(
+            (derivatives.value, *loss.bounds(rows.y, scores, derivatives))
+        ):
             self.losses[number] += np.vdot(weight, values)
-        if question.fold is not None:
-            self.losses[3] += np.vdot(every - weight, terms.value)
-        rows.add_gradient(weight * terms.slope, self.gradient)
-        if question.columns is not None:
-            self._add_curvature(rows, weight * terms.curvature, question.columns, frame, each)
+        if request.fold is not None:
+            self.losses[3] += np.vdot(every - weight, derivatives.value)
+        rows.add_gradient(weight * derivatives.slope, self.gradient)
+        if request.columns is not None:
+            self._add_curvature(
+                rows, weight * derivatives.curvature, request.columns, scaling, each
+            )
 
-    def answer(self, question: Question, frame: Frame) -> Any:
-        if question.step is not None:
+    def answer(self, request: LossRequest, scaling: Scaling) -> Any:
+        if request.step is not None:
             return self.losses
         sums, total = self.gradient[..., :-1], self.gradient[..., -1:]
-        gradient = np.dstack([(sums - total * frame.centre) * frame.gain, total])
+        gradient = np.dstack([(sums - total * scaling.centre) * scaling.scale, total])
         curvature = None
-        if (columns := question.columns) is not None:
+        if (columns := request.columns) is not None:
             by_task = np.arange(len(self.cells)).reshape(-1, len(gradient)).T.ravel()
-            curvature = Curvature.of(self.cells[by_task], frame.centre[columns], columns, frame)
+            curvature = Curvature.of(self.cells[by_task], scaling.centre[columns], columns, scaling)
         value, exact, tangent, held_out = self.losses
-        return Expansion(value, exact, tangent, held_out, gradient, curvature)
+        return LocalLoss(value, exact, tangent, held_out, gradient, curvature)
 
     def _add_curvature(
-        self, rows: CodedRows, weight: np.ndarray, columns: np.ndarray, frame: Frame, each: Each
+        self,
+        rows: SolverRows,
+        weight: np.ndarray,
+        columns: np.ndarray,
+        scaling: Scaling,
+        each: Each,
     ) -> None:
-        tasks, origin = len(self.gradient), frame.centre[columns]
+        tasks, origin = len(self.gradient), scaling.centre[columns]
         X = rows.X if len(columns) == rows.X.shape[1] else select_columns(rows.X, columns)
         outputs = [self.cells[first : first + tasks] for first in range(0, len(self.cells), tasks)]
         add = _adder(X, rows.codes, weight.sum(axis=0) > 0, tasks, origin)

@@ -19,6 +19,9 @@ from mtl_dask.features.constant import varies
 from mtl_dask.kernels.compilation import frozen, frozen_floats, kernel
 from mtl_dask.moments import Accumulator, Cells, Moments
 
+#: A feature whose mean is so many deviations from zero is shifted before it is multiplied.
+FAR = 300
+
 
 @dataclass(frozen=True)
 class Survey:

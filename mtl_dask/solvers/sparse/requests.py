@@ -15,21 +15,21 @@ Result = TypeVar("Result")
 Each = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
 
 
-class Frame(NamedTuple):
-    """The solver sees features as (x − centre) · gain, and targets less `level`."""
+class Scaling(NamedTuple):
+    """The solver sees features as (x − centre) · scale, and targets less `level`."""
 
     centre: np.ndarray
     #: Zero for a constant feature.
-    gain: np.ndarray
+    scale: np.ndarray
     level: np.ndarray
 
     def coefficients(self, point: np.ndarray) -> Coefficients:
-        slopes = point[..., :-1] * self.gain
+        slopes = point[..., :-1] * self.scale
         return Coefficients(slopes, point[..., -1] + self.level - slopes @ self.centre)
 
     def point(self, coefficients: Coefficients) -> np.ndarray:
         slopes, intercepts = coefficients
-        scaled = np.divide(slopes, self.gain, out=np.zeros(slopes.shape), where=self.gain > 0)
+        scaled = np.divide(slopes, self.scale, out=np.zeros(slopes.shape), where=self.scale > 0)
         return np.dstack([scaled, intercepts + slopes @ self.centre - self.level])
 
 
@@ -42,11 +42,13 @@ class Curvature(NamedTuple):
     scatter: np.ndarray
 
     @classmethod
-    def of(cls, cells: Cells, origin: np.ndarray, columns: np.ndarray, frame: Frame) -> "Curvature":
+    def of(
+        cls, cells: Cells, origin: np.ndarray, columns: np.ndarray, scaling: Scaling
+    ) -> "Curvature":
         """From the moments of those columns in their own units, less `origin`."""
-        gain, scatter = frame.gain[columns], cells.matrices()
-        scatter *= np.outer(gain, gain)
-        mean = (cells.mean + (origin - frame.centre[columns])) * gain
+        scale, scatter = scaling.scale[columns], cells.matrices()
+        scatter *= np.outer(scale, scale)
+        mean = (cells.mean + (origin - scaling.centre[columns])) * scale
         return cls(columns, cells.weight, mean, scatter)
 
     def over(self, divisor: float) -> "Curvature":
@@ -56,7 +58,7 @@ class Curvature(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Question:
+class LossRequest:
     """The loss and its gradient at a point, on all rows but those of one fold."""
 
     loss: Loss
@@ -75,7 +77,7 @@ class Question:
         return self.point.nbytes + Cells.projected_bytes(self.point[..., 0].size, width)
 
 
-class Expansion(NamedTuple):
+class LocalLoss(NamedTuple):
     value: float
     #: The sums of `Loss.bounds`.
     exact: float
@@ -94,12 +96,12 @@ class Oracle(Protocol):
     passes: int
     each: Each
 
-    def answer(self, questions: Sequence[Question]) -> list[Any]:
-        """An `Expansion` for each question, or the losses at its lengths."""
+    def answer(self, requests: Sequence[LossRequest]) -> list[Any]:
+        """A `LocalLoss` for each request, or the losses at its lengths."""
 
 
 #: A computation that stops whenever it needs the data, so that many can share each pass.
-Inquiry = Generator[Question, Any, Result]
+SolverCoroutine = Generator[LossRequest, Any, Result]
 
 
 def in_turn(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
@@ -108,22 +110,20 @@ def in_turn(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
 
 def together(
     oracle: Oracle,
-    inquiries: Sequence[Inquiry[Result]],
+    solvers: Sequence[SolverCoroutine[Result]],
 ) -> list[Result]:
-    """Run inquiries to their ends, answering one question of each in every pass."""
-    results: list[Any] = [None] * len(inquiries)
+    """Run solvers to their ends, answering one request of each in every pass."""
+    results: list[Any] = [None] * len(solvers)
 
-    def resume(pair: tuple[int, Any]) -> tuple[int, Question | None]:
+    def resume(pair: tuple[int, Any]) -> tuple[int, LossRequest | None]:
         number, answer = pair
         try:
-            return number, inquiries[number].send(answer)
+            return number, solvers[number].send(answer)
         except StopIteration as stop:
             results[number] = stop.value
             return number, None
 
-    answers: list[tuple[int, Any]] = [(number, None) for number in range(len(inquiries))]
-    while asked := {
-        number: question for number, question in oracle.each(resume, answers) if question
-    }:
+    answers: list[tuple[int, Any]] = [(number, None) for number in range(len(solvers))]
+    while asked := {number: request for number, request in oracle.each(resume, answers) if request}:
         answers = list(zip(asked, oracle.answer(list(asked.values())), strict=True))
     return results

@@ -1,0 +1,37 @@
+"""An earlier model's coefficients, as the start of a fit to other tasks, classes and features."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mtl_dask.core.labels import positive_classes
+from mtl_dask.features import Encoder
+from mtl_dask.model import Coefficients, Model
+
+
+def carried_over(
+    model: Model, encoder: Encoder, tasks: np.ndarray, classes: np.ndarray | None
+) -> Coefficients:
+    """Matched by name. A new task starts at the shared model, and a new class or feature at 0."""
+    slopes, intercepts = model.coefficients
+    known = _task_names(model.encoder, model.tasks)
+    task = np.append(_positions(known, _task_names(encoder, tasks)), -1)
+    output = _positions(_output_names(model.classes), _output_names(classes))
+    feature = _positions(model.encoder.names, encoder.names)
+    return Coefficients(
+        slopes[np.ix_(task, output, feature)] * np.outer(output >= 0, feature >= 0),
+        intercepts[np.ix_(task, output)] * (output >= 0),
+    )
+
+
+def _task_names(encoder: Encoder, tasks: np.ndarray) -> Any:
+    return encoder.schema.target if len(encoder.schema.target) > 1 else tasks
+
+
+def _output_names(classes: np.ndarray | None) -> Any:
+    return [0] if classes is None else classes[positive_classes(classes)]
+
+
+def _positions(known: Any, names: Any) -> np.ndarray:
+    return pd.Index(known, dtype=object).get_indexer(pd.Index(names, dtype=object))
