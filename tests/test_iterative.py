@@ -1,4 +1,4 @@
-"""What every estimator on the Newton solver does: sources, passes, warm starts and saving."""
+"""What every estimator that steps through passes does: sources, passes, warm starts and saving."""
 
 import dask.array as da
 import numpy as np
@@ -48,7 +48,10 @@ def assert_same(model, other, atol=1e-5):
 
 @parametrize_with_checks(
     [
-        DirtyRegressor(),
+        # Folds go by a row's position, so a repeated row is not one of twice the weight.
+        DirtyRegressor(
+            lambda_b=0.02, lambda_s=0.01, tol=1e-10, features={"weight_type": "frequency"}
+        ),
         DirtyClassifier(lambda_b=0.02, lambda_s=0.01),
         MultiTaskLogistic(nu=1, lam=9),
     ]

@@ -1,5 +1,6 @@
 """The pass that turns a source into moments."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -14,7 +15,7 @@ from mtl_dask.moments import Accumulator, Moments
 from mtl_dask.moments.shuffle import shard_moments
 from mtl_dask.moments.statistics import Statistics
 
-Accumulate = Callable[..., Moments]
+Start = Callable[..., Accumulator]
 
 #: Moments on a cluster are sharded past this size, or past this share of a thread's memory.
 WHOLE_BYTES, WHOLE_SHARE = 2**29, 1 / 8
@@ -25,7 +26,7 @@ def scan_moments(source: Source, *, classes: bool = False, **layout: Any) -> Mom
 
     The `layout` of the cells is as for an `Accumulator`.
     """
-    accumulate = _accumulation(source, classes, layout)
+    accumulate = partial(_accumulate, _accumulator(source, classes, layout))
     return scan(source.in_any_order(), accumulate, Moments.merge, "Accumulating")
 
 
@@ -44,35 +45,37 @@ def scan_statistics(
         or not (client := current_client())
     ):
         return Statistics.whole(scan_moments(source, classes=classes, **layout))
-    workers = client.scheduler_info(n_workers=-1)["workers"].values()
-    shares = [w["memory_limit"] / w["nthreads"] * WHOLE_SHARE for w in workers if w["memory_limit"]]
-    budget, accumulate = min([WHOLE_BYTES, *shares]), _accumulation(source, classes, layout)
-    source, within = source.in_any_order(), partial(_within, budget, accumulate)
+    budget, start = whole_budget(client), _accumulator(source, classes, layout)
+    source, within = source.in_any_order(), partial(_within, budget, start)
     if moments := scan(source, within, partial(_merged_within, budget), "Accumulating"):
         return Statistics.whole(moments)
-    return Statistics.sharded(client, shard_moments(source, client, accumulate))
+    return Statistics.sharded(client, shard_moments(source, client, start))
 
 
-def _accumulation(source: Source, classes: bool, layout: dict[str, Any]) -> Accumulate:
-    """The function from blocks of this source to their moments."""
+def whole_budget(client: Any) -> float:
+    """The most bytes of moments that a cluster keeps in one piece."""
+    workers = client.scheduler_info(n_workers=-1)["workers"].values()
+    shares = [w["memory_limit"] / w["nthreads"] * WHOLE_SHARE for w in workers if w["memory_limit"]]
+    return float(min([WHOLE_BYTES, *shares]))
+
+
+def _accumulator(source: Source, classes: bool, layout: dict[str, Any]) -> Start:
     schema = source.schema
     targets = () if classes else schema.target
     layout = layout | {"frequency_weights": schema.frequency_weights}
-    return partial(_accumulate, partial(Accumulator, schema.numeric, targets, **layout))
+    return partial(Accumulator, schema.numeric, targets, **layout)
 
 
-def _accumulate(
-    start: Callable[..., Accumulator], blocks: Iterator[Block], **options: Any
-) -> Moments:
-    accumulator = start(**options)
+def _accumulate(start: Start, blocks: Iterator[Block], budget: float = math.inf) -> Moments:
+    accumulator = start(budget=budget)
     for block in blocks:
         accumulator.add(block)
     return accumulator.result()
 
 
-def _within(budget: float, accumulate: Accumulate, blocks: Iterator[Block]) -> Moments | None:
+def _within(budget: float, start: Start, blocks: Iterator[Block]) -> Moments | None:
     try:
-        return accumulate(blocks, budget=budget)
+        return _accumulate(start, blocks, budget)
     except LimitError:
         return None
 

@@ -4,54 +4,100 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from operator import getitem
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from mtl_dask.core import progress
 from mtl_dask.core.block import Block
-from mtl_dask.core.threads import slices
+from mtl_dask.core.threads import even_slices
 from mtl_dask.engine.scan import HELD_BYTES, plan_runs, run_graph
-from mtl_dask.engine.source import Source
+from mtl_dask.engine.source import Source, chained
 from mtl_dask.engine.waiting import as_done
-from mtl_dask.moments import Moments
+from mtl_dask.errors import ClusterError
+from mtl_dask.moments import Accumulator, Moments
 from mtl_dask.moments.hashing import label_hashes
 
-#: Many small shards, because updating one takes twice its size for a moment.
+#: Many small shards, because sorting one, or a view of it, takes its size again for a moment.
 SHARDS_PER_THREAD = 16
+#: But each costs a task in every step of a fit, so it gets at least this many bytes of rows.
+LEAST_BYTES = 2**20
 #: The rows on their way at any time, in runs for each thread.
 WAVE_RUNS = 2
 
 
-def shard_moments(
-    source: Source,
-    client: Any,
-    accumulate: Callable[..., Moments],
-) -> list[Any]:
+def shard_moments(source: Source, client: Any, start: Callable[[], Accumulator]) -> list[Any]:
     """Futures of moments with no task in common."""
     threads = client.nthreads()
     homes = [worker for worker in sorted(threads) for _ in range(threads[worker])]
-    split = partial(_split, len(homes))
-    runs, size = plan_runs(source, client, HELD_BYTES), WAVE_RUNS * len(homes)
-    shards: list[Any] = [None] * (len(homes) * SHARDS_PER_THREAD)
+    nbytes = sum(part.nbytes for part in source.parts)
+    per_home = int(np.clip(nbytes // (LEAST_BYTES * len(homes)), 1, SHARDS_PER_THREAD))
+    split, runs = partial(_split, len(homes), per_home), plan_runs(source, client, HELD_BYTES)
+
+    def submit(home: str, *call: Any) -> Any:
+        return client.submit(*call, pure=False, **_near(home))
+
+    shards = [[submit(home, _Shard, start) for _ in range(per_home)] for home in homes]
     with progress.track("Accumulating by shard", len(source.parts)) as advance:
-        for first in range(0, len(runs), size):
-            wave, parcels = runs[first : first + size], []
-            for home, share in zip(homes, slices(len(wave), WAVE_RUNS), strict=False):
+        for number, first in enumerate(range(0, len(runs), WAVE_RUNS * len(homes))):
+            wave, pieces = runs[first : first + WAVE_RUNS * len(homes)], []
+            for home, share in zip(homes, even_slices(len(wave), len(homes)), strict=True):
                 graph, keys = run_graph(source, wave[share], split)
-                parcels += client.get(graph, keys, sync=False, **_near(home))
-            for group, home in enumerate(homes):
-                submit = partial(client.submit, pure=False, **_near(home))
-                delivered = [submit(getitem, parcel, group) for parcel in parcels]
-                for number in range(SHARDS_PER_THREAD):
-                    shard = group * SHARDS_PER_THREAD + number
-                    update = accumulate, shards[shard], delivered, number, first + size >= len(runs)
-                    shards[shard] = submit(_updated, *update)
-            del parcels, delivered
-            for _ in as_done(client, shards):
+                # Taken apart where they were read, so that each piece travels to one worker.
+                pieces += [
+                    [submit(home, getitem, run, group) for group in range(len(homes))]
+                    for run in (client.get(graph, keys, sync=False, **_near(home)) if keys else [])
+                ]
+            shards = [
+                [
+                    submit(home, _Shard.add, shard, number, list(rows), k)
+                    for k, shard in enumerate(own)
+                ]
+                for home, own, rows in zip(homes, shards, zip(*pieces, strict=True), strict=True)
+            ]
+            del pieces
+            for _ in as_done(client, chained(shards)):
                 pass
             advance(sum(map(len, wave)))
-    return shards
+    return [
+        submit(home, _Shard.moments, shard)
+        for home, own in zip(homes, shards, strict=True)
+        for shard in own
+    ]
+
+
+class _Shard:
+    """Grows in place, since a copy in every wave would cost more than the wave's rows.
+
+    Dask may run a task twice on the same input, so a shard knows which waves it has. If its worker
+    is lost, Dask makes it anew from the first.
+    """
+
+    def __init__(self, start: Callable[[], Accumulator]) -> None:
+        self._accumulator, self._begun, self._added = start(), 0, 0
+        self._moments: Moments | None = None
+
+    def add(self, wave: int, runs: Sequence[list[list[Block]]], number: int) -> Self:
+        if wave < self._added:
+            return self
+        if wave < self._begun:
+            raise ClusterError("a shard of the moments was left with part of its rows: fit again")
+        self._begun += 1
+        for run in runs:
+            for block in run[number]:
+                self._accumulator.add(block)
+        # Rows that waited would keep the whole wave in memory.
+        self._accumulator._add_waiting()
+        self._added += 1
+        return self
+
+    def moments(self) -> Moments:
+        self._moments = self._moments or self._accumulator.result()
+        return Moments.merge([self._moments])
+
+    def __sizeof__(self) -> int:
+        """Dask places and spills results by this."""
+        return self._accumulator._cells.nbytes
 
 
 def _near(worker: str) -> dict[str, Any]:
@@ -59,26 +105,13 @@ def _near(worker: str) -> dict[str, Any]:
     return {"workers": [worker], "allow_other_workers": True}
 
 
-def _split(groups: int, blocks: Iterator[Block]) -> list[list[list[Block]]]:
-    """For each group of shards, for each of its shards, the blocks that go there."""
-    count = groups * SHARDS_PER_THREAD
+def _split(homes: int, per_home: int, blocks: Iterator[Block]) -> list[list[list[Block]]]:
+    """For each thread, for each of its shards, the blocks that go there."""
+    count = homes * per_home
     pieces: list[list[Block]] = [[] for _ in range(count)]
     for block in blocks:
         shard = (label_hashes(block.task, block, "task") % count).astype(np.min_scalar_type(count))
         order, stops = np.argsort(shard, kind="stable"), np.bincount(shard, None, count).cumsum()
-        grouped = block.take(order)
         for piece, (start, stop) in zip(pieces, pairwise([0, *stops]), strict=True):
-            piece.append(grouped.take(slice(start, stop)))
-    return [pieces[at : at + SHARDS_PER_THREAD] for at in range(0, count, SHARDS_PER_THREAD)]
-
-
-def _updated(
-    accumulate: Callable[..., Moments],
-    earlier: Moments | None,
-    parcels: Sequence[list[list[Block]]],
-    number: int,
-    last: bool,
-) -> Moments:
-    blocks = [block for parcel in parcels for block in parcel[number]]
-    moments = accumulate(blocks, earlier=earlier if earlier and len(earlier.cells) else None)
-    return Moments.merge([moments]) if last else moments
+            piece.append(block.take(order[start:stop]))
+    return [pieces[at : at + per_home] for at in range(0, count, per_home)]

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from mtl_dask.core import labels
 from mtl_dask.engine.partitions import Partitions
 from mtl_dask.moments.labelled import Moments
 
@@ -26,10 +27,10 @@ class Statistics:
     @classmethod
     def sharded(cls, client: Any, futures: list[Any]) -> "Statistics":
         """Every partition then knows of every class."""
-        counts = Partitions[Moments](futures, client).map(Moments.counts)
-        filled = [future for future, each in zip(futures, counts, strict=True) if len(each.cells)]
-        statistics = cls(Partitions(filled or futures[:1], client))
-        return statistics.view(methodcaller("with_classes", Moments.merge(counts).classes))
+        classes = Partitions[Moments](futures, client).map(_used_classes)
+        filled = cls(Partitions(list(compress(futures, map(len, classes))) or futures[:1], client))
+        known, _ = labels.union([each for each in classes if len(each)] or classes, "class")
+        return filled.view(methodcaller("with_classes", known))
 
     @property
     def is_sharded(self) -> bool:
@@ -73,6 +74,10 @@ class Statistics:
     def gathered(self) -> Moments:
         """All the moments, in this process."""
         return _merged(self.partitions.gathered())
+
+
+def _used_classes(moments: Moments) -> np.ndarray:
+    return moments.classes if len(moments.cells) else moments.classes[:0]
 
 
 def _merged(parts: list[Moments]) -> Moments:

@@ -114,7 +114,7 @@ class FoldedStatistics(Folded):
         tasks, batches = zip(
             *parts.map(partial(_Part.coefficients, residuals=residuals)), strict=True
         )
-        new = grid.coefficients(residuals, np.zeros((1, len(grid.random), 1)))
+        new = grid.coefficients(residuals)
         coefficients = _joined([*chained(batches), new], axis=0)
         yield Solutions(np.arange(len(candidates)), np.concatenate(tasks), coefficients)
 

@@ -12,11 +12,14 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from mtl_dask.core.threads import slices, thread_map
+from mtl_dask.core.threads import even_slices, slices, thread_count, thread_map
 from mtl_dask.kernels.batched import solve_ridge
+from mtl_dask.kernels.compilation import inlined, kernel
 from mtl_dask.kernels.eigen import eigh
+from mtl_dask.kernels.vectors import ALL, LANES, Vector, first_lanes, load, repeated, store
 from mtl_dask.model import Coefficients
 from mtl_dask.moments import Cells, Moments
+from mtl_dask.moments.cells import packed_positions, packed_size
 from mtl_dask.solvers.mixed.problem import Structure
 from mtl_dask.solvers.mixed.standardization import Standardization
 
@@ -24,6 +27,8 @@ from mtl_dask.solvers.mixed.standardization import Standardization
 WIDEST_RATIO = 1e6
 #: Tasks are taken in batches whose arrays have about this many entries, and stay in cache.
 BATCH_ENTRIES = 2**17
+#: Candidates are scored so many at a time, in four registers.
+_BLOCK = 4 * LANES
 
 
 @dataclass(frozen=True)
@@ -40,8 +45,9 @@ class Grid:
     #: For each column of a row: what is taken from it, and what it is then multiplied by.
     centre: np.ndarray
     scale: np.ndarray
-    #: The columns on which tasks have coefficients of their own.
+    #: The columns on which tasks have coefficients of their own, and the others.
     random: np.ndarray
+    fixed: np.ndarray
 
     @classmethod
     def of(
@@ -64,6 +70,7 @@ class Grid:
             np.r_[centre, 0.0, targets],
             np.r_[scale, np.ones(len(targets) + 1)],
             np.append(np.flatnonzero(~shared_only), n),
+            np.r_[np.flatnonzero(shared_only), n + 1 + np.arange(len(targets))],
         )
 
     @property
@@ -78,7 +85,7 @@ class Grid:
     def products(self, cells: Cells, origin: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """(cells, these columns, all columns): the weighted sums of their products."""
         n = len(self.order)
-        place = np.insert(np.arange(cells.width), n, 0)
+        place = np.r_[:n, 0, n : cells.width]
         mean = (cells.mean[:, place] + (origin[place] - self.centre)) * self.scale
         mean[:, n], scale = 1.0, self.scale * (np.arange(len(place)) != n)
         products = cells.scatter.take(
@@ -108,11 +115,12 @@ class Grid:
         residuals = np.concatenate([-slopes, -intercepts, targets], axis=1)
         return residuals.swapaxes(0, 1).reshape(len(self.scale), -1)
 
-    def coefficients(self, residuals: np.ndarray, deviations: np.ndarray) -> Coefficients:
-        """In the features' own order and units, of tasks with these (tasks, random, …)."""
-        n = len(self.order)
-        total = np.repeat(-residuals[None, : n + 1], len(deviations), axis=0)
-        total[:, self.random] += deviations
+    def coefficients(self, residuals: np.ndarray, own: np.ndarray | None = None) -> Coefficients:
+        """In the features' order and units: the shared ones, or given tasks' `own` residuals."""
+        n, total = len(self.order), -residuals[None]
+        if own is not None:
+            total = total.repeat(len(own), axis=0)
+            total[:, self.random] = -own
         slopes = total[:, :n].mT * self.scale[:n]
         intercepts = total[:, n] + self.centre[n + 1 :] @ residuals[n + 1 :]
         intercepts -= slopes @ self.centre[:n]
@@ -120,18 +128,12 @@ class Grid:
 
 
 class _Spectra(NamedTuple):
-    """For each of a batch of tasks: e, Vᵀ and the rows aᵢ."""
+    """For each of a batch of tasks: e, Vᵀ, and Vᵀ [random × fixed]."""
 
     tasks: slice
     values: np.ndarray
     vectors: np.ndarray
-    rows: np.ndarray
-
-    def deviations(self, grid: Grid, residuals: np.ndarray) -> np.ndarray:
-        """(tasks, eigenvectors, candidates × outputs)."""
-        found = _times(self.rows * np.sqrt(self.values)[:, :, None], residuals)
-        found /= self.values[:, :, None] + grid.ridges
-        return found
+    cross: np.ndarray
 
 
 class DiagonalisedTasks:
@@ -139,17 +141,17 @@ class DiagonalisedTasks:
 
     def __init__(self, grid: Grid, moments: Moments) -> None:
         self.grid, self.tasks, self._total = grid, moments.tasks[moments.task], grid.total(moments)
-        size = BATCH_ENTRIES // (len(grid.random) * max(len(grid.scale), len(grid.ridges)))
+        size = BATCH_ENTRIES // (2 * len(grid.random) * len(grid.scale))
         batches = slices(len(moments.cells), size) if len(moments.cells) else []
         self._batches = thread_map(partial(self._diagonalise, moments), batches)
 
     def complements(self) -> np.ndarray:
         """For each ρ, the products that the tasks leave to the shared model."""
-        random, width = self.grid.random, len(self.grid.scale)
-        sums = np.zeros((len(self.grid.rhos) + 1, width, width))
-        for run in slices(len(self._batches), 64) if self._batches else []:
-            sums += sum(thread_map(self._weighted_products, self._batches[run]))
-        sums += np.tril(sums, -1).mT
+        random, fixed = self.grid.random, self.grid.fixed
+        place = np.argsort(np.r_[random, fixed])
+        runs = even_slices(len(self._batches), thread_count())
+        packed = np.sum(thread_map(self._weighted_products, [self._batches[r] for r in runs]), 0)
+        sums = packed[:, packed_positions(len(place))[np.ix_(place, place)]]
         # The rows aᵢ hold all of a random column's products: subtracting would leave rounding.
         unexplained = self._total - sums[-1]
         unexplained[random] = unexplained[:, random] = 0
@@ -157,50 +159,124 @@ class DiagonalisedTasks:
 
     def coefficients(self, residuals: np.ndarray) -> list[Coefficients]:
         """Batch by batch."""
+        grid = self.grid
 
         def of_batch(batch: _Spectra) -> Coefficients:
-            deviations = batch.vectors.mT @ batch.deviations(self.grid, residuals)
-            return self.grid.coefficients(residuals, deviations)
+            own = batch.vectors @ (residuals[grid.random] * grid.ridges)
+            own -= batch.cross @ residuals[grid.fixed]
+            own /= batch.values[:, :, None] + grid.ridges
+            return grid.coefficients(residuals, batch.vectors.mT @ own)
 
         return thread_map(of_batch, self._batches)
 
     def squared_errors(self, residuals: np.ndarray, other: Moments, cell: np.ndarray) -> np.ndarray:
         """On other rows, given each task's cell among those, or -1."""
-        grid = self.grid
+        grid, random, fixed = self.grid, self.grid.random, self.grid.fixed
+        count = residuals.shape[1]
+        sides = np.vstack([residuals[random] * grid.ridges, -residuals[fixed], grid.ridges])
+        sides = np.pad(sides, ((0, 0), (0, -count % _BLOCK)), mode="edge")
 
-        def change(batch: _Spectra) -> np.ndarray:
-            own = cell[batch.tasks]
-            vectors = batch.vectors * (own >= 0)[:, None, None]
-            rotated = vectors @ grid.products(other.cells[own], other.origin, grid.random)
-            deviations = batch.deviations(grid, residuals)
-            gradient = rotated[..., grid.random] @ vectors.mT @ deviations
-            gradient -= _times(rotated, 2 * residuals)
-            return np.einsum("tik,tik->k", gradient, deviations)
+        def of_batch(batch: _Spectra) -> np.ndarray:
+            own, errors = cell[batch.tasks], np.zeros((1, sides.shape[1]))
+            rotated = batch.vectors @ grid.products(other.cells[own], other.origin, random)
+            squares = batch.vectors @ rotated.take(random, axis=2).mT
+            _add_errors(*batch[1:], squares, rotated.take(fixed, axis=2), own >= 0, sides, errors)
+            return errors[0, :count]
 
-        of_shared = np.einsum("ik,ik->k", grid.total(other) @ residuals, residuals)
-        return of_shared + sum(thread_map(change, self._batches if len(other.cells) else []))
+        # What the batches leave out: new tasks, and every task's products of fixed columns.
+        products = grid.total(other.select(~np.isin(np.arange(len(other.cells)), cell)))
+        products[np.ix_(fixed, fixed)] = grid.total(other)[np.ix_(fixed, fixed)]
+        of_shared = np.einsum("ik,ik->k", products @ residuals, residuals)
+        return of_shared + sum(thread_map(of_batch, self._batches if len(other.cells) else []))
 
     def _diagonalise(self, moments: Moments, tasks: slice) -> _Spectra:
         random = self.grid.random
         products = self.grid.products(moments.cells[tasks], moments.origin, random)
-        values, vectors = eigh(products[..., random])
+        values, vectors = eigh(products.take(random, axis=2))
         # Collinear columns leave eigenvalues of mere rounding, which a small ρ would magnify.
         real = values > 4 * len(random) * np.finfo(float).eps * values.max(axis=1, keepdims=True)
-        values = np.where(real, values, 1.0)
-        rows = vectors @ products / np.sqrt(values)[:, :, None]
-        rows[..., random] = vectors * np.sqrt(values)[:, :, None]
-        return _Spectra(tasks, values, vectors, rows * real[:, :, None])
+        cross = vectors @ products.take(self.grid.fixed, axis=2) * real[:, :, None]
+        return _Spectra(tasks, values * real, np.ascontiguousarray(vectors), cross)
 
-    def _weighted_products(self, batch: _Spectra) -> np.ndarray:
-        """The lower triangle of Σ ρ/(eᵢ + ρ) aᵢaᵢᵀ for each ρ, and last that of Σ aᵢaᵢᵀ."""
-        columns = np.ascontiguousarray(batch.rows.reshape(batch.values.size, -1).T)
-        weights = 1 / (1 + np.append(1 / self.grid.rhos, 0.0)[:, None] * batch.values.ravel())
-        sums = np.zeros((len(weights), len(columns), len(columns)))
-        for j, column in enumerate(columns):
-            sums[:, j, : j + 1] = weights @ (columns[: j + 1] * column).T
+    def _weighted_products(self, batches: list[_Spectra]) -> np.ndarray:
+        """Packed, with the random columns first: Σ ρ/(eᵢ + ρ) aᵢaᵢᵀ for each ρ, then Σ aᵢaᵢᵀ."""
+        size, inverses = packed_size(len(self.grid.scale)), np.append(1 / self.grid.rhos, 0.0)
+        sums = np.zeros((len(inverses), size))
+        outer = np.empty((max(2**15 // size, 32), size + LANES))
+        for _, values, vectors, cross in batches:
+            roots = np.sqrt(values)[:, :, None]
+            rows = np.dstack([vectors * roots, cross / np.where(roots > 0, roots, 1.0)])
+            rows = rows.reshape(values.size, -1)
+            weights = 1 / (1 + values.reshape(-1, 1) * inverses)
+            for piece in slices(len(rows), len(outer)):
+                _outer_products(rows[piece], outer)
+                sums += weights[piece].T @ outer[: len(rows[piece]), :size]
         return sums
 
 
-def _times(batch: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    """As one product, which is quicker than one for each task."""
-    return (batch.reshape(-1, len(matrix)) @ matrix).reshape(*batch.shape[:2], -1)
+@kernel
+def _outer_products(rows: np.ndarray, out: np.ndarray) -> None:
+    """Packed. What spills past the diagonal is overwritten by the next row."""
+    for row in range(len(rows)):
+        for i in range(rows.shape[1]):
+            start, factor = i * (i + 1) // 2, rows[row, i]
+            for j in range(0, i + 1, LANES):
+                store(out, row, start + j, ALL, load(rows, row, j, first_lanes(i + 1 - j)) * factor)
+
+
+@kernel
+def _add_errors(
+    values: np.ndarray,
+    vectors: np.ndarray,
+    cross: np.ndarray,
+    other_squares: np.ndarray,
+    other_cross: np.ndarray,
+    has_rows: np.ndarray,
+    sides: np.ndarray,
+    errors: np.ndarray,
+) -> None:
+    """The quadratic form of the tasks' other rows, in the residuals of `coefficients`."""
+    _, size, fixed = cross.shape
+    own = np.empty((size, _BLOCK))
+    for t in np.flatnonzero(has_rows):
+        for at in range(0, sides.shape[1], _BLOCK):
+            for i in range(size):
+                sums = _add_multiples(_zeros(), vectors, t, i, size, sides, 0, at)
+                sums = _add_multiples(sums, cross, t, i, fixed, sides, size, at)
+                for k in range(4):
+                    divisor = load(sides, size + fixed, at + k * LANES, ALL) + values[t, i]
+                    store(own, i, k * LANES, ALL, sums[k] / divisor)
+            for i in range(size):
+                below = _add_multiples(_zeros(), other_squares, t, i, i, own, 0, 0)
+                beside = _add_multiples(_zeros(), other_cross, t, i, fixed, sides, size, at)
+                for k in range(4):
+                    each, column = load(own, i, k * LANES, ALL), at + k * LANES
+                    slope = (below[k] - beside[k]) * 2.0 + each * other_squares[t, i, i]
+                    store(errors, 0, column, ALL, load(errors, 0, column, ALL) + each * slope)
+
+
+@inlined
+def _zeros() -> tuple[Vector, ...]:
+    return repeated(0.0), repeated(0.0), repeated(0.0), repeated(0.0)
+
+
+@inlined
+def _add_multiples(
+    sums: tuple[Vector, ...],
+    factors: np.ndarray,
+    t: int,
+    i: int,
+    count: int,
+    rows: np.ndarray,
+    first: int,
+    at: int,
+) -> tuple[Vector, ...]:
+    """Add factors[t, i, :count] @ rows[first:], for one block of columns."""
+    a, b, c, d = sums
+    for j in range(count):
+        factor = factors[t, i, np.uint64(j)]
+        a += load(rows, first + j, at, ALL) * factor
+        b += load(rows, first + j, at + LANES, ALL) * factor
+        c += load(rows, first + j, at + 2 * LANES, ALL) * factor
+        d += load(rows, first + j, at + 3 * LANES, ALL) * factor
+    return a, b, c, d
