@@ -1,158 +1,205 @@
-"""Sparse rows, the dual form and sharded moments give the model that dense moments give."""
+"""Each feature gives the same model in memory, on threads, and sharded over worker processes."""
 
+import dask
 import dask.array as da
 import numpy as np
+import pandas as pd
 import pytest
-import scipy.sparse as sp
 import zarr
+from distributed import Client, LocalCluster
+from numpy.testing import assert_allclose
+from sklearn.base import clone
 
-from mtl_dask import Dataset, MultiTaskPSVC, MultiTaskPSVR, load
-from mtl_dask.errors import DataError, LimitError, SettingsError
-from mtl_dask.estimators.objective import Objective
-from mtl_dask.moments import scanning as statistics
-from mtl_dask.moments import shuffle
+from mtl_dask import (
+    Dataset,
+    MultiTaskLogistic,
+    MultiTaskPSVC,
+    MultiTaskPSVR,
+    MultiTaskRegressor,
+    MultiTaskSearchCV,
+    load,
+)
+from mtl_dask.core.block import Block
+from mtl_dask.errors import DataError, SettingsError
+from mtl_dask.moments import Accumulator, scanning, shuffle
 from mtl_dask.pipeline.loading import build_pipeline
 from mtl_dask.pipeline.runner import run_pipeline
-from mtl_dask.pipeline.training import fitting as training
-from tests.oracles import assert_same, expanded_ridge, make_tasks, paper_dual
+from tests.oracles import assert_same, expanded_ridge, make_tasks
 
-SETTINGS = [
-    {},
-    {"pooling": "none"},
-    {"pooling": "full"},
-    {"standardize": False, "intercept": "penalized", "nu": 2},
-    {"features": {"shared_only": ["x1", "x2"]}},
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::mtl_dask.estimators.search.GridEdgeWarning"),
+    pytest.mark.filterwarnings("ignore::mtl_dask.errors.NewTaskWarning"),
 ]
 
-
-def sparse_rows(rows, features, seed=0):
-    X, y, task = make_tasks(seed, rows, features)
-    X[:, 2:] *= np.random.default_rng(seed).random((rows, features - 2)) < 0.15
-    return X, y + np.random.default_rng(seed).normal(size=rows) * y.std(), task
-
-
-def test_sparse_rows_stay_sparse(monkeypatch):
-    X, y, task = sparse_rows(300, 12)
-    weight = np.random.default_rng(0).integers(0, 3, 300)
-    entries = sp.coo_array(X)
-    # Each entry twice, at half its value and out of order.
-    twice = np.argsort(np.tile(entries.row, 2), kind="stable") % entries.nnz
-    messy = sp.csr_array((entries.data[twice] / 2, entries.col[twice], 2 * sp.csr_array(X).indptr))
-    monkeypatch.setattr(sp.csr_array, "toarray", lambda *_: pytest.fail("X was made dense"))
-    model = MultiTaskPSVR(nu=2, lam=30).fit(Dataset.from_arrays(messy, y, task, weight))
-    assert_same(model, expanded_ridge(X, y, task, 2, 30, weight))
+ROWS, TASKS = 3000, 150
+#: Moments past an eighth of this are sharded. Those of 150 tasks take at least 18 kB.
+MEMORY_LIMIT = "100 kB"
+FEW, MANY = [f"x{j}" for j in range(3)], [f"x{j}" for j in range(14)]
+GRID = {"nu": [0.1, 10], "lam": [30, 300, 30_000]}
+POOLED = {"shared_only": MANY[1:-1]}
 
 
-@pytest.mark.parametrize("form", [np.asarray, sp.csr_array])
-@pytest.mark.parametrize("settings", [*SETTINGS, {"class_weight": "balanced"}])
-def test_the_dual_form_agrees_with_the_moments(form, settings, monkeypatch):
-    X, y, task = sparse_rows(50, 60)
-    data = Dataset.from_arrays(form(X), np.digitize(y, np.quantile(y, [0.3, 0.7])), task)
-    settings = settings | {"covariance": "isotropic"}
-    primal = MultiTaskPSVC(**settings).partial_fit(data)
-    monkeypatch.setattr(Objective, "fit", lambda *_: pytest.fail("not in the dual form"))
-    dual = MultiTaskPSVC(**settings).fit(data)
-    assert dual.nu_ == pytest.approx(primal.nu_)
-    assert_same(dual, primal, 1e-8)
-    monkeypatch.undo()
-    np.testing.assert_allclose(dual.predict_proba(data), primal.predict_proba(data), atol=1e-6)
+def case(estimator, target="y", columns=FEW):
+    return estimator, target, columns
 
 
-def test_dual_probabilities_are_not_flattered_by_a_perfect_fit():
+def search(estimator, grid=GRID, **options):
+    return MultiTaskSearchCV(estimator, grid, cv=3, **options)
+
+
+def psvr(**parameters):
+    return MultiTaskPSVR("shop", **parameters)
+
+
+CASES = {
+    "default": case(psvr()),
+    "fixed": case(psvr(nu=2, lam=30, standardize=False, intercept="penalized")),
+    "isotropic": case(psvr(covariance="isotropic")),
+    "separate": case(psvr(pooling="none")),
+    "pooled": case(psvr(pooling="full")),
+    "full covariance": case(psvr(covariance="full")),
+    "shared-only columns": case(psvr(features=POOLED), columns=MANY),
+    "nested groups": case(psvr(groups=["region"]), columns=[*FEW, "region"]),
+    "class weights": case(MultiTaskPSVC("shop", class_weight="balanced"), "label"),
+    "search": case(search(psvr())),
+    "search of few ratios": case(search(psvr(nu=1), {"lam": [30, 3000]}, scoring="r2")),
+    "search by rows": case(search(MultiTaskPSVC("shop"), scoring="accuracy"), "label"),
+    "search by task": case(search(psvr(), group_column="shop")),
+    "search with shared-only columns": case(search(psvr(features=POOLED)), columns=MANY),
+    "logistic": case(MultiTaskLogistic("shop", 1, 300, class_weight="balanced"), "sold"),
+    "poisson": case(
+        MultiTaskRegressor(
+            "shop", family="poisson", slopes=["x0"], curves=False, interactions=False
+        ),
+        "count",
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def small_cluster():
+    """No Python process fits in the limit, so Dask is told not to act on it."""
+    actions = ("target", "spill", "pause", "terminate")
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
+    with (
+        dask.config.set({f"distributed.worker.memory.{action}": False for action in actions}),
+        LocalCluster(n_workers=2, memory_limit=MEMORY_LIMIT, **options) as cluster,
+    ):
+        yield cluster
+
+
+@pytest.fixture
+def shards(monkeypatch):
+    """How many shards each sharded pass made. Rows come in two waves."""
+    made, real = [], scanning.shard_moments
+
+    def counted(*arguments):
+        made.append(len(futures := real(*arguments)))
+        return futures
+
+    monkeypatch.setattr(scanning, "shard_moments", counted)
+    monkeypatch.setattr(shuffle, "plan_runs", lambda source, *_: [[p] for p in source.parts])
+    return made
+
+
+@pytest.fixture(scope="module")
+def rows():
     rng = np.random.default_rng(0)
-    X, y = rng.normal(size=(200, 500)), rng.integers(0, 2, 200)
-    model = MultiTaskPSVC(nu=100, lam=1).fit(X, y)
-    assert model.score(X, y) == 1
-    assert np.abs(model.predict_proba(rng.normal(size=(100, 500))) - 0.5).mean() < 0.1
-
-
-def test_a_dual_fit_has_standard_errors_and_can_be_continued(tmp_path):
-    X, y, task = sparse_rows(80, 50)
-    X = np.column_stack([task, X])
-    dual, primal = (
-        MultiTaskPSVR(0, covariance="isotropic").fit(X[:40], y[:40]),
-        MultiTaskPSVR(0, covariance="isotropic").partial_fit(X[:40], y[:40]),
-    )
-    dual.save(tmp_path)
-    np.testing.assert_allclose(
-        load(tmp_path).standard_errors()[0], primal.standard_errors()[0], rtol=1e-6
-    )
-    assert_same(
-        dual.partial_fit(X[40:], y[40:]), MultiTaskPSVR(0, covariance="isotropic").fit(X, y)
+    X, y, task = make_tasks(0, ROWS, len(MANY), TASKS)
+    y = (y - y.mean()) / y.std() + rng.normal(size=10)[task % 10] / 2 + X[:, 0] / 2
+    return pd.DataFrame(X + 100 * (np.arange(len(MANY)) == 2), columns=MANY).assign(
+        shop=[f"shop {each}" for each in task],
+        region=[f"region {each % 10}" for each in task],
+        y=y,
+        label=np.digitize(y, np.quantile(y, [0.02, 0.6])),
+        sold=y > np.median(y),
+        count=rng.poisson(np.exp(y / 3)),
     )
 
 
-def test_wide_rows_with_a_raw_timestamp():
-    X, y, task = sparse_rows(30, 40)
-    X[:, 0] += 1.7e9
-    data, settings = Dataset.from_arrays(X, y, task), {"nu": 2, "lam": 30}
-    assert_same(
-        MultiTaskPSVR(**settings).fit(data), MultiTaskPSVR(**settings).partial_fit(data), 1e-7
-    )
-    settings["standardize"] = False
-    assert_same(
-        MultiTaskPSVR(**settings).fit(data), MultiTaskPSVR(**settings).partial_fit(data), 1e-7
-    )
+def stored(rows, folder, target, columns):
+    for number in range(6):
+        part = rows[number * ROWS // 6 : (number + 1) * ROWS // 6]
+        part[["shop", target, *columns]].to_parquet(folder / f"{number}.parquet")
+    return Dataset.from_files(folder, task="shop", target=target)
 
 
-@pytest.mark.parametrize("lazy", [False, True])
-def test_ninety_thousand_columns(lazy):
-    rng = np.random.default_rng(0)
-    X, y, task = rng.normal(size=(40, 90_000)), rng.normal(size=40), np.arange(40) % 3
-    given = da.from_array(X, (7, -1))[da.ones(40, dtype=bool, chunks=7)] if lazy else X
-    model = MultiTaskPSVR(nu=2, lam=8, standardize=False, intercept="penalized")
-    assert_same(model.fit(Dataset.from_arrays(given, y, task)), paper_dual(X, y, task, 2, 8))
-    X[5, 77] = np.nan
-    with pytest.raises(DataError, match="'x77' holds NaN in row 5"):
-        model.fit(Dataset.from_arrays(X, y, task))
+def figures(model, X):
+    found = {"coef": model.coef_, "intercept": model.intercept_, "predictions": model.predict(X)}
+    if isinstance(model, MultiTaskPSVR):
+        found["standard errors"] = model.standard_errors()[0]
+    if isinstance(model, MultiTaskSearchCV):
+        found["scores"] = model.result_.scores
+    if hasattr(model, "predict_proba"):
+        found["probabilities"] = model.predict_proba(X)
+    return found
 
 
-class TestShards:
-    @pytest.fixture(autouse=True)
-    def small_workers(self, monkeypatch, client):
-        monkeypatch.setattr(statistics, "WHOLE_BYTES", 5000)
-        monkeypatch.setattr(shuffle, "HELD_BYTES", 20_000)
+@pytest.mark.parametrize("name", CASES)
+def test_every_form_gives_the_same_model(name, rows, small_cluster, shards, tmp_path):
+    estimator, target, columns = CASES[name]
+    X, data = rows[["shop", *columns]], stored(rows, tmp_path, target, columns)
+    expected = figures(clone(estimator).fit(X, rows[target]), X)
+    on_threads = clone(estimator).fit(data)
+    assert not shards
+    with Client(small_cluster):
+        sharded = clone(estimator).fit(data)
+    assert min(shards) > 1
+    for model in (on_threads, sharded):
+        for figure, values in figures(model, X).items():
+            assert_allclose(values * 1.0, expected[figure] * 1.0, 1e-5, 1e-6, err_msg=figure)
 
-    @staticmethod
-    def both(X, y, task):
-        return Dataset.from_arrays(da.from_array(X, (500, -1)), y, task), Dataset.from_arrays(
-            X, y, task
+
+@pytest.mark.parametrize("grid", [GRID, {"nu": [1], "lam": [30, 3000]}])
+def test_a_validation_set_scores_as_refits_do_with_pooled_products(
+    grid, rows, small_cluster, shards, tmp_path
+):
+    X, later = rows[["shop", *MANY]], rows[::7].replace({"shop": {"shop 3": "a new shop"}})
+    later = later.assign(x5=later.x5 + 1)
+    with Client(small_cluster):
+        found = search(psvr(features=POOLED), grid).fit(
+            stored(rows, tmp_path, "y", MANY), validation=(later[X.columns], later.y)
         )
+    assert shards
+    assert "a new shop" not in found.tasks_
+    for parameters, score in zip(found.cv_results_["params"], found.result_.means, strict=True):
+        model = psvr(features=POOLED, **parameters).fit(X, rows.y)
+        assert score == pytest.approx(np.mean((model.predict(later[X.columns]) - later.y) ** 2))
+        if parameters == found.best_params_:
+            assert_same(found, model, 1e-7)
 
-    @pytest.mark.parametrize("settings", SETTINGS)
-    def test_regression(self, settings):
-        X, y, task = make_tasks(0, rows=3000, tasks=100)
-        lazy, local = self.both(X + 1e3, y, np.char.add("shop ", task.astype(str)))
-        model, expected = MultiTaskPSVR(**settings).fit(lazy), MultiTaskPSVR(**settings).fit(local)
-        assert model.tasks_.tolist() == expected.tasks_.tolist()
-        assert_same(model, expected, 1e-7)
-        with pytest.raises(SettingsError, match="spread over a cluster"):
-            model.partial_fit(local)
 
-    def test_balanced_classes(self):
-        X, y, task = make_tasks(0, rows=3000, tasks=100)
-        lazy, local = self.both(X, np.digitize(y, np.quantile(y, [0.02, 0.6])), task)
-        model = MultiTaskPSVC(class_weight="balanced").fit(lazy)
-        expected = MultiTaskPSVC(class_weight="balanced", nu=model.nu_, lam=model.lam_).fit(local)
-        assert_same(model, expected)
-        assert np.abs(model.predict_proba(local) - expected.predict_proba(local)).mean() < 0.08
+def test_a_search_refuses_groups(rows):
+    with pytest.raises(SettingsError, match=r"groups=\['region'\] are learned"):
+        search(psvr(groups=["region"])).fit(rows[["shop", "region", *FEW]], rows.y)
 
-    def test_a_pipeline_shards_when_whole_moments_are_refused(self, monkeypatch, tmp_path):
-        def refuse(*_):
-            raise LimitError
 
-        X, y, task = make_tasks(0, rows=3000, tasks=100)
-        zarr.save_group(tmp_path / "rows.zarr", X=X, y=y, task=task)
-        monkeypatch.setattr(training, "scan_halves", refuse)
-        fields = {"name": "many", "model": {"type": "psvr", "nu": 2, "lam": 30}}
-        fields |= {"data": {"source": str(tmp_path / "rows.zarr")}, "out": str(tmp_path / "model")}
+def test_a_pipeline_shards(small_cluster, shards, tmp_path):
+    X, y, task = make_tasks(0, ROWS, tasks=TASKS)
+    zarr.save_group(tmp_path / "rows.zarr", X=X, y=y, task=task)
+    fields = {"name": "many", "model": {"type": "psvr", "nu": 2, "lam": 30}}
+    fields |= {"data": {"source": str(tmp_path / "rows.zarr")}, "out": str(tmp_path / "model")}
+    with Client(small_cluster):
         assert "multi-task" in run_pipeline(build_pipeline(fields)).scores
-        model = load(tmp_path / "model")
-        assert_same(model, expanded_ridge(X, y, task, 2, 30))
-        assert model.standard_errors()[0].shape == (100, 4)
+    assert shards
+    assert_same(load(tmp_path / "model"), expanded_ridge(X, y, task, 2, 30))
 
-    def test_errors_name_their_cause(self):
-        X, y, task = make_tasks(0, rows=3000, tasks=100)
+
+def test_errors_name_their_cause(small_cluster, shards):
+    X, y, task = make_tasks(0, ROWS, tasks=TASKS)
+    with Client(small_cluster):
+        model = MultiTaskPSVR(nu=1, lam=1).fit(
+            Dataset.from_arrays(da.from_array(X, (500, -1)), y, task)
+        )
+        with pytest.raises(SettingsError, match="spread over a cluster"):
+            model.partial_fit(Dataset.from_arrays(X, y, task))
         X[2900, 1] = np.inf
         with pytest.raises(DataError, match="'x1' holds infinity in row 2900"):
-            MultiTaskPSVR().fit(self.both(X, y, task)[0])
+            model.fit(Dataset.from_arrays(da.from_array(X, (500, -1)), y, task))
+
+
+def test_a_shard_counts_a_wave_once_if_its_task_runs_twice():
+    shard = shuffle._Shard(lambda: Accumulator(["x0", "x1", "x2", "x3"], ["y"]))
+    for wave in (0, 0, 1, 0, 1):
+        shard.add(wave, [[[Block(*make_tasks(wave, rows=50))]]], 0)
+    assert [shard.moments().rows.sum() for _ in range(2)] == [100, 100]

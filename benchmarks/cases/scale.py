@@ -76,7 +76,7 @@ def million(settings):
     path = workload.zarr(settings.data)
     ours, note = watched_fit(workload, path, "2 GiB", MultiTaskPSVR())
     floor, _ = settings.time(partial(peers.floor, path), repeats=1)
-    yield Comparison(f"{workload}, ν and λ chosen", "floor", ours, floor, note=note)
+    yield Comparison(f"{workload}, variances learned", "floor", ours, floor, note=note)
 
 
 @case(slow=True)

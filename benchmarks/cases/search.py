@@ -73,6 +73,15 @@ def grid(settings):
 
 
 @case
+def grid_of_many_tasks(settings):
+    workload = MANY.sized(settings.rows(MANY.rows))
+    data, work = Dataset.open(workload.zarr(settings.data)), f"144 points × 5 folds, {workload}"
+    fixed, _ = settings.time(lambda: MultiTaskPSVR(nu=1, lam=64, **PAPER).fit(data))
+    ours, _ = settings.time(lambda: searched(data, GRID))
+    yield Comparison(work, "720 fixed fits", ours, len(AXIS) ** 2 * 5 * fixed)
+
+
+@case
 def metrics(settings):
     for workload in (TALL.sized(settings.rows(TALL.rows)), MANY.sized(settings.rows(MANY.rows))):
         yield ranking_metrics(settings, workload)

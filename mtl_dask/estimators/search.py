@@ -1,4 +1,4 @@
-"""Tune ν and λ on held-out rows, for the price of one fit."""
+"""Tune ν and λ on held-out rows, from one pass over them."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -40,7 +40,7 @@ class MultiTaskSearchCV(MetaEstimatorMixin, BaseEstimator):
         own, or if that is "auto" takes twelve values that suit the data.
     scoring : "mse", or a metric of `evaluate` other than "log_loss". Those beyond "mse", "rmse",
         "r2" and "explained_variance" cost one more pass. Errors are negated, so more is better.
-    cv : the number of folds. A row's fold follows from a hash of its values.
+    cv : the number of folds. A row's fold follows from a hash of its position.
     group_column : a column of ids. Rows with the same id share a fold.
     time_column : a column of times. Each of `cv` periods is scored by a model of earlier rows.
     cuts : the times at which those periods start, which saves the pass that would find them.

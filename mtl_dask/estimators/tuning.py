@@ -1,5 +1,6 @@
 """Fit a proximal estimator with the ν and λ that a search finds best."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,10 +9,12 @@ from sklearn.base import clone, is_classifier
 from mtl_dask.engine.source import Source
 from mtl_dask.errors import SettingsError
 from mtl_dask.estimators.inputs import fit_encoded
+from mtl_dask.estimators.passes import OnePass
 from mtl_dask.estimators.proximal import ProximalEstimator
 from mtl_dask.features import Encoder
 from mtl_dask.features.fitting import fit_encoder
 from mtl_dask.model import Model
+from mtl_dask.moments.statistics import Statistics
 from mtl_dask.selection.search import GridSearch, SearchResult
 from mtl_dask.selection.settings import SearchSettings
 
@@ -37,14 +40,14 @@ def tune(
 
     def fit(source: Source, encoder: Encoder) -> Model:
         structure = best.objective(encoder).structure
-        accumulate = partial(_statistics, best, encoder)
+        accumulate = partial(_statistics, best.one_pass(encoder))
         search = GridSearch(settings, structure, is_classifier(best), best.class_weight, accumulate)
         result, statistics = search.run(source, encoder, validation)
         results.append(result)
         best.set_params(**result.best_params)
         if statistics is None:
             return best.fit_model(source, encoder)
-        return best._fit_statistics(statistics, encoder, None)
+        return best.solve(statistics, encoder)
 
     if encoder is None and validation is None:
         best.model_ = fit_encoded(fit, source, features)
@@ -70,7 +73,5 @@ def require_searchable(estimator: Any) -> None:
         )
 
 
-def _statistics(estimator: Any, encoder: Encoder, rows: Source, folds: int) -> Any:
-    from mtl_dask.estimators.one_pass import OnePass
-
-    return OnePass(rows, is_classifier(estimator), estimator.class_weight, folds, {}).statistics()
+def _statistics(one_pass: OnePass, rows: Source, folds: int) -> Statistics:
+    return replace(one_pass, folds=folds).scan(rows)
