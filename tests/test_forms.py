@@ -2,6 +2,7 @@
 
 import dask
 import dask.array as da
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
@@ -21,6 +22,7 @@ from mtl_dask import (
 )
 from mtl_dask.core.block import Block
 from mtl_dask.errors import DataError, SettingsError
+from mtl_dask.estimators import mixed_fit
 from mtl_dask.moments import Accumulator, scanning, shuffle
 from mtl_dask.pipeline.loading import build_pipeline
 from mtl_dask.pipeline.runner import run_pipeline
@@ -117,11 +119,8 @@ def rows():
     )
 
 
-def stored(rows, folder, target, columns):
-    for number in range(6):
-        part = rows[number * ROWS // 6 : (number + 1) * ROWS // 6]
-        part[["shop", target, *columns]].to_parquet(folder / f"{number}.parquet")
-    return Dataset.from_files(folder, task="shop", target=target)
+def in_parts(X, y):
+    return dd.from_pandas(X, npartitions=6), dd.from_pandas(y, npartitions=6)
 
 
 def figures(model, X):
@@ -136,14 +135,17 @@ def figures(model, X):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_every_form_gives_the_same_model(name, rows, small_cluster, shards, tmp_path):
+def test_every_form_gives_the_same_model(name, rows, small_cluster, shards, monkeypatch):
     estimator, target, columns = CASES[name]
-    X, data = rows[["shop", *columns]], stored(rows, tmp_path, target, columns)
+    X = rows[["shop", *columns]]
+    data = in_parts(X, rows[target])
+    # A sample that held all the rows would be fitted here.
+    monkeypatch.setattr(mixed_fit, "SAMPLE_ROWS", ROWS // 3)
     expected = figures(clone(estimator).fit(X, rows[target]), X)
-    on_threads = clone(estimator).fit(data)
+    on_threads = clone(estimator).fit(*data)
     assert not shards
     with Client(small_cluster):
-        sharded = clone(estimator).fit(data)
+        sharded = clone(estimator).fit(*data)
     assert min(shards) > 1
     for model in (on_threads, sharded):
         for figure, values in figures(model, X).items():
@@ -152,13 +154,13 @@ def test_every_form_gives_the_same_model(name, rows, small_cluster, shards, tmp_
 
 @pytest.mark.parametrize("grid", [GRID, {"nu": [1], "lam": [30, 3000]}])
 def test_a_validation_set_scores_as_refits_do_with_pooled_products(
-    grid, rows, small_cluster, shards, tmp_path
+    grid, rows, small_cluster, shards
 ):
     X, later = rows[["shop", *MANY]], rows[::7].replace({"shop": {"shop 3": "a new shop"}})
     later = later.assign(x5=later.x5 + 1)
     with Client(small_cluster):
         found = search(psvr(features=POOLED), grid).fit(
-            stored(rows, tmp_path, "y", MANY), validation=(later[X.columns], later.y)
+            *in_parts(X, rows.y), validation=(later[X.columns], later.y)
         )
     assert shards
     assert "a new shop" not in found.tasks_

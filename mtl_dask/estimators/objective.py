@@ -15,7 +15,7 @@ from mtl_dask.moments.statistics import Statistics
 from mtl_dask.selection.held_out import Folded, FoldedStatistics
 from mtl_dask.selection.penalties import validate_penalties
 from mtl_dask.selection.wide import WIDEST_MOMENTS, FoldedRows
-from mtl_dask.solvers.mixed.calibration import calibrate, calibrate_rows
+from mtl_dask.solvers.mixed.calibration import calibrate_rows, calibrator
 from mtl_dask.solvers.mixed.design import Design
 from mtl_dask.solvers.mixed.fit import fit
 from mtl_dask.solvers.mixed.isotropic import IsotropicProblem
@@ -84,9 +84,8 @@ class Objective:
             else:
                 assert nu is not None
                 fitted = self._apart(solve, targets, nu)
-        calibration = partial(
-            calibrate, statistics, self.class_weight, fitted.coefficients, fitted.uncertainty
-        )
+        found = fitted.coefficients, fitted.uncertainty, fitted.solution
+        calibration = calibrator(statistics, self.class_weight, *found, design)
         return fitted._replace(calibrate=calibration)
 
     def fit_dual(self, rows: Rows, by_moments: Callable[["Objective"], Fitted]) -> Fitted:
