@@ -1,8 +1,9 @@
 """Each feature gives the same model in memory, on threads, and sharded over worker processes."""
 
+from dataclasses import replace
+
 import dask
 import dask.array as da
-import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
@@ -119,8 +120,12 @@ def rows():
     )
 
 
-def in_parts(X, y):
-    return dd.from_pandas(X, npartitions=6), dd.from_pandas(y, npartitions=6)
+def stored(rows, folder, target, columns):
+    """As files that are large enough to be read on workers would be."""
+    for number in range(6):
+        part = rows[number * ROWS // 6 : (number + 1) * ROWS // 6]
+        part[["shop", target, *columns]].to_parquet(folder / f"{number}.parquet")
+    return replace(Dataset.from_files(folder, task="shop", target=target), in_memory=False)
 
 
 def figures(model, X):
@@ -135,17 +140,16 @@ def figures(model, X):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_every_form_gives_the_same_model(name, rows, small_cluster, shards, monkeypatch):
+def test_every_form_gives_the_same_model(name, rows, small_cluster, shards, monkeypatch, tmp_path):
     estimator, target, columns = CASES[name]
-    X = rows[["shop", *columns]]
-    data = in_parts(X, rows[target])
+    X, data = rows[["shop", *columns]], stored(rows, tmp_path, target, columns)
     # A sample that held all the rows would be fitted here.
     monkeypatch.setattr(mixed_fit, "SAMPLE_ROWS", ROWS // 3)
     expected = figures(clone(estimator).fit(X, rows[target]), X)
-    on_threads = clone(estimator).fit(*data)
+    on_threads = clone(estimator).fit(data)
     assert not shards
     with Client(small_cluster):
-        sharded = clone(estimator).fit(*data)
+        sharded = clone(estimator).fit(data)
     assert min(shards) > 1
     for model in (on_threads, sharded):
         for figure, values in figures(model, X).items():
@@ -154,13 +158,13 @@ def test_every_form_gives_the_same_model(name, rows, small_cluster, shards, monk
 
 @pytest.mark.parametrize("grid", [GRID, {"nu": [1], "lam": [30, 3000]}])
 def test_a_validation_set_scores_as_refits_do_with_pooled_products(
-    grid, rows, small_cluster, shards
+    grid, rows, small_cluster, shards, tmp_path
 ):
     X, later = rows[["shop", *MANY]], rows[::7].replace({"shop": {"shop 3": "a new shop"}})
     later = later.assign(x5=later.x5 + 1)
     with Client(small_cluster):
         found = search(psvr(features=POOLED), grid).fit(
-            *in_parts(X, rows.y), validation=(later[X.columns], later.y)
+            stored(rows, tmp_path, "y", MANY), validation=(later[X.columns], later.y)
         )
     assert shards
     assert "a new shop" not in found.tasks_

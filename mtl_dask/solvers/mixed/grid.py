@@ -238,7 +238,9 @@ def _add_errors(
     """The quadratic form of the tasks' other rows, in the residuals of `coefficients`."""
     _, size, fixed = cross.shape
     own = np.empty((size, _BLOCK))
-    for t in np.flatnonzero(has_rows):
+    for t in range(len(values)):
+        if not has_rows[t]:
+            continue
         for at in range(0, sides.shape[1], _BLOCK):
             for i in range(size):
                 sums = _add_multiples(_zeros(), vectors, t, i, size, sides, 0, at)
