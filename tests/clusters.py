@@ -92,6 +92,7 @@ def write_pipeline(path, place, options=None, days=4, large=False, **sections):
     fields = {
         "name": "demand",
         "data": {"source": f"{place}/drops/*.parquet", **data},
+        "model": {"type": "psvr"},
         "workdir": f"{place}/work",
         "report": False,
         "storage_options": options,

@@ -151,6 +151,7 @@ def test_sigterm_cleans_up_and_calls_the_hook_even_if_it_comes_twice(tmp_path):
     hook = f'kill -{signal.SIGTERM:d} $PPID; sleep 0.2; echo "$MTL_DASK_RUN_REASON" > told'
     data = {"source": "rows.parquet", "task": "store", "target": "units", "settle_seconds": 0}
     pipeline = {"data": data, "workdir": "work", "report": False, "hooks": {"failed": hook}}
+    pipeline["model"] = {"type": "psvr"}
     (tmp_path / "p.yaml").write_text(json.dumps(pipeline))
     arguments = [sys.executable, "-c", STALLING, "run", "p.yaml"]
     with subprocess.Popen(arguments, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:

@@ -10,8 +10,8 @@ import pandas as pd
 
 from mtl_dask.engine.executor import current_client
 from mtl_dask.engine.partitions import Partitions
-from mtl_dask.moments import scanning
 from mtl_dask.moments.labelled import Moments
+from mtl_dask.moments.scanning import whole_budget
 from mtl_dask.moments.shuffle import SHARDS_PER_THREAD
 from mtl_dask.moments.statistics import Statistics
 
@@ -20,14 +20,15 @@ def merge_statistics(parts: Sequence[Statistics], may_shard: bool = True) -> Sta
     client = current_client() if may_shard else None
     if len(parts) == 1 and (client or not parts[0].is_sharded):
         return parts[0]
-    if client is None or all(_is_small(part, whole_budget(client)) for part in parts):
+    budget = whole_budget(client) if client else np.inf
+    if client is None or all(_is_small(part, budget) for part in parts):
         merged = Statistics.whole(Moments.merge([part.gathered() for part in parts]))
-        if client is None or _is_small(merged, whole_budget(client)):
+        if client is None or _is_small(merged, budget):
             return merged
         parts = [merged]
     futures = [future for part in parts for future in _on_workers(client, part.partitions)]
     count = SHARDS_PER_THREAD * sum(client.nthreads().values())
-    # A shard of a scan on this cluster has the tasks of just one of the new shards.
+    # The shards of a scan hash tasks alike, so each has tasks of only a few of the new ones.
     found = Partitions[Moments](futures, client).map(partial(_shards_in, count))
     inputs: dict[int, list[Any]] = {}
     for future, shards in zip(futures, found, strict=True):
@@ -35,12 +36,6 @@ def merge_statistics(parts: Sequence[Statistics], may_shard: bool = True) -> Sta
             inputs.setdefault(shard, []).append(future)
     merge = partial(client.submit, _merged_shard, count, pure=False)
     return Statistics.sharded(client, [merge(shard, inputs[shard]) for shard in sorted(inputs)])
-
-
-def whole_budget(client: Any) -> float:
-    workers = client.scheduler_info(n_workers=-1)["workers"].values()
-    shares = [w["memory_limit"] / w["nthreads"] for w in workers if w["memory_limit"]]
-    return float(min([scanning.WHOLE_BYTES, *(scanning.WHOLE_SHARE * each for each in shares)]))
 
 
 def _is_small(statistics: Statistics, budget: float) -> bool:

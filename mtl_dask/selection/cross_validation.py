@@ -1,17 +1,9 @@
 """Splits into training and held-out folds, and the walk along paths of ever weaker penalties."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-
-from mtl_dask.engine.label_columns import columns_as_tasks, signed_columns
-from mtl_dask.engine.source import Source
-from mtl_dask.moments import Moments
-from mtl_dask.moments.scanning import scan_moments
-from mtl_dask.solvers.mixed.targets import ClassWeight
 
 Penalty = TypeVar("Penalty")
 
@@ -65,23 +57,3 @@ def follow_paths(
 def has_stalled(losses: Sequence[float], patience: int, share: float) -> bool:
     """Whether the last few have all failed to cut this share from the least before them."""
     return min(losses[-patience:]) >= min(losses[:-patience], default=np.inf) * (1 - share)
-
-
-def fold_moments(
-    source: Source,
-    classifies: bool,
-    class_weight: ClassWeight,
-    folds: int = 1,
-) -> Moments:
-    """The one pass over encoded rows that a proximal model needs."""
-    accumulate = partial(scan_moments, folds=folds)
-    if len(source.schema.target) == 1:
-        return accumulate(source, classes=classifies)
-    if not classifies:
-        return accumulate(source).targets_as_tasks()
-    source, classes = signed_columns(source)
-    if class_weight is None:
-        return replace(accumulate(source).targets_as_tasks(), classes=classes)
-    # Class weights differ between the columns, which then cannot share their moments.
-    moments = accumulate(columns_as_tasks(source), classes=True)
-    return replace(moments.with_classes(np.array([-1, 1])), classes=classes)

@@ -88,13 +88,13 @@ def training_rows(pipeline: Pipeline, source: Source) -> Source:
         raise SettingsError("name the column to predict, with --target or data.target")
     if schema.tabular and not (pipeline.data.task or schema.task) and len(schema.target) == 1:
         raise SettingsError("name the column of each row's task, with --task or data.task")
-    kind = _kind(_type_name(pipeline, schema, has_labels=False))
     settings = feature_settings(pipeline)
     # Where the features are listed, other columns are read only for the expressions.
     named = {*(pipeline.data.features or schema.features), *_group_columns(pipeline, settings)}
     unlisted = [name for name in input_columns(settings) if name not in named]
     settings = settings.model_copy(update={"drop": (*settings.drop, *unlisted)})
     source = with_roles(source.in_any_order(), settings, pipeline.data.task_columns)
+    kind = _kind(_type_name(pipeline, source.schema, has_labels=False))
     require_trainable(source, pipeline.name, kind.needs_features)
     return source
 

@@ -6,14 +6,14 @@ Descent from blurred memberships therefore ends in hard groups, and at a local m
 
 import numpy as np
 
-from mtl_dask.solvers.comparison.trace_norm import Minimum, Splitting
+from mtl_dask.solvers.comparison.trace_norm import ADMMSolver, Minimum
 
 STARTS, STEPS, ROUNDS = 4, 40, 20
 #: The least gain, as a share of the penalty, that is worth another fit.
 GAIN = 1e-4
 
 
-def minimise_in_groups(solver: Splitting, gamma: float, count: int, seed: int) -> Minimum:
+def minimise_in_groups(solver: ADMMSolver, gamma: float, count: int, seed: int) -> Minimum:
     """From the fit with one group, alternate groups and weights while the objective falls."""
     solution, rng = solver.minimise(gamma), np.random.default_rng(seed)
     iterations = solution.iterations

@@ -115,7 +115,7 @@ class Minimum(NamedTuple):
     iterations: int
 
 
-class Splitting:
+class ADMMSolver:
     """ADMM for one output. Each call starts where the last one ended."""
 
     def __init__(self, errors: Errors, norm: Norm, tol: float, max_iter: int) -> None:
