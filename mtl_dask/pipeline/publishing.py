@@ -1,4 +1,4 @@
-"""What a pipeline hands to others: a copy of the model, and batch scores."""
+"""What a pipeline hands to others: a copy of the model, its SQL, and batch scores."""
 
 import logging
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from mtl_dask.errors import StorageError
 from mtl_dask.io.files import list_files
 from mtl_dask.io.output import require_apart, require_room_for_output
 from mtl_dask.io.scoring import score_files
+from mtl_dask.io.sql_export import export_sql, require_room_for_export
 from mtl_dask.model import Model, require_room_for_model
 from mtl_dask.model.archive import copy_model
 from mtl_dask.pipeline.config import inputs
@@ -32,14 +33,21 @@ def require_room(pipeline: Pipeline) -> None:
     scoring = pipeline.scoring
     sources = [*pipeline.data.source, *(scoring.source if scoring else ())]
     places = [pipeline.workdir, pipeline.out, pipeline.report_copy, scoring and scoring.out]
+    places.append(pipeline.export and pipeline.export.out)
     outputs = [inputs.folder(pipeline, place) for place in places if place]
     for output in outputs:
         require_apart(output, sources)
-    if pipeline.out:
-        out = inputs.folder(pipeline, pipeline.out)
-        if sum(f"{other}/".startswith(f"{out}/") for other in outputs) > 1:
-            raise StorageError(f"{out} is for the model alone, but another output lies in it")
-        require_room_for_model(out)
+    for place, content, require_room_in in (
+        (pipeline.out, "model", require_room_for_model),
+        (pipeline.export and pipeline.export.out, "export", require_room_for_export),
+    ):
+        if place:
+            out = inputs.folder(pipeline, place)
+            if sum(f"{other}/".startswith(f"{out}/") for other in outputs) > 1:
+                raise StorageError(
+                    f"{out} is for the {content} alone, but another output lies in it"
+                )
+            require_room_in(out)
     if scoring:
         require_room_for_output(inputs.folder(pipeline, scoring.out))
 
@@ -74,6 +82,11 @@ def publish(
         registry.require_intact(champion)
         if copy_model(registry.place(champion) / "model", out):
             log.info("Saved version %s to %s", champion.number, out)
+    if export := pipeline.export:
+        out = inputs.folder(pipeline, export.out)
+        registry.require_intact(champion)
+        if export_sql(registry.place(champion) / "model", export.sql, out):
+            log.info("Exported version %s as SQL to %s", champion.number, out)
     if (scoring := pipeline.scoring) is None:
         return None
     files = list_files(scoring.source, inputs.read_options(pipeline, scoring))

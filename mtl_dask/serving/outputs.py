@@ -98,7 +98,7 @@ def _column(given: Mapping[str, Any], name: str, rows: int) -> np.ndarray:
         raise DataError(f"the data has no column {name!r}")
     values = given[name]
     if not _is_array(values) or len(values) != rows or getattr(values, "ndim", 1) != 1:
-        raise DataError(f"column {name!r} does not have one value for each of the {rows:,} rows")
+        raise DataError(f"column {name!r} is not a list of {rows:,} value(s), as others are")
     if not isinstance(values, list | tuple):
         # NumPy would round integers that have gaps, and drop a time zone or a mask.
         is_plain = isinstance(getattr(values, "dtype", None), np.dtype)
