@@ -58,3 +58,42 @@ def test_auto_beats_pooled_and_separate_models_on_small_tasks():
     with pytest.warns(NewTaskWarning):
         score = model.decision_function([[99, 1, 0, 0, 0, 0]])
     assert_allclose(score, model.shared_coef_[0] + model.shared_intercept_)
+
+
+@pytest.mark.parametrize("class_weight", ["balanced", {True: 3.0}])
+def test_class_weights_are_weights_on_the_rows(class_weight):
+    rng = np.random.default_rng(5)
+    X, task = rng.normal(size=(300, 3)), rng.integers(4, size=300)
+    rows = pd.DataFrame({"task": task, "y": X[:, 0] + task + rng.logistic(size=300) > 2})
+    sizes = [rows.groupby(by).y.transform("size").to_numpy() for by in ("task", ["task", "y"])]
+    weight = sizes[0] / sizes[1] / 2 if class_weight == "balanced" else np.where(rows.y, 3.0, 1.0)
+    settings = {"nu": 1, "lam": 8, "standardize": False}
+    model = MultiTaskLogistic(class_weight=class_weight, **settings)
+    model.fit(Dataset.from_arrays(X, rows.y, task))
+    expected = MultiTaskLogistic(**settings).fit(Dataset.from_arrays(X, rows.y, task, weight))
+    assert_allclose(model.coef_, expected.coef_, atol=1e-7)
+    assert model.objective_ == pytest.approx(expected.objective_)
+
+
+@pytest.mark.parametrize("given", [{}, {"nu": 1.0}, {"lam": 1200.0}])
+def test_auto_finds_how_much_tasks_differ(given):
+    rng = np.random.default_rng(6)
+    weights = np.array([1, -1, 1, 0]) + 0.5 * rng.normal(size=(300, 4))
+    X, task = rng.normal(size=(9000, 3)), rng.integers(300, size=9000)
+    score = np.einsum("ij,ij->i", X, weights[task, :3]) + weights[task, 3]
+    data = Dataset.from_arrays(X, score + rng.logistic(size=9000) > 0, task)
+    model = MultiTaskLogistic(**given).fit(data)
+    assert np.sqrt(model.nu_ * 300 / model.lam_) == pytest.approx(0.5, rel=0.15)
+    assert model.n_passes_ <= 14
+    assert_allclose(
+        model.coef_, MultiTaskLogistic(None, model.nu_, model.lam_).fit(data).coef_, atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("y", [[0, 1], [0, 1, 2], [[0, 1], [1, 0]]])
+def test_auto_is_finite_where_classes_are_separable(y):
+    y = np.repeat(y, 20, axis=0)
+    X = np.random.default_rng(7).normal(size=(len(y), 3)) / 10 + np.eye(3)[np.arange(len(y)) // 20]
+    model = MultiTaskLogistic().fit(X, y)
+    assert model.converged_
+    assert (model.predict(X) == y).all()

@@ -13,15 +13,11 @@ from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
 from mtl_dask.core.block import Block, Column
-from mtl_dask.core.schema import Roles
 from mtl_dask.engine.source import Source
 from mtl_dask.errors import DataError, SettingsError
 from mtl_dask.estimators.inputs import as_source, column_details
 from mtl_dask.estimators.tuning import require_searchable, tune
 from mtl_dask.features import FeatureSettings
-from mtl_dask.features.roles import column_at, with_column_kept
-from mtl_dask.io.memory.frames import frame_source, is_frame
-from mtl_dask.io.memory.held_frame import column_names
 from mtl_dask.selection.search import SearchResult
 from mtl_dask.selection.settings import SearchSettings
 
@@ -144,14 +140,7 @@ class MultiTaskSearchCV(MetaEstimatorMixin, BaseEstimator):
     def _source(self, X: Any, y: Any = None, weight: Any = None) -> Source:
         """The rows, with the column that they are split by kept beside the features."""
         task, settings = self.estimator.task_column, FeatureSettings.of(self.estimator.features)
-        if (name := self.group_column or self.time_column) is None:
-            return as_source(X, y, weight, task, settings)
-        if is_frame(X):
-            # Said before the frame is read, so that large ids stay exact.
-            task = None if task is None else column_at(tuple(column_names(X)), task)
-            roles = Roles(task, categorical=settings.categorical, keep=(name,))
-            X, y, weight = frame_source(X, roles, y=y, weight=weight), None, None
-        return with_column_kept(as_source(X, y, weight, task), name)
+        return as_source(X, y, weight, task, settings, keep=self.group_column or self.time_column)
 
 
 def _with_column(source: Source, name: str, values: Any) -> Source:
