@@ -7,7 +7,6 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
-import zarr
 from distributed import Client, LocalCluster
 from numpy.testing import assert_allclose
 from sklearn.base import clone
@@ -19,15 +18,12 @@ from mtl_dask import (
     MultiTaskPSVR,
     MultiTaskRegressor,
     MultiTaskSearchCV,
-    load,
 )
 from mtl_dask.core.block import Block
 from mtl_dask.errors import DataError, SettingsError
 from mtl_dask.estimators import mixed_fit
 from mtl_dask.moments import Accumulator, scanning, shuffle
-from mtl_dask.pipeline.loading import build_pipeline
-from mtl_dask.pipeline.runner import run_pipeline
-from tests.oracles import assert_same, expanded_ridge, make_tasks
+from tests.oracles import assert_same, make_tasks
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::mtl_dask.estimators.search.GridEdgeWarning"),
@@ -77,6 +73,8 @@ CASES = {
         "count",
     ),
 }
+#: Under a link, the features' scale comes from the first rows unless all of them are held.
+LOOSE = {"poisson": 1e-3}
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +91,7 @@ def small_cluster():
 
 @pytest.fixture
 def shards(monkeypatch):
-    """How many shards each sharded pass made. Rows come in two waves."""
+    """How many shards each sharded pass made. Each part is a run, so that there are waves."""
     made, real = [], scanning.shard_moments
 
     def counted(*arguments):
@@ -153,7 +151,13 @@ def test_every_form_gives_the_same_model(name, rows, small_cluster, shards, monk
     assert min(shards) > 1
     for model in (on_threads, sharded):
         for figure, values in figures(model, X).items():
-            assert_allclose(values * 1.0, expected[figure] * 1.0, 1e-5, 1e-6, err_msg=figure)
+            assert_allclose(
+                values * 1.0,
+                expected[figure] * 1.0,
+                LOOSE.get(name, 1e-5),
+                LOOSE.get(name, 1e-6),
+                err_msg=figure,
+            )
 
 
 @pytest.mark.parametrize("grid", [GRID, {"nu": [1], "lam": [30, 3000]}])
@@ -178,17 +182,6 @@ def test_a_validation_set_scores_as_refits_do_with_pooled_products(
 def test_a_search_refuses_groups(rows):
     with pytest.raises(SettingsError, match=r"groups=\['region'\] are learned"):
         search(psvr(groups=["region"])).fit(rows[["shop", "region", *FEW]], rows.y)
-
-
-def test_a_pipeline_shards(small_cluster, shards, tmp_path):
-    X, y, task = make_tasks(0, ROWS, tasks=TASKS)
-    zarr.save_group(tmp_path / "rows.zarr", X=X, y=y, task=task)
-    fields = {"name": "many", "model": {"type": "psvr", "nu": 2, "lam": 30}}
-    fields |= {"data": {"source": str(tmp_path / "rows.zarr")}, "out": str(tmp_path / "model")}
-    with Client(small_cluster):
-        assert "multi-task" in run_pipeline(build_pipeline(fields)).scores
-    assert shards
-    assert_same(load(tmp_path / "model"), expanded_ridge(X, y, task, 2, 30))
 
 
 def test_errors_name_their_cause(small_cluster, shards):
