@@ -71,6 +71,7 @@ CASES = {
             "shop", family="poisson", slopes=["x0"], curves=False, interactions=False
         ),
         "count",
+        FEW[:2],
     ),
 }
 #: Under a link, the features' scale comes from the first rows unless all of them are held.

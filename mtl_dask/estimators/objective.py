@@ -28,8 +28,8 @@ from mtl_dask.solvers.mixed.standardization import Standardization
 from mtl_dask.solvers.mixed.targets import ClassWeight, regression_statistics
 from mtl_dask.solvers.mixed.terms import FLAT, SHARED, Term, Terms, source_columns
 
-#: A variance needs only a few tasks' worth of prior; a full covariance as many as it has rows.
-SHRINKAGE = 3.0
+#: In tasks. With less, the default is worse than the isotropic model on a few small tasks.
+SHRINKAGE = 15.0
 
 
 class Fitted(NamedTuple):
