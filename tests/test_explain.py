@@ -27,7 +27,7 @@ def explain(*arguments):
 def test_the_table_reproduces_the_scores_of_each_class(sales):
     X, y = sales
     labels = np.array(["high", "low", "mid"])[np.digitize(y, np.quantile(y, [0.3, 0.7]))]
-    model = MultiTaskPSVC("store").fit(X, labels)
+    model = MultiTaskPSVC("store", nu=1, lam=5).fit(X, labels)
     table = model.coefficient_table()
     table["sum"] = table.shared + table.deviation
     wide = table.pivot_table("sum", ["class", "task"], "feature")

@@ -1,52 +1,48 @@
-"""How often the intervals of grocery forecasts hold the units that were sold."""
+"""How often the intervals of grocery sales hold the units that were sold."""
 
-import warnings
-
+import numpy as np
 import pandas as pd
 
 from benchmarks.coverage import covered
 from benchmarks.harness import Comparison, case
 from mtl_dask import MultiTaskRegressor
 from mtl_dask.datasets import load_grocery
-from mtl_dask.errors import NewLevelWarning
 
 FEATURES = ["rel_price", "discount", "display", "mailer", "lag4"]
 ORIGINS, HORIZON = (40, 44, 48), 4
 
 
-def coverage_by_fifth(data, family, groups):
-    """That of 90% intervals, over all origins, by fifths of the products' mean units so far."""
-    week, y, found = data.X["week"], data.y, []
-    X = data.X.assign(period=(week - 1) // HORIZON)
-    X = X[["product_id", "category", *["period"] * (len(groups) > 1), *FEATURES]]
+def coverage_by_fifth(data, family, splits):
+    """That of 90% intervals over all splits, by fifths of the products' mean training units."""
+    X, y, found = data.X[["product_id", "category", *FEATURES]], data.y, []
     model = MultiTaskRegressor(
         "product_id",
-        groups,
+        ["category"],
         family=family,
         slopes={"product_id": FEATURES, "category": FEATURES},
         curves=["rel_price", "discount", "lag4"],
         task_curves=False,
         interactions=False,
     )
-    for origin in ORIGINS:
-        past, next_weeks = week <= origin, week.between(origin + 1, origin + HORIZON)
-        size = y[past].groupby(X["product_id"]).mean().rank(method="first")
-        fifth = pd.qcut(size, 5, labels=False)[X["product_id"][next_weeks]]
-        with warnings.catch_warnings(action="ignore", category=NewLevelWarning):
-            inside = covered(model.fit(X[past], y[past]), X[next_weeks], y[next_weeks], 0.9)
-        found.append(pd.Series(inside, fifth))
+    for train, test in splits:
+        size = y[train].groupby(X["product_id"]).mean().rank(method="first")
+        fifth = pd.qcut(size, 5, labels=False)[X["product_id"][test]]
+        found.append(
+            pd.Series(covered(model.fit(X[train], y[train]), X[test], y[test], 0.9), fifth)
+        )
     return 100 * pd.concat(found).groupby(level=0).mean()
 
 
 @case(slow=True)
 def grocery_intervals(settings):
     data = load_grocery()
-    forms = {"": [], ", a level for each product and four weeks": [["product_id", "period"]]}
-    for family in ("poisson", "negative_binomial"):
-        for name, further in forms.items():
-            fifths = coverage_by_fifth(data, family, ["category", *further])
+    week, held_out = data.X["week"], np.random.default_rng(0).random(len(data.y)) < 0.25
+    forecasts = [(week <= last, week.between(last + 1, last + HORIZON)) for last in ORIGINS]
+    for name, splits in {"random rows": [(~held_out, held_out)], "forecasts": forecasts}.items():
+        for family in ("poisson", "negative_binomial"):
+            fifths = coverage_by_fifth(data, family, splits)
             yield Comparison(
-                f"90% intervals of grocery forecasts, {family}{name}: the worst fifth's gap",
+                f"90% intervals on grocery, {name}, {family}: the worst fifth's gap",
                 "87 to 93%",
                 (fifths - 90).abs().max(),
                 3.0,
