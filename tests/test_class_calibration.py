@@ -94,7 +94,7 @@ def test_groups_that_hold_cross_or_divide_the_tasks(group):
 @pytest.mark.parametrize("groups", [None, ["region"]])
 def test_moments_on_workers_give_the_same_probabilities(client, monkeypatch, groups):
     rng = np.random.default_rng(6)
-    store, x = rng.integers(100, size=3000), rng.normal(size=3000)
+    store, x = rng.integers(1000, size=3000), rng.normal(size=3000)
     X = pd.DataFrame({"store": store, "x": x, **({"region": store % 10} if groups else {})})
     y = np.digitize(x + rng.normal(size=10)[store % 10] + 0.5 * rng.normal(size=3000), [-1, 2])
     monkeypatch.setattr(calibration, "SAMPLE_SCORES", 2**13)
