@@ -27,13 +27,15 @@ class Group:
         first, is_plain = columns[self.columns[0]], len(columns) == 1 and not self.is_category
         if is_plain and first.dtype.kind == "i":
             return first
-        evaluate = Evaluation(columns.__getitem__, len(block), block.place, factorize=factorize)
-        labels = [("label", name) for name in self.columns]
-        for label in labels if training and not self.is_category else ():
-            is_missing = evaluate(("is_no_text", group_label([label])))
-            block.require(is_missing == 0, f"the group {label[1]!r} has no label")
         if is_plain and training:
             codes, values = factorize(first)
             if values.dtype.kind in "iuf":
+                block.require(codes >= 0, f"the group {self.name!r} has no label")
                 return canonical(np.asarray(values), self.name)[codes]
-        return as_categorical(evaluate(group_label(labels, self.is_category)))
+        evaluate = Evaluation(columns.__getitem__, len(block), block.place, factorize=factorize)
+        own = [("label", name) for name in self.columns]
+        labels = as_categorical(evaluate(group_label(own, self.is_category)))
+        for label in own if training and labels.isna().any() else ():
+            is_missing = evaluate(("is_no_text", group_label([label])))
+            block.require(is_missing == 0, f"the group {label[1]!r} has no label")
+        return labels

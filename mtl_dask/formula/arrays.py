@@ -130,15 +130,17 @@ class Evaluation:
         return Texts(codes, values)
 
     def _by_distinct(self, function: Callable[..., Any], values: list[Any], is_text: bool) -> Any:
-        codes, rows = np.zeros(self._rows, np.intp), [()]
+        codes, arguments = np.zeros(self._rows, np.intp), list[np.ndarray]()
         for value in map(self._full, values):
-            own, distinct = value if isinstance(value, Texts) else self._distinct(value)
-            pairs: Any = range(len(rows) * len(distinct))
-            codes = codes * len(distinct) + own
-            if len(rows) > 1 and len(distinct) > 1:
-                codes, pairs = self._distinct(codes)
-            rows = [(*rows[p // len(distinct)], distinct[p % len(distinct)]) for p in pairs]
-        results = [function(*row) for row in rows]
+            own, found = value if isinstance(value, Texts) else self._distinct(value)
+            distinct = np.array(found, object)
+            if arguments:
+                codes, pairs = self._factorize(codes * len(distinct) + own)
+                earlier, new = np.divmod(pairs, len(distinct))
+                arguments = [*(each[earlier] for each in arguments), distinct[new]]
+            else:
+                codes, arguments = own, [distinct]
+        results = [*map(function, *arguments)] if arguments else [function()]
         return Texts(codes, results) if is_text else np.array(results, np.float64)[codes]
 
     def _chosen(self, taken: np.ndarray, then: Any, otherwise: Any) -> Any:

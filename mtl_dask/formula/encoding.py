@@ -37,7 +37,7 @@ class Encoding:
         zones, formats = dict(schema.get("zones", ())), dict(schema.get("date_formats", ()))
         formula.clocks = {n: Clock(zones.get(n), formats.get(n)) for n in {*zones, *formats}}
         formula.booleans = tuple(schema.get("booleans", ()))
-        self.exact = schema.get("exact_labels", True)
+        self.exact = formula.exact_labels = schema.get("exact_labels", True)
         self._derived = {name: _tuples(each) for name, each in schema.get("derived", ())}
         for expression in self._derived.values():
             require_known(expression)

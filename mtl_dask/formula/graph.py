@@ -49,6 +49,8 @@ class Formula:
     clocks: dict[str, Clock] = field(default_factory=dict)
     #: The columns that held true and false, which SQL converts in another way.
     booleans: tuple[str, ...] = ()
+    #: Whether labels are matched as written, as in models of format 1.
+    exact_labels: bool = False
     _numbers: dict[Expression, int] = field(default_factory=dict)
 
     def step(self, expression: Expression, name: str | None = None) -> Expression:

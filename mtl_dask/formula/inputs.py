@@ -1,5 +1,6 @@
 """One value of a raw column as a number or a time. A ValueError says what it is not."""
 
+from contextlib import suppress
 from datetime import date, datetime, timedelta, tzinfo
 from math import nan
 from typing import Any, NamedTuple
@@ -62,15 +63,18 @@ class Clock(NamedTuple):
         if value.tzinfo is not None:
             if self.zone == NAIVE:
                 raise ValueError("which has a time zone, though training had none")
+            if self.zone == LOCAL and not value.utcoffset():
+                raise ValueError("which is in UTC, though training had local offsets")
             value = value.astimezone(self.tzinfo()) if self.converts else value
             value = value.replace(tzinfo=None)
         return float((value - EPOCH) // _MICROSECOND)
 
     def _parse(self, text: str) -> date:
-        try:
-            if self.date_format and "%" in self.date_format and text[4:5] != "-":
-                parsed = datetime.strptime(text, self.date_format)
+        if "%" in (self.date_format or ""):
+            with suppress(ValueError):
+                parsed = datetime.strptime(text, str(self.date_format))
                 return parsed if ":" in text else parsed.date()
+        try:
             return datetime.fromisoformat(text) if len(text) > 10 else date.fromisoformat(text)
         except ValueError:
             raise ValueError("not a date such as 2024-03-01") from None

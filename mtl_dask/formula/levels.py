@@ -108,4 +108,6 @@ def combination(*texts: Any) -> str | None:
     """Labels are joined by colons, and their own colons and backslashes get a backslash."""
     if None in texts:
         return None
+    if (joined := ":".join(texts)).count(":") < len(texts) and "\\" not in joined:
+        return joined
     return ":".join([text.replace("\\", "\\\\").replace(":", "\\:") for text in texts])

@@ -1,7 +1,7 @@
 """A formula as one SELECT over the table `input`, and the tables that it joins.
 
 The query is a chain of stages. Each computes the steps whose arguments the one before has, and
-passes on only what is still needed.
+joins the tables that those need.
 """
 
 import math
@@ -29,6 +29,14 @@ _OWN = "_mtl_"
 def require_dialect(name: str) -> None:
     if name not in DIALECTS:
         raise SettingsError(f"there is no SQL dialect {name!r}; they are {', '.join(DIALECTS)}")
+
+
+def _casts(level: str) -> list[str]:
+    """How databases write the float, boolean or date that Python wrote as this text."""
+    plain = levels.spelling(level) or level
+    if level in ("True", "False"):
+        return [level.lower()]
+    return [f"{level}.0"] if plain == level else [plain, f"{plain} 00:00:00"]
 
 
 class Query:
@@ -91,12 +99,14 @@ class Query:
         for number in range(len(members)):
             self._joins = []
             carried = [step for step in carried if last_use[step] > number]
-            columns = [", ".join(f"{_OWN}{step}" for step in carried)] * bool(carried)
+            # A star passes every column on, where one can be left out again at the end.
+            is_named = bool(carried) and not self._dialect.without
+            columns = [", ".join(f"{_OWN}{step}" for step in carried)] * is_named
             columns += [
                 f"{self._sql(self._formula.steps[n])} AS {_OWN}{n}" for n in members[number]
             ]
             carried += members[number]
-            self._require_narrow(len(carried) + 2)
+            self._require_narrow(len(needed if self._dialect.without else carried) + 2)
             stages.append((columns, self._joins))
         return stages
 
@@ -111,9 +121,7 @@ class Query:
         order = [f"{_OWN}order"] * dialect.keeps_order
         for number, (columns, joins) in enumerate(stages):
             if dialect.without:
-                # Every column is passed on, so of each stage's only the new ones are named.
                 passed = [f"{source.split()[-1]}.*"]
-                columns = [each for each in columns if f" AS {_OWN}" in each]
             else:
                 passed = [f"{_OWN}input", *order * bool(number)]
             passed += [f"ROW_NUMBER() OVER () AS {each}" for each in order if not number]
@@ -220,6 +228,8 @@ class Query:
         is_text = all(isinstance(each, str) for each in rows)
         if is_text and self._name == "postgres" and any("\0" in each for each in rows):
             raise self._refusal(f"the labels of {name!r}, one of which holds a zero byte")
+        if is_text and self._formula.exact_labels:
+            rows = {cast: row for text, row in rows.items() for cast in _casts(text)} | rows
         keys = np.array(list(rows), object if is_text else float)
         alias = self._join(
             f"{name[:24]} labels", {"label": keys, "code": np.array([*rows.values()], float)}, key

@@ -59,7 +59,7 @@ def export_sql(model: Folder, dialect: str, out: Folder) -> bool:
 
 
 def model_query(model: ModelFormula, dialect: str, prefix: str) -> Query:
-    """With the columns that batch scoring writes."""
+    """Its columns are named as in batch scoring."""
     outputs = _by_name("prediction", model.tasks, model.predictions)
     choices = {} if model.classes is None else dict.fromkeys(outputs, model.classes)
     if model.classes is not None:
