@@ -45,7 +45,7 @@ class NewTaskWarning(UserWarning):
 
 
 class NewLevelWarning(UserWarning):
-    """Rows with a level that was not in the training data got a category's mean, or no group effect."""
+    """Rows with a level that was not in training got a category's mean, or no group effect."""
 
 
 class StaleModelWarning(UserWarning):

@@ -69,7 +69,7 @@ def test_columns_may_be_lists_arrays_or_series(saved):
     arrays = {name: column.to_numpy() for name, column in X.items()}
     for columns in (X, X.to_dict("list"), arrays, pl.from_pandas(X).to_dict()):
         np.testing.assert_allclose(scorer.predict(columns), expected)
-    with pytest.raises(DataError, match="is not a list of 1 value|'price' is not"):
+    with pytest.raises(DataError, match=r"is not a list of 1 value|'price' is not"):
         scorer.predict(arrays | {"price": [1.0]})
 
 

@@ -1,6 +1,6 @@
 """Columns that are computed from each row's others: those of `features.derive`, and a task."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -103,6 +103,28 @@ def derived_as(source: Source, trained: Schema) -> Source:
     return _extended(source, expressions, schema)
 
 
+def derived_otherwise(
+    column: Callable[[str], Column], rows: int, given: Schema, wanted: Schema
+) -> dict[str, Column]:
+    """The derived columns of `wanted` that rows of the `given` schema lack, or derived differently.
+
+    `column` is None for one that they lack. A value that cannot be computed is a gap.
+    """
+
+    def or_gaps(name: str) -> Column:
+        return np.full(rows, np.nan) if (found := column(name)) is None else found
+
+    evaluate, columns = Evaluation(or_gaps, rows, factorize=factorize), dict[str, Column]()
+    for name, expression in wanted.derived:
+        if name in wanted.columns and (name, expression) not in given.derived:
+            values = evaluate(expression)
+            if isinstance(values, Texts):
+                columns[name] = as_categorical(values)
+            else:
+                columns[name] = np.where(np.isfinite(values), values, np.nan)
+    return columns
+
+
 def as_categorical(texts: Texts) -> pd.Categorical:
     """Different values may have had the same text."""
     same, distinct = pd.factorize(np.array(texts.values, object))
@@ -173,7 +195,9 @@ def _extend(expressions: Mapping[str, Expression], given: Schema, block: Block) 
     elif numbers or len(kept) < X.shape[1]:
         columns = [column_of(X, position) for position in kept] + numbers
         X = ByColumn(columns) if columns else np.empty((len(block), 0))
-    return replace(block, X=X, columns={**block.columns, **texts})
+    # Even if they are dropped, a sample of these rows can then serve a model that derives others.
+    inputs = {name: column(name) for name in _inputs(expressions) if name in given.numeric}
+    return replace(block, X=X, columns={**inputs, **block.columns, **texts})
 
 
 def _column(schema: Schema, labels: set[str], block: Block, name: str) -> Column:

@@ -33,7 +33,7 @@ def require_room(pipeline: Pipeline) -> None:
     scoring = pipeline.scoring
     sources = [*pipeline.data.source, *(scoring.source if scoring else ())]
     places = [pipeline.workdir, pipeline.out, pipeline.report_copy, scoring and scoring.out]
-    places.append(pipeline.export and pipeline.export.out)
+    places.append(pipeline.export.out if pipeline.export else None)
     outputs = [inputs.folder(pipeline, place) for place in places if place]
     for output in outputs:
         require_apart(output, sources)

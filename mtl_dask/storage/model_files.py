@@ -82,32 +82,33 @@ def digest(values: Any) -> str:
 def champion(folder: Place) -> tuple[Place, int | None]:
     """The folder of a work directory's champion, and its number; or else the folder itself."""
     try:
-        _document(folder, "workdir.json")
+        read_document(folder, "workdir.json")
     except (FileNotFoundError, NotADirectoryError):
         return folder, None
     registry = folder / "registry"
     entries = [name for name in (registry / "log").children() if name[0].isdigit()]
     try:
-        state = _document(registry / "log", max(entries))["entry"]["state"] if entries else None
+        state = read_document(registry / "log", max(entries))["entry"]["state"] if entries else None
         if (version := state and state["champion"]) is None:
             raise StorageError(f"{registry} has no champion: no run has promoted a model")
         place = registry / "versions" / version["folder"]
-        lineage = _document(place, "version.json", version["sha256"])
-        _checked(place / "model", HEADER, lineage["checksums"]["model"])
+        lineage = read_document(place, "version.json", version["sha256"])
+        read_checked(place / "model", HEADER, lineage["checksums"]["model"])
         return place / "model", version["number"]
     except (KeyError, TypeError) as error:
         raise StorageError(f"{registry} is damaged: it lacks {error}") from error
 
 
-def _checked(folder: Read, name: str, checksum: str | None) -> bytes:
+def read_checked(folder: Read, name: str, checksum: str | None) -> bytes:
     data = folder.read(name)
     if checksum is not None:
         require_intact(folder / name, hashlib.sha256(data).hexdigest(), checksum)
     return data
 
 
-def _document(folder: Read, name: str, checksum: str | None = None) -> dict[str, Any]:
-    data = _checked(folder, name, checksum)
+def read_document(folder: Read, name: str, checksum: str | None = None) -> dict[str, Any]:
+    """The fields of a work directory's document, or FileNotFoundError."""
+    data = read_checked(folder, name, checksum)
     try:
         fields: dict[str, Any] = json.loads(data)
         found, writer = fields["format_version"], fields["written_by"]
