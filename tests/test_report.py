@@ -76,7 +76,10 @@ def stores(count=1500, tasks=25):
 
 def test_a_full_report_shows_the_numbers_and_keeps_text_as_text(show):
     X, y = stores()
-    models = {name: MultiTaskPSVR("store", pooling=p).fit(X, y) for name, p in POOLING.items()}
+    models = {
+        name: MultiTaskPSVR("store", pooling=pooling, covariance="isotropic").fit(X, y)
+        for name, pooling in POOLING.items()
+    }
     scores, own = evaluate(models, X, y), models["multi-task"]
     extra = [
         Section("Drift", MARKUP, [{MARKUP: MARKUP, "rows": 1200}, {MARKUP: "b", "shift": 0.5}]),
@@ -86,8 +89,8 @@ def test_a_full_report_shows_the_numbers_and_keeps_text_as_text(show):
     page = show(render_report(MARKUP, own.model_, scores, **options))
 
     assert page.locator("h2").all_text_contents() == [
-        *["Rejected", "Accuracy", "Gain by task size", "Worst tasks", "Residuals"],
-        *["Where the variation lies", "Tuning", "Coefficients", "Drift", "Time"],
+        *["Rejected", "Accuracy", "Gain by task size", "Worst tasks", "Residuals", "Tuning"],
+        *["Coefficients", "Drift", "Time"],
     ]
     assert page.title() == page.locator("h1").text_content() == MARKUP
     assert (page.locator("script").count(), page.locator("img").count()) == (0, 3)
