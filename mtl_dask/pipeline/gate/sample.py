@@ -14,6 +14,7 @@ from mtl_dask.core.schema import Schema
 from mtl_dask.engine.scan import scan
 from mtl_dask.engine.source import Source, chained
 from mtl_dask.errors import DataError
+from mtl_dask.features.derived import derived_otherwise
 from mtl_dask.metrics.tally import row_losses
 from mtl_dask.model import Model
 from mtl_dask.selection.folds import row_fraction
@@ -38,7 +39,8 @@ class Sample:
             for side in _SIDES
             if getattr(first, side) is not None
         }
-        columns = {name: _joined([b.columns[name] for b in blocks]) for name in first.columns}
+        common = [name for name in first.columns if all(name in b.columns for b in blocks)]
+        columns = {name: _joined([b.columns[name] for b in blocks]) for name in common}
         return cls(schema, Block(stacked([b.X for b in blocks]), **sides, columns=columns))
 
     @classmethod
@@ -82,6 +84,14 @@ class Sample:
 
     def conformed(self, schema: Schema) -> Self:
         """The rows as a model of that schema takes them. A column that they lack is all gaps."""
+        sample, derived = self, derived_otherwise(self.column, len(self), self.schema, schema)
+        for name, values in derived.items():
+            sample = sample.with_column(name, values)
+        roles = {"task": schema.task, "offset": schema.offset}
+        sides = {role: derived[name] for role, name in roles.items() if name in derived}
+        return replace(sample, rows=replace(sample.rows, **sides))._arranged(schema)
+
+    def _arranged(self, schema: Schema) -> Self:
         rows, columns = self.rows, dict(self.rows.columns)
         roles = {schema.task, schema.weight, schema.offset, *schema.target, *schema.numeric}
         for name in set(schema.columns) - roles - columns.keys():
