@@ -9,6 +9,7 @@ from mtl_dask import Dataset, MultiTaskPSVR, MultiTaskSearchCV, evaluate, load
 from mtl_dask.errors import DataError, SettingsError
 from mtl_dask.estimators.inputs import as_source
 from mtl_dask.features import FeatureSettings
+from mtl_dask.pipeline.gate.sample import Sample
 from mtl_dask.serving import Scorer
 
 rng = np.random.default_rng(0)
@@ -146,3 +147,12 @@ def test_expressions_that_double_each_other_meet_a_limit():
     derive = {"a0": "price"} | {f"a{n + 1}": f"a{n} + a{n}" for n in range(50)}
     with pytest.raises(SettingsError, match="5,000 operations"):
         psvr(derive=derive).fit(ROWS, Y)
+
+
+def test_the_gate_gives_each_model_its_own_derived_columns():
+    texts = ("ln(price)", "price * 100")
+    models = [psvr(derive={"new": text}, drop=["price"]).fit(ROWS, Y) for text in texts]
+    sample = Sample.read(models[0].training_rows(ROWS, Y, None)[0])
+    for model in models:
+        scores, _ = model.model_.score(sample.conformed(model.model_.schema).rows)
+        np.testing.assert_allclose(scores[:, 0], model.predict(ROWS))
