@@ -56,7 +56,7 @@ def test_a_feature_that_the_champion_lacks_counts_for_the_challenger(tmp_path):
     assert record.outcome == "promoted"
     assert checks(record)["trial"]["challenger"] == pytest.approx(1, abs=0.25)
     record = Chain(tmp_path, {"features": ["price"]}).run()
-    assert "settings have changed since the champion: data.features, model.type" in record.reason
+    assert "since the champion: data.features, model.covariance, model.type" in record.reason
 
 
 def test_a_wrong_day_is_rejected_for_as_long_as_it_is_in_the_window(tmp_path):
