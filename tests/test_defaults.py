@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 from mtl_dask import DirtyRegressor, MultiTaskPSVR, MultiTaskRegressor
+from mtl_dask.solvers.mixed import learner
 from tests.oracles import assert_same, expanded_ridge, make_tasks
 
 KINDS = [MultiTaskPSVR, MultiTaskRegressor]
@@ -137,3 +138,18 @@ def test_a_column_of_rounding_residue_has_no_effect(kind):
     )
     model = kind("g").fit(X, 5 + 2 * X.a + rng.normal(size=1200))
     np.testing.assert_allclose(model.predict(X.assign(c=0.01)), model.predict(X), atol=1e-6)
+
+
+def test_variances_learned_first_on_a_sample_of_the_tasks_end_where_all_would(monkeypatch):
+    rng = np.random.default_rng(0)
+    task = rng.integers(0, 3000, 30_000)
+    X = pd.DataFrame({"g": task, "region": task % 40, "a": rng.normal(size=30_000)})
+    y = (
+        rng.normal(size=3000)[task]
+        + rng.normal(size=40)[X.region]
+        + rng.normal(1, 0.5, 3000)[task] * X.a
+    )
+    y += rng.lognormal(0, 0.4, 3000)[task] * rng.normal(size=30_000)
+    expected = MultiTaskPSVR("g", groups=["region"]).fit(X, y).predict(X)
+    monkeypatch.setattr(learner, "SAMPLED_TASKS", 500)
+    assert rmse(MultiTaskPSVR("g", groups=["region"]).fit(X, y).predict(X) - expected) < 0.02

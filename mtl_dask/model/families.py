@@ -10,11 +10,9 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 from scipy import special
 
+from mtl_dask.formula.links import LARGEST_LOG, MOST_LOG_VARIANCE
+
 Variance = np.ndarray | float
-#: Past this, the exponential of a predictor is of no use and may overflow.
-LARGEST_LOG = 200.0
-#: A log-normal mean past this variance would rest on a tail that no data has shown.
-MOST_LOG_VARIANCE = 2.0
 #: A row whose mean is at the edge of the family's range keeps this much weight.
 LEAST_CURVATURE = 1e-10
 

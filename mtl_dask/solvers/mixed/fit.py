@@ -111,7 +111,8 @@ def _fit_gaussian(
     tolerance, passes = _tolerance(learner, looseness), 2 * len(design.chains) - 1
     accuracy = min(ACCURACY * looseness**1.3, 3e-3) if learner.variances.learned.any() else EXACT
     if learner.learns:
-        learner.learn(tolerance, own_noise=terms.task_noise and learner.system.is_reweightable)
+        own_noise = terms.task_noise and learner.system.is_reweightable
+        learner.learn(learner.learn_on_sample(tolerance, own_noise), own_noise=own_noise)
     if terms.correlated:
         learner.correlate(terms.shrinkage)
     learner.solve(accuracy)

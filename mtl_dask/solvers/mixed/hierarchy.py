@@ -126,17 +126,19 @@ class Hierarchy:
         return float(self.total.weight[0] / self.observations)
 
     def sample(self, step: int) -> "Hierarchy":
-        """Every so-manieth level of the one grouping by its label, in this process."""
-        (grouping,) = self.groupings
-        chosen = np.sort(np.argsort(grouping.labels)[::step])
-        cells = gather_cells(self.cells, self.bounds, chosen)
-        grouping = Grouping(grouping.name, *(values[chosen] for values in grouping[1:]))
+        """Every so-manieth innermost level by its label, with its parents, in this process."""
+        chosen = np.sort(np.argsort(self.groupings[0].labels)[::step])
+        cells, groupings = gather_cells(self.cells, self.bounds, chosen), []
+        for grouping in self.groupings:
+            some = Grouping(grouping.name, *(values[chosen] for values in grouping[1:]))
+            chosen, parent = np.unique(some.parent, return_inverse=True)
+            groupings.append(some._replace(parent=parent))
         share = cells.weight.sum() / self.total.weight[0]
         return replace(
             self,
             cells=Partitions([cells]),
             bounds=np.array([0, len(cells)]),
-            groupings=(grouping,),
+            groupings=tuple(groupings),
             total=replace(self.total, weight=self.total.weight * share),
         )
 

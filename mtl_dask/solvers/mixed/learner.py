@@ -15,7 +15,7 @@ from mtl_dask.solvers.mixed.system import Factorized, Priors, System
 from mtl_dask.solvers.mixed.terms import ABSENT, FLAT, SHARED, Terms
 from mtl_dask.solvers.mixed.variances import TermSums, Variances
 
-MOST_ROUNDS = 200
+MOST_ROUNDS, SAMPLED_TASKS = 200, 10_000
 #: After so many rounds the tasks' noise stays as it is, so that the variances can settle.
 NOISE_ROUNDS = 10
 #: Classes that a term separates would raise its variance for ever.
@@ -97,6 +97,23 @@ class Learner:
         self.priors = self._priors(reweighted=own_noise)
         self.converged = rounds < MOST_ROUNDS or gain < max(tolerance, 1e-2)
         return gain
+
+    def learn_on_sample(self, tolerance: float, own_noise: bool) -> float:
+        """Among many tasks, take the first steps on some. Returns the tolerance for the last ones."""
+        system, step = self.system, int(self.system.main.bounds[-1]) // SAMPLED_TASKS
+        if (
+            step < 3
+            or not system.is_reweightable
+            or not self.terms.shrinkage
+            or self.noise.variances is not None
+        ):
+            return tolerance
+        self.system = replace(system, hierarchies=[system.main.sample(step)])
+        # What the sample's error is worth, in deviance on all the tasks.
+        error = float(self.variances.learned.sum() * step)
+        self.learn(error / step, own_noise=own_noise)
+        self.system, self.noise = system, replace(self.noise, variances=None)
+        return max(tolerance, 5 * error)
 
     def measure(self, tolerance: float, errors: bool = False) -> np.ndarray:
         """Gather the evidence under the present priors. Returns the penalised squared errors."""

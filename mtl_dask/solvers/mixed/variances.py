@@ -22,6 +22,9 @@ LEAST, MOST = 1e-13, 1e10
 #: A step multiplies a variance by no less and no more than these.
 SHORTEST, LONGEST = 0.03, 30.0
 SECANTS = 4
+#: Too large a variance costs predictions more than too small a one. So a pool is charged up to this
+#: many further degrees of freedom, which matters only where the evidence is weak.
+CAUTION = 5.0
 
 
 class TermSums(NamedTuple):
@@ -109,6 +112,9 @@ class Variances:
         information = np.where(learned, sums.information.diagonal(), 1.0)
         pools = [own for pool in self._pools if len(own := pool[learned[pool]])]
         slope = (sums.squares / dispersion).mean(axis=1) - sums.edf
+        for pool in pools if self.terms.target is None else ():
+            caution = min(CAUTION, self.terms.shrinkage / 3) * (len(pool) > 1)
+            slope[pool] -= sums.edf[pool] * caution / (sums.edf[pool].sum() + 2 * CAUTION)
         curvature = sums.information - (np.outer(sums.edf, sums.edf) / dof if dof else 0.0)
         curvature = _positive(curvature * np.outer(learned, learned), np.sqrt(information))
         self._add_priors(slope, curvature, pools)
