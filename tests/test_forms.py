@@ -74,8 +74,6 @@ CASES = {
         FEW[:2],
     ),
 }
-#: Under a link, the features' scale comes from the first rows unless all of them are held.
-LOOSE = {"poisson": 1e-3}
 
 
 @pytest.fixture(scope="module")
@@ -152,13 +150,7 @@ def test_every_form_gives_the_same_model(name, rows, small_cluster, shards, monk
     assert min(shards) > 1
     for model in (on_threads, sharded):
         for figure, values in figures(model, X).items():
-            assert_allclose(
-                values * 1.0,
-                expected[figure] * 1.0,
-                LOOSE.get(name, 1e-5),
-                LOOSE.get(name, 1e-6),
-                err_msg=figure,
-            )
+            assert_allclose(values * 1.0, expected[figure] * 1.0, 1e-5, 1e-6, err_msg=figure)
 
 
 @pytest.mark.parametrize("grid", [GRID, {"nu": [1], "lam": [30, 3000]}])

@@ -157,3 +157,16 @@ def test_too_many_tasks_are_refused_before_their_rows_pile_up(monkeypatch):
     accumulator = Accumulator(positional_names("x", 200), ["y"])
     with pytest.raises(LimitError, match="1,000 cell"):
         accumulator.add(Block(np.ones((1000, 200)), np.ones(1000), np.arange(1000)))
+def test_a_part_with_no_rows_leaves_the_nesting_as_it_was():
+    def moments(*blocks):
+        accumulator = Accumulator(["x"], ["y"], parents=["region"])
+        for block in blocks:
+            accumulator.add(block)
+        return accumulator.result()
+
+    task = np.array([4, 5, 6])
+    block = Block(np.ones((3, 1)), np.arange(3.0), task, columns={"region": task // 2})
+    merged = Moments.merge([moments(), moments(block), moments()])
+    assert merged.tasks.tolist() == [4, 5, 6]
+    assert merged.parents["region"].tolist() == [2, 2, 3]
+    assert not len(Moments.merge([moments()]).rows)

@@ -11,7 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from mtl_dask import Dataset, MultiTaskPSVC, MultiTaskPSVR
+from mtl_dask import Dataset, MultiTaskClassifier, MultiTaskPSVC, MultiTaskPSVR, MultiTaskRegressor
 from tests.oracles import assert_same, expanded_ridge, make_tasks
 
 GRID = {"lam": [0.01, 30, 1e6]}
@@ -19,9 +19,10 @@ GRID = {"lam": [0.01, 30, 1e6]}
 
 # scikit-learn's checks take weights for repeated rows.
 REPEATS = {"weight_type": "frequency"}
+KINDS = MultiTaskPSVR, MultiTaskPSVC, MultiTaskRegressor, MultiTaskClassifier
 
 
-@parametrize_with_checks([kind(features=REPEATS) for kind in (MultiTaskPSVR, MultiTaskPSVC)])
+@parametrize_with_checks([kind(features=REPEATS) for kind in KINDS])
 def test_estimator_contract(estimator, check):
     check(estimator)
 

@@ -46,6 +46,8 @@ SAMPLE_ROWS, SAMPLE_VALUES = 200_000, 4_000_000
 TRIAL_LOOSENESS, CHOSEN_LOOSENESS = 1000.0, 20.0
 #: Up to this many bytes, tasks keep the products of shared-only features for themselves.
 UNPOOLED_BYTES = 2**25
+#: A task's noise variance, as a multiple of the typical one, that trials cannot measure well.
+WILD_NOISE = 300.0
 
 
 @dataclass(frozen=True)
@@ -227,6 +229,9 @@ def _from_sample(
     if settings.chooses:
         choice = search.run(trial)
         problem = replace(problem, choice=choice)
+    if (noise := problem.design.noise) is not None and noise.max() > WILD_NOISE:
+        # A wild task spoiled the residuals that the noise was read from.
+        problem = replace(problem, design=held, has_noise=False)
     return problem if sample.is_whole else replace(problem, design=whole, tasks=0, has_noise=False)
 
 

@@ -41,14 +41,13 @@ class Accumulator:
         targets: Sequence[str],
         folds: int = 1,
         budget: float = np.inf,
-        earlier: Moments | None = None,
         *,
         shared_only: Sequence[int] = (),
         pooled: bool = False,
         parents: Sequence[str] = (),
         frequency_weights: bool = False,
     ) -> None:
-        """`budget` is the most bytes to take. The result includes the `earlier` moments.
+        """`budget` is the most bytes to take.
 
         The `shared_only` features come first. If `pooled`, their products with each other are
         summed over all tasks.
@@ -62,12 +61,9 @@ class Accumulator:
             len(features) + len(targets),
             len(shared_only) * pooled // BAND * BAND,
         )
-        self._directory = Directory(folds, parents, earlier)
-        self._earlier, self._frequency_weights = earlier, frequency_weights
-        self._shared = None
-        if self._omitted:
-            shared = earlier.shared if earlier else None
-            self._shared = Accumulator(features[: self._omitted], (), folds, earlier=shared)
+        self._directory = Directory(folds, parents)
+        self._frequency_weights = frequency_weights
+        self._shared = Accumulator(features[: self._omitted], (), folds) if self._omitted else None
         self._cells = Cells.zeros(0, self._width, self._omitted)
         self._rows = np.zeros(0, np.int64)
         self._origin: np.ndarray | None = None
@@ -76,6 +72,10 @@ class Accumulator:
         self._raw = Cells.zeros(0, 0)
         self._waiting: list[tuple[Block, _Coded]] = []
         self._waiting_rows = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self._cells.nbytes
 
     def add(self, block: Block) -> None:
         if self._order is not None:
@@ -89,22 +89,17 @@ class Accumulator:
             self._waiting.append((piece, self._coded(piece)))
             self._waiting_rows += len(piece)
             if self._waiting_rows >= ROWS_PER_VISIT * self._directory.count:
-                self._add_waiting()
+                self.flush()
 
     def result(self) -> Moments:
         """The moments, in the order first seen; `Moments.merge` sorts them. Call it once."""
-        self._add_waiting()
-        if self._origin is None and self._earlier:
-            return self._earlier
+        self.flush()
         count, origin = self._directory.count, np.zeros(self._width)
         cells, rows = self._cells[:count], self._rows[:count]
         if self._origin is not None:
             origin[self._sparse.dense if self._sparse else slice(None)] = self._origin
         if self._sparse:
             cells = self._sparse.finish(cells, self._raw[:count])
-        if earlier := self._earlier:
-            cells.add(earlier.cells_about(origin), np.arange(len(earlier.cells)))
-            rows[: len(earlier.rows)] += earlier.rows
         keys = self._directory.keys()
         moments = Moments(
             *keys,
@@ -135,7 +130,8 @@ class Accumulator:
             self._require_room(count)
         return _Coded(block.X, Y, frozen(np.empty(0) if weight is None else weight, float), cell)
 
-    def _add_waiting(self) -> None:
+    def flush(self) -> None:
+        """Add the rows that were held back to be added together."""
         waiting, self._waiting, self._waiting_rows = self._waiting, [], 0
         if not waiting:
             return

@@ -7,20 +7,15 @@ import numpy as np
 from mtl_dask.core.block import Block, Column
 from mtl_dask.core.labels import LabelCodes
 from mtl_dask.kernels.compilation import frozen, kernel
-from mtl_dask.moments.labelled import Moments
 from mtl_dask.moments.parents import ParentFinder
 
 
 class Directory:
-    def __init__(self, folds: int, parents: Sequence[str], earlier: Moments | None = None) -> None:
-        """The cells of `earlier` moments keep their numbers."""
-        self._tasks = LabelCodes("task", earlier.tasks if earlier else None)
-        self._classes = LabelCodes("class", earlier.classes if earlier else None)
-        self.parents = ParentFinder(parents, earlier.parents if earlier else None)
+    def __init__(self, folds: int, parents: Sequence[str]) -> None:
+        self._tasks, self._classes = LabelCodes("task"), LabelCodes("class")
+        self.parents = ParentFinder(parents)
         #: The cell of each (task, fold, class), or -1.
         self._cells, self.count = np.full((0, folds, 0), -1, np.int32), 0
-        if earlier:
-            self._numbered(earlier.task, earlier.fold, earlier.label)
 
     def cells_of(self, block: Block, classes: Column | None) -> np.ndarray:
         """The cell of each row, given the rows' classes if they have any."""

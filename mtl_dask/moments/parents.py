@@ -19,13 +19,9 @@ Parents = Mapping[str, np.ndarray]
 class ParentFinder:
     """Follows some columns as blocks of rows arrive."""
 
-    def __init__(self, names: Sequence[str], earlier: Parents | None = None) -> None:
-        self._labels: dict[str, LabelCodes] = {}
-        self._of_task: dict[str, np.ndarray] = {}
-        for name in names if earlier is None else earlier:
-            known = np.empty(0, np.int64) if earlier is None else earlier[name]
-            distinct, (codes,) = labels.union([known], name)
-            self._labels[name], self._of_task[name] = LabelCodes(name, distinct), codes
+    def __init__(self, names: Sequence[str]) -> None:
+        self._labels = {name: LabelCodes(name) for name in names}
+        self._of_task = {name: np.empty(0, np.intp) for name in names}
 
     def add(self, block: Block, task: np.ndarray, tasks: int) -> None:
         for name, known in list(self._of_task.items()):
@@ -45,9 +41,11 @@ def merge_parents(
     merged = {}
     for name in [name for name in parts[0] if all(name in part for part in parts)]:
         distinct, codes = labels.union([part[name] for part in parts], name)
-        task, parent = (frozen(np.concatenate(each), np.intp) for each in (task_codes, codes))
+        # A part with no rows has one placeholder task, and no parent for it.
+        placed = [own[: len(part[name])] for own, part in zip(task_codes, parts, strict=True)]
+        task, parent = (frozen(np.concatenate(each), np.intp) for each in (placed, codes))
         if assign_once(task, parent, of_task := np.full(tasks, -1)):
-            merged[name] = distinct[of_task]
+            merged[name] = distinct[of_task] if len(distinct) else distinct
     return merged
 
 

@@ -87,7 +87,7 @@ class _Shard:
             for block in run[number]:
                 self._accumulator.add(block)
         # Rows that waited would keep the whole wave in memory.
-        self._accumulator._add_waiting()
+        self._accumulator.flush()
         self._added += 1
         return self
 
@@ -97,7 +97,7 @@ class _Shard:
 
     def __sizeof__(self) -> int:
         """Dask places and spills results by this."""
-        return self._accumulator._cells.nbytes
+        return self._accumulator.nbytes
 
 
 def _near(worker: str) -> dict[str, Any]:

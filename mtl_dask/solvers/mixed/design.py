@@ -10,6 +10,7 @@ import numpy as np
 from mtl_dask.core import labels
 from mtl_dask.core.block import Block, Column
 from mtl_dask.core.limits import memory_limit
+from mtl_dask.core.matrices import dense
 from mtl_dask.core.threads import slices
 from mtl_dask.engine.executor import current_client
 from mtl_dask.engine.scan import scan
@@ -18,6 +19,7 @@ from mtl_dask.moments.kernel import sort_by_cell
 from mtl_dask.moments.scanning import scan_statistics
 from mtl_dask.moments.statistics import Statistics
 from mtl_dask.solvers.mixed.nesting import Chain
+from mtl_dask.solvers.mixed.standardization import Standardization
 from mtl_dask.solvers.mixed.targets import regression_statistics
 from mtl_dask.solvers.mixed.terms import Terms
 
@@ -69,9 +71,14 @@ class Design:
         design = replace(self, source=source, statistics=None, classes=False)
         return design.materialised() if self.labels and len(self.chains) > 1 else design
 
-    def some_rows(self) -> list[Block]:
-        """All of them if they are held, else the first."""
-        return list(self.rows.blocks()) if self.labels else head(self.rows)
+    def scale(self) -> tuple[Standardization, float]:
+        """The features' mean and variance, and the mean weight, from a light pass."""
+        origin = dense(head(self.rows)[0].X[:1])[0].astype(np.float64)
+        sums = scan(self.rows, partial(_sums, origin), partial(np.sum, axis=0), "Scaling")
+        rows, weight = sums[:2]
+        mean, squares = sums[2:].reshape(2, -1) / weight
+        deviation = np.sqrt(np.maximum(squares - mean**2, 0))
+        return Standardization.from_deviation(origin, mean, deviation), float(weight / rows)
 
     def materialised(self) -> "Design":
         """With the steps of rows in memory applied once and for all."""
@@ -113,6 +120,15 @@ def _first_rows(blocks: Iterator[Block]) -> list[Block]:
     return [
         block.take(slice(HEAD_ROWS)) for block in islice(filter(len, map(Block.counted, blocks)), 1)
     ]
+
+
+def _sums(origin: np.ndarray, blocks: Iterator[Block]) -> np.ndarray:
+    """The rows, their weight, each feature's weighted gaps, and then its squared ones."""
+    sums = np.zeros(2 + 2 * len(origin))
+    for block in map(Block.counted, blocks):
+        gaps, weights = dense(block.X) - origin, block.weights
+        sums += np.r_[len(block), weights.sum(), weights @ gaps, weights @ gaps**2]
+    return sums
 
 
 def group_column(task: str, group: str, block: Block) -> Column:

@@ -148,7 +148,8 @@ def _needs_rows_for_noise(learner: Learner, design: Design) -> bool:
         return False
     learner.measure(1.0, errors=True)
     task = learner.system.main.groupings[0]
-    variances = learner.noise_from(learner.evidence[task.name].level_errors).variances
+    errors = learner.evidence[task.name].level_errors / _precision(learner)
+    variances = learner.noise_from(errors).variances
     if variances is None:
         return False
     share = task.weight / task.weight.sum()
@@ -171,10 +172,9 @@ class _Iteration:
         assert typical is not None
         if start is not None:
             # That pass weighs rows by curvature, which must not move the priors' scale.
-            rows = design.some_rows()
-            standardization = standardization or Standardization.of_blocks(rows)
-            weights = np.concatenate([block.weights for block in rows])
-            self.row_weight = 1.0 if design.rows.schema.frequency_weights else float(weights.mean())
+            found, row_weight = design.scale()
+            standardization = standardization or found
+            self.row_weight = 1.0 if design.rows.schema.frequency_weights else row_weight
         for output in range(len(typical)):
             if start is None:
                 first = design.mapped(Starting(family, typical, output), ("the target",))

@@ -99,7 +99,7 @@ class Learner:
         return gain
 
     def learn_on_sample(self, tolerance: float, own_noise: bool) -> float:
-        """Among many tasks, take the first steps on some. Returns the tolerance for the last ones."""
+        """Among many tasks, take the first steps on some. Returns the last steps' tolerance."""
         system, step = self.system, int(self.system.main.bounds[-1]) // SAMPLED_TASKS
         if (
             step < 3

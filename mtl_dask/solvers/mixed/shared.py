@@ -61,7 +61,7 @@ class SharedRegression:
 
 def _factor(system: np.ndarray, ridges: np.ndarray) -> np.ndarray:
     """Eliminating a grouping that explains a column leaves it less than its rounding error."""
-    for floor in (0.0, 1e-13, 1e-10, 1e-7):
+    for floor in (0.0, 1e-13, 1e-10, 1e-7, 1e-4, 0.1, len(system)):
         matrix = system.copy()
         matrix.flat[:: len(matrix) + 1] += ridges + floor * np.abs(system).max(initial=0)
         try:

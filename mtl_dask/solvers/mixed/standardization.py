@@ -1,12 +1,9 @@
 """The features' mean and variance, which set the coordinates that priors refer to."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from mtl_dask.core.block import Block
-from mtl_dask.core.matrices import dense
 from mtl_dask.features.constant import varies
 from mtl_dask.moments import Moments
 
@@ -23,16 +20,6 @@ class Standardization(NamedTuple):
         place = np.argsort(moments.order)
         mean, deviation = (values[place] for values in moments.mean_and_deviation())
         return cls.from_deviation(moments.origin[place], mean, deviation)
-
-    @classmethod
-    def of_blocks(cls, blocks: Sequence[Block]) -> "Standardization":
-        origin = dense(blocks[0].X[:1])[0].astype(np.float64)
-        sums = np.zeros((2, len(origin)))
-        for block in blocks:
-            gaps = dense(block.X) - origin
-            sums += block.weights @ gaps, block.weights @ gaps**2
-        mean, squares = sums / sum(block.weights.sum() for block in blocks)
-        return cls.from_deviation(origin, mean, np.sqrt(np.maximum(squares - mean**2, 0)))
 
     @classmethod
     def from_deviation(
