@@ -157,6 +157,8 @@ def test_too_many_tasks_are_refused_before_their_rows_pile_up(monkeypatch):
     accumulator = Accumulator(positional_names("x", 200), ["y"])
     with pytest.raises(LimitError, match="1,000 cell"):
         accumulator.add(Block(np.ones((1000, 200)), np.ones(1000), np.arange(1000)))
+
+
 def test_a_part_with_no_rows_leaves_the_nesting_as_it_was():
     def moments(*blocks):
         accumulator = Accumulator(["x"], ["y"], parents=["region"])
