@@ -36,6 +36,13 @@ def test_models_score_as_they_did(stored, name):
         assert (model.standard_errors()[0] > 0).all()
 
 
+def test_a_model_with_groups_and_curves_scores_as_it_did():
+    stored = ROOT / "tests/fixtures/format-2"
+    model, expected = load(stored / "grouped"), pd.read_csv(stored / "grouped.csv")
+    np.testing.assert_allclose(model.predict(rows_in(stored)), expected.prediction)
+    assert {"shop", "colour"} <= set(model.variances_.group)
+
+
 def test_the_store_holds_its_rows(stored):
     found, expected = as_frame(Dataset.open(stored / "store")), rows_in(stored)
     for name in expected:
