@@ -30,8 +30,9 @@ from mtl_dask.pipeline.hooks import call_hooks
 from mtl_dask.pipeline.jobs.schedule import fire_if_due
 from mtl_dask.pipeline.registry.lock import locked
 from mtl_dask.pipeline.registry.record import Outcome, Record
-from mtl_dask.pipeline.registry.workdir import Workdir, read_document, write_document
+from mtl_dask.pipeline.registry.workdir import Workdir, write_document
 from mtl_dask.storage.folder import Folder
+from mtl_dask.storage.model_files import read_document
 from tests.clusters import PATIENCE, command, wait_for
 from tests.files import sales
 

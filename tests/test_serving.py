@@ -19,7 +19,6 @@ import mtl_dask
 from mtl_dask import MultiTaskPSVR
 from mtl_dask.errors import DataError, StaleModelWarning, StorageError
 from mtl_dask.model import Model
-from mtl_dask.pipeline.registry import workdir
 from mtl_dask.serving import Scorer
 from mtl_dask.storage import model_files
 from tests.conftest import ROOT
@@ -114,7 +113,6 @@ def test_every_part_of_a_model_is_served_or_known_not_to_count():
     served |= {"task_odds", "effects", "family", "averaged", "decides_by_odds"}
     others = {"estimator", "details", "uncertainty", "terms", "centre", "noise"}
     assert set(Model.__dataclass_fields__) == served | others
-    assert model_files.WORKDIR_VERSION == workdir.VERSION
 
 
 def test_threads_see_one_whole_model_while_it_is_replaced(tmp_path):

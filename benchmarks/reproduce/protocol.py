@@ -1,6 +1,7 @@
 """What the studies share: drawing rows, and choosing parameters without the test rows."""
 
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -102,4 +103,4 @@ def chosen(model):
     """The tuned parameters, for the record."""
     names = ("nu", "lam", "gamma", "groups", "C", "alpha")
     given = {name: value for name, value in model.get_params().items() if name in names}
-    return " ".join(f"{name}={value:g}" for name, value in given.items() if np.isreal(value))
+    return " ".join(f"{name}={value:g}" for name, value in given.items() if isinstance(value, Real))

@@ -18,8 +18,9 @@ from mtl_dask.pipeline.gate.reference import read_reference
 from mtl_dask.pipeline.gate.sample import Sample
 from mtl_dask.pipeline.gate.scoring_input import require_familiar
 from mtl_dask.pipeline.registry.versions import Registry, Version
-from mtl_dask.pipeline.registry.workdir import Workdir, digest, read_document, write_document
+from mtl_dask.pipeline.registry.workdir import Workdir, digest, write_document
 from mtl_dask.storage.folder import Folder
+from mtl_dask.storage.model_files import read_document
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ FORMAT, VERSION = "mtl-dask model", 2
 HEADER = "model.json"
 #: Format 1 has no time in the name.
 ARRAYS = re.compile(r"arrays-(?:(?P<time>\d+)-)?[0-9a-f]{16}\.npz")
-#: The newest format of a work directory in which `champion` can find one.
+#: Of every document in a work directory, and of its layout.
 WORKDIR_VERSION = 2
 _LOAD_ATTEMPTS = 100
 

@@ -9,7 +9,8 @@ from zoneinfo import ZoneInfo
 from cronsim import CronSim
 
 from mtl_dask.pipeline.config.spec import Schedule
-from mtl_dask.pipeline.registry.workdir import Workdir, read_document, write_document
+from mtl_dask.pipeline.registry.workdir import Workdir, write_document
+from mtl_dask.storage.model_files import read_document
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,8 @@ from mtl_dask.cluster.watching import watching
 from mtl_dask.core import progress
 from mtl_dask.errors import MtlDaskError, one_line
 from mtl_dask.pipeline.registry.record import Outcome, Record, now
-from mtl_dask.pipeline.registry.workdir import Workdir, read_document, write_document
+from mtl_dask.pipeline.registry.workdir import Workdir, write_document
+from mtl_dask.storage.model_files import read_document
 
 BEAT_SECONDS = 2.0
 #: A run that has been silent for this long is dead. It allows for clocks that differ a little.

@@ -17,9 +17,10 @@ from pathlib import Path
 import psutil
 
 from mtl_dask.errors import LockedError, StorageError
-from mtl_dask.pipeline.registry.workdir import read_document, write_document
+from mtl_dask.pipeline.registry.workdir import write_document
 from mtl_dask.storage.disk import UNSUPPORTED
 from mtl_dask.storage.folder import Folder
+from mtl_dask.storage.model_files import read_document
 
 #: How long a lease in an object store outlasts a holder on another machine.
 LEASE_SECONDS = 60.0

@@ -19,9 +19,10 @@ from mtl_dask.errors import SettingsError, StorageError
 from mtl_dask.model import Model, read_model, write_model
 from mtl_dask.model.archive import HEADER
 from mtl_dask.pipeline.registry.record import Outcome, now
-from mtl_dask.pipeline.registry.workdir import read_checked, read_document, write_document
+from mtl_dask.pipeline.registry.workdir import write_document
 from mtl_dask.storage import documents
 from mtl_dask.storage.folder import Folder
+from mtl_dask.storage.model_files import read_checked, read_document
 
 _LINEAGE, _REFERENCE = "version.json", "reference"
 

@@ -1,7 +1,6 @@
 """A pipeline's work directory, and the JSON documents in it."""
 
 import hashlib
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -9,12 +8,11 @@ from typing import Any, Self
 
 from pydantic_core import to_json
 
-from mtl_dask.errors import StorageError, require_intact, require_known_format
+from mtl_dask.errors import StorageError
 from mtl_dask.pipeline.registry.record import Outcome, Record
 from mtl_dask.storage.folder import Folder
+from mtl_dask.storage.model_files import WORKDIR_VERSION, read_document
 
-#: Of every document in a work directory, and of its layout.
-VERSION = 2
 RELEASE = version("mtl-dask")
 _MARKER, _RECORD = "workdir.json", "record.json"
 
@@ -101,25 +99,10 @@ def write_document(
     folder: Folder, name: str, kind: str, fields: Mapping[str, Any], *, replace: bool = True
 ) -> str:
     """Returns the SHA-256 of what it wrote."""
-    header = {"format": f"mtl-dask {kind}", "format_version": VERSION, "written_by": RELEASE}
+    header = {
+        "format": f"mtl-dask {kind}",
+        "format_version": WORKDIR_VERSION,
+        "written_by": RELEASE,
+    }
     folder.write(name, data := as_json(header | dict(fields), indent=1), replace=replace)
     return hashlib.sha256(data).hexdigest()
-
-
-def read_document(folder: Folder, name: str, checksum: str | None = None) -> dict[str, Any]:
-    """Its fields, or FileNotFoundError."""
-    data = read_checked(folder, name, checksum)
-    try:
-        fields: dict[str, Any] = json.loads(data)
-        found, writer = fields["format_version"], fields["written_by"]
-        require_known_format(folder / name, "format", found, VERSION, writer)
-    except (ValueError, KeyError, TypeError) as error:
-        raise StorageError(f"{folder / name} is damaged") from error
-    return fields
-
-
-def read_checked(folder: Folder, name: str, checksum: str | None) -> bytes:
-    data = folder.read(name)
-    if checksum is not None:
-        require_intact(folder / name, hashlib.sha256(data).hexdigest(), checksum)
-    return data

@@ -16,11 +16,12 @@ from mtl_dask.engine import executor
 from mtl_dask.engine.source import Source
 from mtl_dask.estimators.passes import OnePass
 from mtl_dask.moments.statistics import Statistics
-from mtl_dask.pipeline.registry.workdir import RELEASE, VERSION, digest
+from mtl_dask.pipeline.registry.workdir import RELEASE, digest
 from mtl_dask.pipeline.training.cache import Cache
 from mtl_dask.pipeline.training.holdout import Holdout, LatestPeriod
 from mtl_dask.pipeline.training.sums import Accumulating, Surveying
 from mtl_dask.pipeline.training.window import Piece, WindowRows, as_datetime
+from mtl_dask.storage.model_files import WORKDIR_VERSION
 
 Total = TypeVar("Total")
 Pieces = Sequence[Piece]
@@ -136,7 +137,7 @@ class Totals:
 
     def _name(self, kind: Kind[Any], pieces: Pieces) -> str:
         keys = sorted((piece.key, piece.name) for piece in pieces)
-        return digest(VERSION, RELEASE, self._window.reading, kind.name, keys)
+        return digest(WORKDIR_VERSION, RELEASE, self._window.reading, kind.name, keys)
 
 
 def _children(pieces: Pieces) -> list[list[Piece]]:
