@@ -100,7 +100,8 @@ def test_labels_come_back_as_given_even_from_a_one_class_task(labels, class_weig
     codes = rng.integers(0, len(labels), 300) * (task > 0)
     X = np.column_stack([task, 8 * np.eye(3)[codes] + rng.normal(size=(300, 3))])
     y = np.array(labels)[codes]
-    assert MultiTaskPSVC(0, class_weight=class_weight).fit(X, y).predict(X).tolist() == y.tolist()
+    predicted = MultiTaskPSVC(0, class_weight=class_weight).fit(X, y).predict(X)
+    assert list(map(repr, predicted.tolist())) == list(map(repr, y.tolist()))
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -19,12 +19,32 @@ GRID = {"lam": [0.01, 30, 1e6]}
 
 # scikit-learn's checks take weights for repeated rows.
 REPEATS = {"weight_type": "frequency"}
-KINDS = MultiTaskPSVR, MultiTaskPSVC, MultiTaskRegressor, MultiTaskClassifier
+MIXED = MultiTaskRegressor, MultiTaskClassifier
 
 
-@parametrize_with_checks([kind(features=REPEATS) for kind in KINDS])
+def unlike_repeats(estimator):
+    reason = "weights are precisions by default, and terms are chosen by the number of rows"
+    checks = [f"check_sample_weight_equivalence_on_{form}_data" for form in ("dense", "sparse")]
+    return dict.fromkeys(checks, reason) if isinstance(estimator, MIXED) else {}
+
+
+@parametrize_with_checks(
+    [MultiTaskPSVR(features=REPEATS), MultiTaskPSVC(features=REPEATS), *(kind() for kind in MIXED)],
+    expected_failed_checks=unlike_repeats,
+)
 def test_estimator_contract(estimator, check):
     check(estimator)
+
+
+@pytest.mark.parametrize("kind", MIXED)
+def test_frequency_weights_are_repeats_once_the_terms_are_named(kind):
+    X, y, task = make_tasks(0, rows=200)
+    X, y = np.column_stack([task, X]), y if kind is MultiTaskRegressor else y > 0
+    weights = np.random.default_rng(0).integers(0, 4, len(y))
+    model = kind(0, slopes=["x1"], curves=False, task_curves=False, interactions=False)
+    repeated = model.fit(X.repeat(weights, axis=0), y.repeat(weights)).coef_
+    weighted = model.set_params(features=REPEATS).fit(X, y, sample_weight=weights).coef_
+    np.testing.assert_allclose(weighted, repeated, atol=1e-6)
 
 
 @pytest.fixture

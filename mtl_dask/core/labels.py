@@ -183,7 +183,9 @@ class LabelCodes:
             return None
         if column.dtype.kind == "f" and _are_exact_integers(column := np.ascontiguousarray(column)):
             return column.astype(np.int64)
-        return column.astype(np.int64, copy=False) if column.dtype.kind in "ib" else None
+        # Booleans match known integers, but keep their type where they are the first labels.
+        kinds = "ib" if len(self.labels) else "i"
+        return column.astype(np.int64, copy=False) if column.dtype.kind in kinds else None
 
 
 def _hashed_positions(known: np.ndarray) -> Positions:

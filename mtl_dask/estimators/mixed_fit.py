@@ -46,8 +46,8 @@ SAMPLE_ROWS, SAMPLE_VALUES = 200_000, 4_000_000
 TRIAL_LOOSENESS, CHOSEN_LOOSENESS = 1000.0, 20.0
 #: Up to this many bytes, tasks keep the products of shared-only features for themselves.
 UNPOOLED_BYTES = 2**25
-#: A task's noise variance, as a multiple of the typical one, that trials cannot measure well.
-WILD_NOISE = 300.0
+#: A trial is repeated if it raises the noisiest task's variance by this factor.
+WILD_NOISE = 100.0
 
 
 @dataclass(frozen=True)
@@ -219,19 +219,20 @@ def _from_sample(
         problem = replace(problem, choice=choice)
         solution = problem.fit(design := problem.expanded(), TRIAL_LOOSENESS)
         residuals, noise = working_residuals(solution, design, problem.learns_noise)
+        known = 1.0 if design.noise is None else design.noise.max()
         problem = replace(
             problem,
             design=replace(held, noise=noise if family.link == "identity" else None),
             start=replace(solution.predictor, basis=choice.basis),
         )
+        if (noise := problem.design.noise) is not None and noise.max() > WILD_NOISE * known:
+            # A wild task has spoiled the others' residuals, until it is weighed down.
+            return trial(choice)
         return solution, residuals
 
     if settings.chooses:
         choice = search.run(trial)
         problem = replace(problem, choice=choice)
-    if (noise := problem.design.noise) is not None and noise.max() > WILD_NOISE:
-        # A wild task spoiled the residuals that the noise was read from.
-        problem = replace(problem, design=held, has_noise=False)
     return problem if sample.is_whole else replace(problem, design=whole, tasks=0, has_noise=False)
 
 
