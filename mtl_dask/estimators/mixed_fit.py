@@ -231,7 +231,7 @@ def _from_sample(
         return solution, residuals
 
     if settings.chooses:
-        choice = search.run(trial)
+        choice = replace(search, is_sample=not sample.is_whole).run(trial)
         problem = replace(problem, choice=choice)
     return problem if sample.is_whole else replace(problem, design=whole, tasks=0, has_noise=False)
 

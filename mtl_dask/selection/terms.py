@@ -7,6 +7,7 @@ residuals speak for. Learned variances shrink whatever is added in vain, so a st
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
+from math import log
 
 from mtl_dask.features.basis import Basis
 from mtl_dask.selection.candidates import GROUP_INTERVALS, Candidate, Candidates
@@ -54,6 +55,8 @@ class TermSearch:
     allows: Callable[[Candidate], bool]
     #: The groupings that are nested with the task, the task first.
     nested: tuple[str, ...]
+    #: Whether the rows are a sample of many more, on which a term in vain would cost much time.
+    is_sample: bool = False
 
     def choice(
         self, chosen: Mapping[Candidate, float | None], starts: Mapping[tuple[str, str], float]
@@ -150,8 +153,10 @@ class TermSearch:
     ) -> list[Candidate]:
         """The best candidates that fit within the limits on columns."""
         width, taken = self.candidates.width, list(chosen)
+        # What the best of so many useless candidates gains by chance.
+        chance = LEAST_GAIN + 2 * log(len(gains) or 1) * self.is_sample
         for each in sorted(gains, key=lambda each: -gains[each].deviance):
-            if gains[each].deviance < self._least_gain(each):
+            if gains[each].deviance < max(self._least_gain(each), chance):
                 continue
             columns = sum(width(c) for c in [*taken, each] if c.kind in ("curve", "surface"))
             slopes = sum(width(c) for c in [*taken, each] if c.group == each.group)

@@ -91,8 +91,15 @@ class Design:
         if self.source is None:
             return self
         source, n = self.rows, len(self.rows.schema.numeric)
-        room = memory_limit() // 4 if source.in_memory else HELD_BYTES * (not current_client())
-        if self.labels or source.n_rows is None or source.n_rows * 8 * (n + 4) > room:
+        if self.labels or source.n_rows is None:
+            return self
+        size = source.n_rows * 8 * (n + 4)
+        if source.in_memory:
+            # Asking for the limit imports distributed, which takes longer than a small fit.
+            fits = size < HELD_BYTES // 8 or size <= memory_limit() // 4
+        else:
+            fits = size <= HELD_BYTES and not current_client()
+        if not fits:
             return self
         groups = [name for chain in self.chains for name in chain]
         found = scan(source, partial(_factorized, self.task, groups), chained, "Loading")
