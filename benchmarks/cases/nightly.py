@@ -36,6 +36,16 @@ def write_day(folder, number, rows):
 
 @case(slow=True)
 def nightly(settings):
+    yield from nights_of(settings, "psvr", tolerance=1e-8)
+
+
+@case(slow=True)
+def nightly_default(settings):
+    # Its variances set out from the champion's, and stop at a looser tolerance.
+    yield from nights_of(settings, "regressor", tolerance=1e-3)
+
+
+def nights_of(settings, model, tolerance):
     rows = settings.rows(DAILY_ROWS)
     (folder := settings.data / f"nightly-{rows}").mkdir(exist_ok=True)
     # One night pays for imports and JIT.
@@ -45,7 +55,12 @@ def nightly(settings):
     def run(workdir, number):
         source = files[number - DAYS + 1 : number + 1]
         data = {"source": source, "task": "task", "target": "y", "time": "day", "settle_seconds": 0}
-        fields = {"name": "nightly", "data": data, "window": {"days": DAYS}}
+        fields = {
+            "name": "nightly",
+            "data": data,
+            "window": {"days": DAYS},
+            "model": {"type": model},
+        }
         start = time.perf_counter()
         record = run_pipeline(build_pipeline(fields | {"workdir": workdir}), as_of=day(number))
         assert record.outcome == "promoted"
@@ -58,7 +73,7 @@ def nightly(settings):
     shutil.rmtree(work)
     theirs, whole = run(str(work), last)
     np.testing.assert_allclose(
-        ours.coefficients.slopes, open_model(str(work))[0].coefficients.slopes, atol=1e-8
+        ours.coefficients.slopes, open_model(str(work))[0].coefficients.slopes, atol=tolerance
     )
     shutil.rmtree(work)
 
