@@ -118,9 +118,8 @@ class MixedProblem:
 
     def expanded(self) -> Design:
         design, basis = self.design, self.choice.basis
-        schema = replace(design.rows.schema, numeric=basis.names(self.settings.encoder.names))
         chains = (*design.chains, *((lattice.name,) for lattice in basis.lattices))
-        design = replace(design, source=design.rows.flat_map(basis.expand, schema), chains=chains)
+        design = replace(design, source=basis.expanded(design.rows), chains=chains)
         return design.materialised() if design.labels else design
 
     def fit(self, design: Design, looseness: float) -> Solution:

@@ -56,10 +56,7 @@ class OnePass:
 
     def encoded(self, source: Source) -> Source:
         rows = encoded(source, self.encoder)
-        if self.basis is None:
-            return rows
-        names = self.basis.names(self.encoder.names)
-        return rows.flat_map(self.basis.expand, replace(rows.schema, numeric=names))
+        return rows if self.basis is None else self.basis.expanded(rows)
 
     def scan(self, rows: Source) -> Statistics:
         """Of rows that are encoded, and have their folds."""

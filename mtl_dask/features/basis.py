@@ -14,6 +14,7 @@ import numpy as np
 
 from mtl_dask.core.block import Block
 from mtl_dask.core.matrices import dense
+from mtl_dask.engine.source import Source
 from mtl_dask.kernels.compilation import frozen, kernel
 
 #: Expanded rows are made in pieces of about this many entries.
@@ -124,9 +125,11 @@ class Basis:
     def width(self) -> int:
         return len(self.low) + sum(each.width for each in self.expansions)
 
-    def names(self, features: Sequence[str]) -> tuple[str, ...]:
+    def expanded(self, rows: Source) -> Source:
+        """Encoded rows with the further columns, which their schema names."""
         added = (f"{each.name} {k + 1}" for each in self.expansions for k in range(each.width))
-        return (*features, *added)
+        schema = replace(rows.schema, numeric=(*rows.schema.numeric, *added))
+        return rows.flat_map(self.expand, schema)
 
     def expand(self, block: Block) -> Iterator[Block]:
         """The same encoded rows in order, with the further columns and the lattices' labels."""

@@ -148,8 +148,7 @@ def _needs_rows_for_noise(learner: Learner, design: Design) -> bool:
         return False
     learner.measure(1.0, errors=True)
     task = learner.system.main.groupings[0]
-    errors = learner.evidence[task.name].level_errors / _precision(learner)
-    variances = learner.noise_from(errors).variances
+    variances = learner.noise_from(learner.evidence[task.name].level_errors).variances
     if variances is None:
         return False
     share = task.weight / task.weight.sum()
