@@ -26,6 +26,7 @@ from mtl_dask.engine.executor import current_client
 from mtl_dask.engine.scan import scan
 from mtl_dask.engine.source import Part, Source
 from mtl_dask.errors import ClusterError, DataError
+from mtl_dask.storage.folder import Folder
 from tests.clusters import (
     PATIENCE,
     assert_same_model,
@@ -235,3 +236,11 @@ def test_a_scan_rides_out_a_network_file_system_but_not_bad_data(monkeypatch):
     for errors in ([stale] * 3, [OSError(errno.EACCES, "Permission denied")], [ValueError()]):
         with pytest.raises(DataError):
             rows(failing(source, errors))
+
+
+def test_a_missing_object_is_missing_even_if_the_answer_is_cut_off(s3_url, s3_options):
+    faults = iter(["cut"])
+    with proxy(s3_options, lambda _: next(faults, None)) as options:
+        with pytest.raises(FileNotFoundError):
+            Folder.at(s3_url, options).read("absent")
+        assert next(faults, None) is None

@@ -66,7 +66,14 @@ class ObjectStoreBackend:
 
     def view(self, name: str) -> memoryview:
         with self._errors(name):
-            return memoryview(obstore.get(self.client, name).bytes())
+            try:
+                reply = obstore.get(self.client, name)
+            except BaseError as error:
+                # obstore does not ask again when the body of a refusal, such as a 404, is cut off.
+                if "response body error" not in str(error):
+                    raise
+                reply = obstore.get(self.client, name)
+            return memoryview(reply.bytes())
 
     def view_with_checksum(self, name: str) -> tuple[memoryview, int]:
         data = self.view(name)
