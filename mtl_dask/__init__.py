@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mtl_dask.estimators.backtesting import backtest as backtest
     from mtl_dask.estimators.base import load as load
     from mtl_dask.estimators.dirty import DirtyClassifier as DirtyClassifier
     from mtl_dask.estimators.dirty import DirtyRegressor as DirtyRegressor
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that the command line starts at once.
 _MODULES = {
+    "backtest": "estimators.backtesting",
     "Dataset": "io.dataset",
     "DirtyClassifier": "estimators.dirty",
     "DirtyRegressor": "estimators.dirty",

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from mtl_dask.cli.backtest import backtest
 from mtl_dask.cli.explain import explain
 from mtl_dask.cli.export import export
 from mtl_dask.cli.fit import fit
@@ -32,6 +33,7 @@ app = typer.Typer(
 app.command()(fit)
 app.command()(predict)
 app.command()(run)
+app.command()(backtest)
 app.command()(ingest)
 app.command()(explain)
 app.command()(export)

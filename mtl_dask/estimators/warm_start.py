@@ -1,4 +1,4 @@
-"""An earlier model's coefficients, as the start of a fit to other tasks, classes and features."""
+"""What a fit can take over from an earlier model: its terms, or its coefficients as a start."""
 
 from typing import Any
 
@@ -8,6 +8,18 @@ import pandas as pd
 from mtl_dask.core.labels import positive_classes
 from mtl_dask.features import Encoder
 from mtl_dask.model import Coefficients, Model
+
+#: Terms are chosen anew once more than this share of the rows has come since they were.
+NEW_SHARE = 0.5
+
+
+def has_same_features(old: Encoder, new: Encoder) -> bool:
+    return (old.schema, set(old.names), old.groups) == (new.schema, set(new.names), new.groups)
+
+
+def chooses_terms(model: Model) -> bool:
+    kinds = ("slopes", "curves", "task_curves", "interactions")
+    return bool(model.encoder.names) and "auto" in map(model.parameters.get, kinds)
 
 
 def carried_over(

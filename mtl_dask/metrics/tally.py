@@ -31,6 +31,13 @@ def deviance_family(model: Model) -> Family | None:
     return Poisson() if isinstance(model.family, NegativeBinomial) else model.family
 
 
+def require_supported(model: Model, block: Block) -> None:
+    """That each y has a deviance."""
+    if model.family and (family := deviance_family(model)):
+        problem = f"the {model.family.name} family needs a target that is {family.support}; not so"
+        block.require(family.supports(block.y.ravel()), problem)
+
+
 def loss_names(model: Model) -> tuple[str, ...]:
     """The losses that each row has under a model, the most telling first."""
     if model.classes is None:
@@ -203,9 +210,8 @@ def _judge(model: Model, block: Block) -> Judged:
 def _judge_regression(model: Model, block: Block, scores: np.ndarray) -> Judged:
     y, mean = block.y.reshape(len(block), -1), model.prediction(scores).reshape(scores.shape)
     losses = [(mean - y) ** 2, np.abs(mean - y)]
-    if model.family and (family := deviance_family(model)):
-        problem = f"the {model.family.name} family needs a target that is {family.support}; not so"
-        block.require(family.supports(y[:, 0]), problem)
+    if family := deviance_family(model):
+        require_supported(model, block)
         losses.insert(0, family.deviance(y.astype(np.float64, copy=False), mean))
     return Judged(losses, mean, y, [])
 

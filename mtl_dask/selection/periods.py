@@ -31,7 +31,7 @@ def as_times(values: Column) -> np.ndarray:
 
 def period_of(block: Block, cuts: np.ndarray, column: ColumnOf) -> np.ndarray:
     """How many of the cuts each row's time has reached."""
-    times = _times(block, column)
+    times = times_of(block, column)
     if (times.dtype.kind == "M") != (cuts.dtype.kind == "M"):
         raise DataError(f"times such as {times[0]} cannot be compared with the cut {cuts[0]}")
     return np.searchsorted(cuts, times, side="right")
@@ -66,7 +66,7 @@ def _has_time(column: ColumnOf, block: Block) -> np.ndarray:
     return ~pd.isna(column(block))
 
 
-def _times(block: Block, column: ColumnOf) -> np.ndarray:
+def times_of(block: Block, column: ColumnOf) -> np.ndarray:
     values = column(block)
     block.require(~pd.isna(values), "the time is missing")
     if isinstance(values, pd.Categorical):
@@ -77,7 +77,9 @@ def _times(block: Block, column: ColumnOf) -> np.ndarray:
 def _count_times(column: ColumnOf, blocks: Iterator[Block]) -> pd.Series:
     counts = pd.Series([], dtype=np.int64)
     for block in blocks:
-        counts = _merge_counts([counts, pd.Series(_times(block, column)).value_counts(sort=False)])
+        counts = _merge_counts(
+            [counts, pd.Series(times_of(block, column)).value_counts(sort=False)]
+        )
     return counts
 
 

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from mtl_dask.errors import SettingsError
-from mtl_dask.io.files import FileChangedError, InputFile, list_files
+from mtl_dask.io.files import FileChangedError, FileSource, InputFile, list_files, open_files
 from mtl_dask.io.formats.delta import DeltaFile, table_versions
+from mtl_dask.io.formats.times import with_times
 from mtl_dask.io.store import Manifest, is_store, pending_files, read_manifest, update_store
 from mtl_dask.pipeline.config import inputs
 from mtl_dask.pipeline.config.spec import Pipeline
@@ -42,6 +43,13 @@ def given_store(pipeline: Pipeline) -> Intake | None:
     if pipeline.data.time not in (None, manifest.time):
         raise SettingsError(f"{first} was not ingested with --time {pipeline.data.time}")
     return Intake(first, manifest)
+
+
+def open_in_place(pipeline: Pipeline) -> FileSource:
+    """The pipeline's files, read where they are."""
+    options = inputs.read_options(pipeline)
+    files = open_files(pipeline.data.source, inputs.roles(pipeline), options)
+    return with_times(files, pipeline.data.time, options) if pipeline.data.time else files
 
 
 def pending(pipeline: Pipeline, manifest: Manifest, files: Sequence[InputFile]) -> list[InputFile]:

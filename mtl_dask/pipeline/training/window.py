@@ -147,10 +147,15 @@ class WindowRows:
         return float(2 ** ((day - to) / self.half_life)) if self.half_life else 1.0
 
 
-def first_day(pipeline: Pipeline, as_of: date) -> int:
+def window_days(pipeline: Pipeline) -> float:
+    """How many days a run sees."""
     window = pipeline.window
     lengths = [window.days, window.half_life_days and math.ceil(HALF_LIVES * window.half_life_days)]
-    return as_of.toordinal() + 1 - int(min([as_of.toordinal(), *filter(None, lengths)]))
+    return min(filter(None, lengths), default=math.inf)
+
+
+def first_day(pipeline: Pipeline, as_of: date) -> int:
+    return as_of.toordinal() + 1 - int(min(as_of.toordinal(), window_days(pipeline)))
 
 
 def no_rows(pipeline: Pipeline, as_of: date) -> DataError:

@@ -1,0 +1,79 @@
+"""mtl-dask backtest"""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from mtl_dask.cli.common import Json, Scheduler, print_table, working
+from mtl_dask.cli.run import PipelineFile
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from mtl_dask.metrics.backtests import Backtest
+
+_SHOWN_LEVELS, _SHOWN_HORIZONS = 5, 31
+
+
+def backtest(
+    file: PipelineFile,
+    origins: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="How many. Default: up to 4.")
+    ] = None,
+    horizon: Annotated[
+        float | None,
+        typer.Option(metavar="DAYS", help="How far to forecast. Default: by the dates' spacing."),
+    ] = None,
+    scheduler: Scheduler = None,
+    as_json: Json = False,
+) -> None:
+    """Forecast a pipeline's past from rolling origins, and print the errors. Writes nothing."""
+    from mtl_dask.pipeline.backtesting import backtest_pipeline, on_its_cluster
+    from mtl_dask.pipeline.loading import load_pipeline
+    from mtl_dask.pipeline.registry.workdir import as_json as to_json
+
+    pipeline = load_pipeline(file)
+    with working(), on_its_cluster(pipeline, scheduler):
+        result = backtest_pipeline(pipeline, origins, horizon)
+    if as_json:
+        print(to_json(result.to_dict(), indent=1).decode())
+    else:
+        _print(result)
+
+
+def _print(result: "Backtest") -> None:
+    first, last = result.by_date.index[[0, -1]].astype(str)
+    rows, origins = result.overall["rows"].iloc[0], len(result.origins)
+    print(f"Forecasts of {rows:,} rows, {first} to {last}, from {origins} origin(s)")
+    _print_frame(result.overall.drop(columns="rows"))
+    print()
+    _print_frame(_beside_baselines(result.by_origin))
+    print()
+    horizons = _beside_baselines(result.by_horizon)
+    _print_frame(horizons.iloc[:: -(-len(horizons) // _SHOWN_HORIZONS)])
+    for name, frame in {"task": result.by_task, **result.by_group}.items():
+        levels = _beside_baselines(frame).rename_axis(name)
+        # WAPE would put the smallest first, whose errors matter least.
+        loss = levels["deviance"] if "deviance" in levels else 1 - levels["accuracy"]
+        worst = (levels["rows"] * loss).nlargest(_SHOWN_LEVELS).index
+        print(f"\nThe {len(worst)} of {len(levels):,} that add most to the error")
+        _print_frame(levels.loc[worst])
+
+
+def _beside_baselines(frame: "pd.DataFrame") -> "pd.DataFrame":
+    """The model's metrics, and each baseline's first."""
+    own, *baselines = frame.index.unique("model")
+    metric = frame.loc[own].drop(columns="rows").dropna(axis=1, how="all").columns[0]
+    return frame.loc[own].assign(**{f"{n} {metric}": frame.loc[n][metric] for n in baselines})
+
+
+def _print_frame(frame: "pd.DataFrame") -> None:
+    frame = frame.dropna(axis=1, how="all")
+    rows = zip(frame.index.astype(str), frame.itertuples(index=False), strict=True)
+    print_table([frame.index.name, *frame], ([label, *map(_number, row)] for label, row in rows))
+
+
+def _number(value: float) -> str:
+    if value != value:
+        return ""
+    return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 1000 else f"{value:#.4g}"

@@ -1,0 +1,108 @@
+"""Fit an estimator at one origin after another, with what it can take over from the last."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from operator import methodcaller
+from typing import Any
+
+import numpy as np
+
+from mtl_dask.core.block import Block
+from mtl_dask.core.matrices import dense
+from mtl_dask.engine.scan import scan
+from mtl_dask.engine.source import Source, chained
+from mtl_dask.estimators.mixed import MixedEstimator
+from mtl_dask.estimators.passes import OnePass
+from mtl_dask.estimators.planning import PlanningEstimator, plan_fit
+from mtl_dask.estimators.tuning import tune
+from mtl_dask.estimators.warm_start import NEW_SHARE, chooses_terms, has_same_features
+from mtl_dask.features import Encoder, Summary
+from mtl_dask.features.basis import Basis
+from mtl_dask.features.fitting import encoded, fit_encoder
+from mtl_dask.model import Model
+from mtl_dask.moments.merging import merge_statistics
+from mtl_dask.moments.statistics import Statistics
+from mtl_dask.selection.history import History, RunningTotal
+from mtl_dask.selection.settings import SearchSettings
+
+#: Terms are chosen anew once this share of the new rows lie beyond the knots of their curves.
+BEYOND_SHARE = 0.02
+
+
+class RollingFit:
+    def __init__(
+        self, estimator: Any, history: History, time: str, search: SearchSettings | None
+    ) -> None:
+        self._estimator, self._history, self._time, self._search = estimator, history, time, search
+        self._model: Model | None = None
+        #: The last origin, and the one at which the feature steps and the terms were settled.
+        self._origin = self._settled = -np.inf
+        self._moments: tuple[OnePass, RunningTotal[Statistics]] | None = None
+
+    def at(self, origin: float, summary: Summary | None) -> Model:
+        """Given that of the origin's rows, unless they are an array."""
+        estimator, rows, earlier = self._estimator, self._history.at(origin), self._model
+        if earlier and self._keeps_terms(earlier, origin, summary):
+            encoder = earlier.encoder
+        else:
+            encoder = fit_encoder(rows, estimator.feature_settings(), summary)
+            self._settled, earlier = origin, None if self._has_terms else earlier
+        if self._search:
+            self._model = tune(estimator, rows, self._search, None, encoder)[0].model_
+        else:
+            plan = plan_fit(estimator, rows, encoder, earlier)
+            moments = self._running(plan.one_pass).at(origin) if plan.one_pass else None
+            self._model = plan.solve(moments)
+        self._origin = origin
+        return self._model
+
+    @property
+    def _has_terms(self) -> bool:
+        return isinstance(self._estimator, MixedEstimator)
+
+    def _keeps_terms(self, earlier: Model, origin: float, summary: Summary | None) -> bool:
+        """Whether a fresh fit would have much the same feature steps and terms."""
+        if self._search or not isinstance(self._estimator, PlanningEstimator):
+            return False
+        timeline, old = self._history.timeline, earlier.encoder
+        rows = timeline.rows_between(self._history.starts[origin], origin)
+        if timeline.rows_between(self._settled, origin) > NEW_SHARE * rows:
+            return False
+        if summary:
+            new = Encoder.from_summary(summary, self._estimator.feature_settings())
+            if not has_same_features(replace(old, map=None), new):
+                return False
+        if chooses_terms(earlier) and (old.schema.dates or self._time in old.schema.numeric):
+            # Each new stretch may bend the trend, whether or not it has a curve so far.
+            return False
+        new_rows = encoded(timeline.between(self._origin, origin), old)
+        return earlier.basis is None or _share_beyond(earlier.basis, new_rows) <= BEYOND_SHARE
+
+    def _running(self, one_pass: OnePass) -> RunningTotal[Statistics]:
+        if self._moments is None or self._moments[0] != one_pass:
+            merge: Callable[..., Statistics] = partial(
+                merge_statistics, may_shard=one_pass.may_shard
+            )
+            total = RunningTotal(self._history, one_pass.statistics, merge, _reweighted)
+            self._moments = one_pass, total
+        return self._moments[1]
+
+
+def _reweighted(statistics: Statistics, factor: float) -> Statistics:
+    return statistics.view(methodcaller("reweighted", factor))
+
+
+def _share_beyond(basis: Basis, rows: Source) -> float:
+    counts = scan(rows, partial(_count_beyond, basis), chained)
+    return sum(counts) / (rows.n_rows or 1)
+
+
+def _count_beyond(basis: Basis, blocks: Iterator[Block]) -> list[int]:
+    """In each block, the encoded rows at which a curve is flat, or a lattice has no level."""
+    counts, curved = [], np.flatnonzero(np.isfinite(basis.high))
+    for X in (dense(block.X) for block in blocks):
+        beyond = [(X[:, j] < basis.low[j]) | (X[:, j] > basis.high[j]) for j in curved]
+        beyond += [lattice.labels(X) < 0 for lattice in basis.lattices]
+        counts.append(int(np.any(beyond, axis=0).sum()))
+    return counts

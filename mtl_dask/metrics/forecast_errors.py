@@ -1,0 +1,146 @@
+"""The pass that adds up the errors of one origin's forecasts, by time, task and group."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtri
+
+from mtl_dask.core import labels
+from mtl_dask.core.block import Block
+from mtl_dask.core.labels import LabelCodes
+from mtl_dask.engine.scan import scan
+from mtl_dask.engine.source import Source
+from mtl_dask.errors import LimitError
+from mtl_dask.features.roles import conformed
+from mtl_dask.metrics.baselines import Baselines, Outcome
+from mtl_dask.metrics.level_sums import LevelSums
+from mtl_dask.metrics.tally import deviance_family, require_supported
+from mtl_dask.model import Model, intervals
+
+MODELS = ("multi-task", "task-mean", "last-value")
+#: What is added up for the rows, and then for each model: of numbers, or of classes.
+ROW_SUMS = ("rows", "weight", "actual", "magnitude", "covered")
+NUMBER_SUMS = ("forecast", "absolute_error", "squared_error", "deviance")
+CLASS_SUMS = ("forecast", "log_loss", "brier", "accuracy")
+#: The share of outcomes that an interval is to hold.
+LEVEL = 0.9
+#: In a deviance, a baseline counts as at least this share of the overall mean: 0 has no bound.
+LEAST_BASELINE = 0.01
+
+
+class Errors(NamedTuple):
+    by_time: LevelSums
+    by_task: LevelSums
+    by_group: dict[str, LevelSums]
+
+    @classmethod
+    def merge(cls, parts: Sequence[Self | None]) -> Self | None:
+        """None stands for no rows."""
+        if not (found := [part for part in parts if part]):
+            return None
+        times, tasks, groups = zip(*found, strict=True)
+        by_group = {name: LevelSums.merge([own[name] for own in groups]) for name in groups[0]}
+        return cls(LevelSums.merge(times), LevelSums.merge(tasks), by_group)
+
+
+def scan_errors(
+    source: Source, model: Model, baselines: Baselines, outcome: Outcome
+) -> Errors | None:
+    try:
+        uncertainty = None if outcome.is_class else intervals.uncertainty_for_intervals(model)
+        has_intervals = not outcome.is_class
+    except LimitError:
+        uncertainty, has_intervals = None, False
+    light = replace(model.for_workers(), uncertainty=uncertainty)
+    job = _Scoring(light, has_intervals, baselines, outcome)
+    return scan(conformed(source, model.schema), job, Errors.merge, "Scoring")
+
+
+@dataclass(frozen=True)
+class _Scoring:
+    model: Model
+    has_intervals: bool
+    baselines: Baselines
+    outcome: Outcome
+
+    def __call__(self, blocks: Iterator[Block]) -> Errors | None:
+        total = None
+        for block in filter(len, map(Block.counted, blocks)):
+            total = Errors.merge([total, self._errors(block)])
+        return total
+
+    def _errors(self, block: Block) -> Errors:
+        groups = [group for group in self.model.encoder.groups if not group.is_category]
+        named = {g.name: g.labels(block, self.model.schema.task, training=True) for g in groups}
+        rows = self.outcome.by_task(replace(block, columns={**block.columns, **named}))
+        weight, judge = (
+            rows.weights,
+            self._of_classes if self.outcome.is_class else self._of_numbers,
+        )
+        values = np.array([1 / weight, np.ones(len(rows)), *judge(block, rows)]).T.copy()
+
+        def by(codes: np.ndarray, found: np.ndarray) -> LevelSums:
+            return LevelSums.of(codes, found, values, weight)
+
+        return Errors(
+            by(*pd.factorize(rows.columns[self.outcome.time], sort=True)),
+            by(*labels.distinct(rows.task, rows, "task")),
+            {name: by(*labels.distinct(rows.columns[name], rows, name)) for name in named},
+        )
+
+    def _of_numbers(self, block: Block, rows: Block) -> list[np.ndarray]:
+        model, y = self.model, rows.y.astype(np.float64)
+        mean, family = model.prediction(model.score(block)[0]).ravel(), deviance_family(model)
+        require_supported(model, rows)
+        columns, least = [y, np.abs(y), self._covered(block, y, mean)], 0.0
+        for forecast in (mean, *self.baselines.forecasts(self.outcome, rows)):
+            squares = np.square(error := forecast - y)
+            if family and forecast is not mean:
+                exposure = 1.0 if rows.offset is None else np.exp(rows.offset)
+                least = max(LEAST_BASELINE * self.baselines.levels[-1, 0], 1e-12) * exposure
+            deviance = family.deviance(y, np.maximum(forecast, least)) if family else squares
+            columns += [forecast, np.abs(error), squares, deviance]
+        return columns
+
+    def _covered(self, block: Block, y: np.ndarray, mean: np.ndarray) -> np.ndarray:
+        """Whether the interval holds each y. A value with a chance of its own may count in part."""
+        tail = (1 - LEVEL) / 2
+        if not self.has_intervals:
+            return np.full(len(y), np.nan)
+        if deviance_family(self.model) is None:
+            return (
+                np.abs(y - mean) <= -ndtri(tail) * intervals.deviations(self.model, block).ravel()
+            )
+        outcomes = intervals.outcomes(self.model, block)
+        upto = outcomes.cdf(y)
+        below = outcomes.cdf(y - outcomes.unit) if outcomes.are_counts else upto * (y > 0)
+        inside = upto.clip(tail, 1 - tail) - below.clip(tail, 1 - tail)
+        whole = 1.0 * ((tail <= upto) & (upto <= 1 - tail))
+        return np.divide(inside, upto - below, out=whole, where=upto > below)
+
+    def _of_classes(self, block: Block, rows: Block) -> list[np.ndarray]:
+        model, unknown = self.model, np.full(len(rows), np.nan)
+        assert model.classes is not None
+        scores, classes = model.score(block)[0], LabelCodes("class", model.classes)
+        label, is_binary = classes.find(rows.y, rows), len(model.classes) == 2
+        # A class that is new after the origin has no column, and so no chance.
+        truth = label[:, None] == np.arange(len(model.classes))
+        own = np.full(truth.shape, np.nan)
+        if model.calibration is not None:
+            own = model.probability(scores, model.task_codes(block))
+        if model.columns_are_tasks and model.calibration is not None:
+            own = np.column_stack([1 - own.ravel(), own.ravel()])
+        actual = truth[:, 1] if is_binary else unknown
+        columns = [actual, actual, unknown]
+        for chances in (own, *self.baselines.forecasts(self.outcome, rows)):
+            chosen = chances.argmax(axis=1)
+            if chances is own:
+                chosen = classes.find(model.prediction(scores).ravel(), rows)
+            given = np.maximum((chances * truth).sum(axis=1), np.finfo(float).eps)
+            squares = np.square(chances - truth).sum(axis=1) + (label < 0)
+            forecast = chances[:, 1] if is_binary else unknown
+            columns += [forecast, -np.log(given), squares / (1 + is_binary), chosen == label]
+        return columns

@@ -1,0 +1,74 @@
+"""Backtest a pipeline on its files. Nothing is written, and its work directory is not touched."""
+
+from contextlib import AbstractContextManager, nullcontext
+from datetime import date, datetime
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mtl_dask.cluster.settings import ClusterSettings
+from mtl_dask.core.block import Block
+from mtl_dask.errors import DataError, NoRowsError, SettingsError
+from mtl_dask.estimators.backtesting import backtest_rows
+from mtl_dask.metrics.backtests import Backtest
+from mtl_dask.pipeline.config import inputs
+from mtl_dask.pipeline.config.spec import Pipeline
+from mtl_dask.pipeline.training.intake import open_in_place
+from mtl_dask.pipeline.training.window import Days, days_in, window_days
+from mtl_dask.selection.history import Window
+from mtl_dask.selection.row_ids import with_row_ids
+from mtl_dask.storage.folder import Folder
+
+
+def backtest_pipeline(
+    pipeline: Pipeline, origins: int | None = None, horizon: float | None = None
+) -> Backtest:
+    """At each origin, fit the model that a run of that date would, on the current Dask client.
+
+    `origins` and `horizon` are as for `mtl_dask.backtest`.
+    """
+    if (time := pipeline.data.time) is None:
+        raise SettingsError("a backtest needs each row's time: name its column in data.time")
+    source = with_row_ids(inputs.training_rows(pipeline, open_in_place(pipeline)))
+    estimator = inputs.estimator_for(pipeline, source)
+    if pipeline.data.incomplete == "skip":
+        source = source.filter(partial(_has_time, time))
+    today = datetime.now(pipeline.zone).date()
+    if pipeline.workdir:
+        source = source.filter(partial(_is_of_a_run, pipeline, today))
+    window = Window(window_days(pipeline), pipeline.window.half_life_days)
+    try:
+        return backtest_rows(estimator, source, time, origins, horizon, window, pipeline.search)
+    except NoRowsError as error:
+        raise NoRowsError(f"{error}, as of {today}") if pipeline.workdir else error from None
+
+
+def on_its_cluster(pipeline: Pipeline, scheduler: str | None) -> AbstractContextManager[Any]:
+    """The scheduler's, else the pipeline's, else none. Its workers have only to read."""
+    if not (pipeline.cluster or scheduler):
+        return nullcontext()
+    # Importing distributed takes longer than a small backtest on threads.
+    from mtl_dask.cluster.checks import Places
+    from mtl_dask.cluster.connection import connected
+
+    cluster, options = pipeline.cluster or ClusterSettings(), inputs.read_options(pipeline)
+    places = Places([Folder.at(place, options.storage_options) for place in pipeline.data.source])
+    return connected(cluster.at(scheduler) if scheduler else cluster, places)
+
+
+def _has_time(time: str, block: Block) -> np.ndarray:
+    return ~pd.isna(block.columns[time])
+
+
+def _is_of_a_run(pipeline: Pipeline, today: date, block: Block) -> np.ndarray:
+    """Runs leave out excluded days, and days that are yet to come. A missing time stays."""
+    time = pipeline.data.time
+    assert time is not None
+    if block.columns[time].dtype.kind != "M":
+        if pipeline.goes_by_dates:
+            raise DataError(f"column {time!r} of {block.origin} holds numbers, not dates")
+        return np.ones(len(block), bool)
+    days = Days(0, today.toordinal(), tuple(day.toordinal() for day in pipeline.window.exclude))
+    return days.hold(days_in(block, time)) | ~_has_time(time, block)

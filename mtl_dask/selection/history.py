@@ -1,0 +1,93 @@
+"""The rows that a model sees at each origin, and totals of them that read each row once."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import pairwise
+from typing import Generic, NamedTuple, Self, TypeVar
+
+import numpy as np
+
+from mtl_dask.core.block import Block
+from mtl_dask.engine.source import Source
+from mtl_dask.errors import DataError
+from mtl_dask.selection.origins import Origin
+from mtl_dask.selection.timeline import ROW_TIME, Timeline
+
+Total = TypeVar("Total")
+
+
+class Window(NamedTuple):
+    #: How far back from an origin its model sees, and the age at which a row's weight is half.
+    length: float = np.inf
+    half_life: float | None = None
+
+    def ageing(self, time: float, to: float) -> float:
+        return 2 ** ((time - to) / self.half_life) if self.half_life else 1.0
+
+
+@dataclass(frozen=True)
+class History:
+    timeline: Timeline
+    window: Window
+    #: For each origin's time: the time after which its rows start.
+    starts: dict[float, float]
+
+    @classmethod
+    def of(cls, timeline: Timeline, origins: Sequence[Origin], window: Window) -> Self:
+        calendar = timeline.calendar
+        starts = {o.time: max(o.time - window.length, calendar.times[0] - 1) for o in origins}
+        for time, start in starts.items():
+            if not timeline.rows_between(start, time):
+                label = calendar.labels([time]).astype(str)[0]
+                raise DataError(f"the window that ends at the origin {label} has no rows")
+        return cls(timeline.holding([*starts, *starts.values()]), window, starts)
+
+    def at(self, origin: float) -> Source:
+        return self.between(self.starts[origin], origin)
+
+    def between(self, after: float, until: float) -> Source:
+        """With the weights that the rows have at the end."""
+        rows = self.timeline.between(after, until)
+        return rows.map(partial(_aged, self.window, until)) if self.window.half_life else rows
+
+
+class _Stretch(NamedTuple, Generic[Total]):
+    after: float
+    until: float
+    total: Total
+
+
+@dataclass
+class RunningTotal(Generic[Total]):
+    """Something that adds up over rows. Nothing is ever subtracted."""
+
+    history: History
+    scan: Callable[[Source], Total]
+    merge: Callable[[Sequence[Total]], Total]
+    #: With every weight multiplied by a factor.
+    scaled: Callable[[Total, float], Total]
+    _stretches: list[_Stretch[Total]] = field(default_factory=list)
+
+    def at(self, origin: float) -> Total:
+        """Origins come in order."""
+        history, start = self.history, self.history.starts[origin]
+        stretches = [each for each in self._stretches if each.after >= start]
+        known, starts = stretches[-1].until if stretches else start, {*history.starts.values()}
+        cuts = [known, *sorted(cut for cut in starts if known < cut < origin), origin]
+        for after, until in pairwise(cuts):
+            if (rows := history.between(after, until)).parts:
+                stretches.append(_Stretch(after, until, self.scan(rows)))
+        factors = [history.window.ageing(each.until, origin) for each in stretches]
+        total = self.merge(
+            [
+                each.total if factor == 1 else self.scaled(each.total, factor)
+                for each, factor in zip(stretches, factors, strict=True)
+            ]
+        )
+        self._stretches = stretches if max(starts) > start else [_Stretch(start, origin, total)]
+        return total
+
+
+def _aged(window: Window, to: float, block: Block) -> Block:
+    return replace(block, weight=block.weights * window.ageing(block.columns[ROW_TIME], to))  # type: ignore[arg-type]
