@@ -147,6 +147,26 @@ def test_a_file_that_changes_after_listing_is_detected(tmp_path):
         as_frame(data)
 
 
+def test_small_files_are_opened_once_however_often_they_are_read(tmp_path, monkeypatch):
+    days = [sales(), sales(seed=1).assign(visits=0.5)]
+    for number, frame in enumerate(days):
+        frame.to_parquet(tmp_path / f"{number}.parquet")
+    opened, real = [], pa.OSFile
+    monkeypatch.setattr(pa, "OSFile", lambda path: opened.append(path) or real(path))
+    data = Dataset.from_files(tmp_path, **ROLES)
+    for _ in range(2):
+        assert_same_rows(data, pd.concat(days))
+    assert sorted(opened) == sorted(map(str, tmp_path.iterdir()))
+
+
+def test_a_small_file_of_very_many_rows_is_not_held(tmp_path):
+    pq.write_table(pa.table({"store": [1] * 10**6, "units": [1.0] * 10**6}), tmp_path / "a.parquet")
+    before = pa.total_allocated_bytes()
+    data = Dataset.from_files(tmp_path, **ROLES)
+    assert pa.total_allocated_bytes() - before < 10**6
+    assert sum(map(len, data.blocks())) == 10**6
+
+
 def test_a_file_still_being_written_is_named(tmp_path):
     sales().to_parquet(path := tmp_path / "a.parquet")
     os.truncate(path, 500)

@@ -175,7 +175,7 @@ def small_files(settings):
     ours, _ = settings.time(lambda: model.fit(Dataset.from_files(folder, **ROLES)))
     theirs, _ = settings.time(lambda: pq.read_table(folder).num_rows)
     work = f"Fit from {files:,} Parquet files of 200 rows"
-    yield Comparison(work, "pyarrow reading them into RAM", ours, theirs, within=2)
+    yield Comparison(work, "pyarrow reading them into RAM", ours, theirs, within=1.5)
 
 
 @case(slow=True)

@@ -10,13 +10,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mtl_dask.core.block import Block, Column
-from mtl_dask.core.by_column import ByColumn
+from mtl_dask.core.by_column import SHORT_ROWS, ByColumn
 from mtl_dask.core.matrices import Matrix
 from mtl_dask.core.schema import Roles, Schema, is_row_number, require_columns
 from mtl_dask.core.zones import is_named, zone_of
 from mtl_dask.errors import DataError
 
 _FLOATS = (pa.float32(), pa.float64())
+_FLOAT_IDS = {kind.id for kind in _FLOATS}
 _NUMBER_TESTS = (
     pa.types.is_integer,
     pa.types.is_floating,
@@ -198,5 +199,9 @@ def _numbers(table: pa.Table, name: str, origin: str) -> np.ndarray:
 
 
 def _matrix(table: pa.Table, names: Sequence[str], origin: str) -> Matrix:
+    if names and 0 < table.num_rows < SHORT_ROWS:
+        batch, *others = table.select(names).to_batches()
+        if not others and all(kind.id in _FLOAT_IDS for kind in batch.schema.types):
+            return batch.to_tensor(null_to_nan=True).to_numpy()
     columns = [_numbers(table, name, origin) for name in names]
     return ByColumn(columns) if columns else np.empty((table.num_rows, 0), np.float32)

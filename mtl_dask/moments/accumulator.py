@@ -21,6 +21,8 @@ from mtl_dask.moments.sparse import SparseColumns, canonical_csr
 
 #: Rows wait until there are so many for each cell, since a visit costs more than a row.
 ROWS_PER_VISIT = 4
+#: And until they hold so many values, since each call of the kernels has a cost of its own.
+LEAST_VALUES = 2**16
 
 
 class _Coded(NamedTuple):
@@ -84,11 +86,12 @@ class Accumulator:
         if self._shared:
             X = select_columns(block.X, slice(self._omitted))
             self._shared.add(replace(block, X=X, y=None, task=None))
+        least = LEAST_VALUES // max(self._width, 1)
         for rows in self._pieces(len(block), 2**18):
-            piece = block.take(rows)
+            piece = block if rows.stop - rows.start == len(block) else block.take(rows)
             self._waiting.append((piece, self._coded(piece)))
             self._waiting_rows += len(piece)
-            if self._waiting_rows >= ROWS_PER_VISIT * self._directory.count:
+            if self._waiting_rows >= max(ROWS_PER_VISIT * self._directory.count, least):
                 self.flush()
 
     def result(self) -> Moments:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from stat import S_ISREG
 
 from mtl_dask.storage.backend import Bytes, Fill, Fingerprint
 from mtl_dask.storage.disk import PARTIAL, flush_path, publish, remove_path, staging
@@ -53,16 +54,18 @@ class LocalBackend:
 
     def fingerprint(self, name: str) -> Fingerprint | None:
         with suppress(FileNotFoundError, NotADirectoryError):
-            if (path := self.root / name).is_file():
-                return _fingerprint(path)
+            if S_ISREG((status := os.stat(f"{self.root}/{name}")).st_mode):  # noqa: PTH116
+                return _fingerprint(status)
         return None
 
     def fingerprints(self) -> dict[str, Fingerprint]:
         found = {}
         for folder, _, names in os.walk(self.root, onerror=_unless_gone, followlinks=True):
-            for path in (Path(folder, name) for name in names if _is_object(name)):
+            # As text, since a Path for each file would cost more than the system's calls.
+            above = "".join(f"{part}/" for part in Path(folder).relative_to(self.root).parts)
+            for name in filter(_is_object, names):
                 with suppress(FileNotFoundError):
-                    found[path.relative_to(self.root).as_posix()] = _fingerprint(path)
+                    found[above + name] = _fingerprint(os.stat(f"{folder}/{name}"))  # noqa: PTH116
         return found
 
     def children(self) -> set[str]:
@@ -84,8 +87,7 @@ def _is_object(name: str) -> bool:
     return not name.endswith(PARTIAL) and not _DELETED_ON_NFS.fullmatch(name)
 
 
-def _fingerprint(path: Path) -> Fingerprint:
-    status = path.stat()
+def _fingerprint(status: os.stat_result) -> Fingerprint:
     return Fingerprint(status.st_size, str(status.st_mtime_ns))
 
 

@@ -9,7 +9,6 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
@@ -36,7 +35,7 @@ class InputFile:
     format: str
 
     def __str__(self) -> str:
-        return str(self.folder / self.name)
+        return f"{self.folder.address.rstrip('/')}/{self.name}"
 
     @property
     def size(self) -> int:
@@ -44,7 +43,7 @@ class InputFile:
 
     @property
     def codec(self) -> str | None:
-        return CODECS.get(PurePosixPath(self.name).suffix.lower())
+        return CODECS.get(self.name[self.name.rfind(".") :].lower())
 
     @property
     def partition(self) -> dict[str, str | None]:

@@ -1,7 +1,7 @@
 """What the readers of all formats have in common."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -43,7 +43,7 @@ class SurveyedFile:
     header: tuple[str, ...]
     pieces: list[FilePiece]
     #: Of the columns that have types of their own. A column without values has the null type.
-    types: dict[str, pa.DataType] = field(default_factory=dict)
+    types: Mapping[str, pa.DataType] = field(default_factory=dict)
     #: Of the columns that are text until all files have been seen.
     tallies: dict[str, Counter[str]] = field(default_factory=dict)
     #: The columns of whole decimals that go past int64, and so are text where they are ids.

@@ -1,9 +1,9 @@
 """Parquet and CSV files as one source, whatever the differences between them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 import pyarrow as pa
@@ -37,6 +37,15 @@ class _Plan:
     types: Types
     kinds: Mapping[str, text.Kind]
     options: ReadOptions
+
+    @cached_property
+    def fields(self) -> pa.Schema:
+        """Those of the columns that are read."""
+        return pa.schema({name: self.types[name] for name in self.schema.columns})
+
+    @cached_property
+    def names(self) -> list[str]:
+        return list(self.schema.columns)
 
 
 @dataclass(frozen=True)
@@ -77,10 +86,11 @@ def _source(
 ) -> FileSource:
     files, options = tuple(survey.file for survey in surveys), _options_for(columns, given)
     small, kinds = is_small(files), _decide(surveys, spellings, columns, options, earlier)
-    contents = {
-        str(survey.file): _columns_of(survey, spelling, columns, kinds, options)
-        for survey, spelling in zip(surveys, spellings, strict=True)
-    }
+    contents, previous = {}, None
+    for survey, spelling in zip(surveys, spellings, strict=True):
+        if previous != (previous := (survey.types, survey.wide, list(spelling.items()))):
+            found = _columns_of(survey, spelling, columns, kinds, options)
+        contents[str(survey.file)] = replace(found, origin=str(survey.file))
     filled = [contents[str(survey.file)] for survey in surveys if survey.pieces]
     schema, types = unify(filled or contents.values(), columns)
     plan = _Plan(schema, types, kinds, options)
@@ -158,26 +168,31 @@ def _survey(
     earlier: Iterable[str],
 ) -> tuple[list[SurveyedFile], list[dict[str, str]]]:
     """What each file holds, and the common name for each of its columns and partition keys."""
-    tops = spread(partial(_look_at, named(columns), options), files, "Opening", small)
+    use_of = cache(partial(_use, columns=columns))
+    look = partial(_look_at, named(columns), options, use_of if small else None)
+    tops = spread(look, files, "Opening", small)
     known, spellings = dict.fromkeys([*named(columns), *earlier]), []
+    previous = None
     for top in tops:
         own = [*filter(None, top.header)]
         own += [key for key in top.file.partition if key not in own]
+        is_empty = isinstance(top, SurveyedFile) and not top.pieces
+        if previous == (previous := (own, is_empty)):
+            spellings.append(spellings[-1])
+            continue
         names = respell(own, known)
         used = [name for name in names if _use(name, columns)] if len(set(names)) < len(own) else []
         needed = named(columns) if isinstance(columns, Schema) else essential(columns)
-        is_empty = isinstance(top, SurveyedFile) and not top.pieces
         require_columns([*used, *([] if is_empty else needed)], names, str(top.file))
         known |= dict.fromkeys(names)
         spellings.append(dict(zip(own, names, strict=True)))
-    use_of = {name: _use(name, columns) for name in known}
     texts = [
         (top, s)
         for top, s in zip(tops, spellings, strict=True)
         if not isinstance(top, SurveyedFile)
     ]
     uses = [
-        {own: use for own in top.header if own and (use := use_of[spelling[own]])}
+        {own: use for own in top.header if own and (use := use_of(spelling[own]))}
         for top, spelling in texts
     ]
     surveyed = iter(survey_text([top for top, _ in texts], uses, small))
@@ -185,9 +200,14 @@ def _survey(
 
 
 def _look_at(
-    wanted: Sequence[str], options: ReadOptions, file: InputFile
+    wanted: Sequence[str],
+    options: ReadOptions,
+    hold: Callable[[str], object] | None,
+    file: InputFile,
 ) -> SurveyedFile | TextFile:
-    return survey_parquet(file) if file.format == "parquet" else find_header(wanted, options, file)
+    if file.format == "parquet":
+        return survey_parquet(file, hold)
+    return find_header(wanted, options, file)
 
 
 def _use(name: str, columns: Roles | Schema) -> text.Use | None:
@@ -240,25 +260,34 @@ def _count(plan: _Plan, job: tuple[_File, FilePiece, int]) -> int:
 
 
 def _read(plan: _Plan, file: _File, piece: FilePiece, start: int) -> Iterator[Block]:
-    schema, origin = plan.schema, file.origin
-    types = {name: plan.types[name] for name in schema.columns}
-    stored = [name for name in types if name not in file.absent and name not in file.keys]
+    stored = [name for name in plan.names if name not in file.absent and name not in file.keys]
     own = [file.spelling.get(name, name) for name in stored]
     for table in piece.read(own):
-        rows = table.num_rows
-        values = dict(zip(stored, table.select(own).columns, strict=True))
-        for name in values if file.is_text else ():
-            kind = plan.kinds[name]
-            values[name] = text.convert(values[name], kind, plan.options, name, origin, start)
-        for name in file.keys.keys() & types.keys():
-            cell = pa.chunked_array([[file.keys[name]]], pa.string())
-            key = text.convert(cell, plan.kinds[name], plan.options, name, origin, start)
-            values[name] = pa.repeat(key[0], rows)
-        table = in_zones(pa.table(conform(values, rows, types, origin)), schema)
-        if rows:
-            block = file_block(table, schema, origin, start)
-            if len(file.deleted):
-                block = block.take(~np.isin(np.arange(start, start + rows), file.deleted))
-            if len(block):
-                yield complete_rows(block, schema, plan.options)
+        if not (rows := table.num_rows):
+            continue
+        table = table.select(own)
+        if file.is_text or table.schema != plan.fields:
+            table = _conformed(
+                plan, file, dict(zip(stored, table.columns, strict=True)), rows, start
+            )
+        block = file_block(in_zones(table, plan.schema), plan.schema, file.origin, start)
+        if len(file.deleted):
+            block = block.take(~np.isin(np.arange(start, start + rows), file.deleted))
+        if len(block):
+            yield complete_rows(block, plan.schema, plan.options)
         start += rows
+
+
+def _conformed(
+    plan: _Plan, file: _File, values: dict[str, pa.ChunkedArray], rows: int, start: int
+) -> pa.Table:
+    """A file's own columns and its partition keys, as the types that all files share."""
+    types = {name: plan.types[name] for name in plan.names}
+    for name in values if file.is_text else ():
+        kind = plan.kinds[name]
+        values[name] = text.convert(values[name], kind, plan.options, name, file.origin, start)
+    for name in file.keys.keys() & types.keys():
+        cell = pa.chunked_array([[file.keys[name]]], pa.string())
+        key = text.convert(cell, plan.kinds[name], plan.options, name, file.origin, start)
+        values[name] = pa.repeat(key[0], rows)
+    return pa.table(conform(values, rows, types, file.origin))
