@@ -1,7 +1,9 @@
 """Every interface, on shapes of data that nothing was tuned to. Each should be within 2×."""
 
+import os
 import subprocess
 import sys
+import tempfile
 from dataclasses import replace
 from functools import partial
 
@@ -164,6 +166,24 @@ else:
     scores = pickle.load(open(model, "rb")).predict(X)
     pandas.DataFrame({"prediction": scores}).to_parquet(model + ".parquet")
 """
+
+
+@case
+def first_fit(settings):
+    if not (school := settings.public / "school.csv").exists():
+        return
+    line = [sys.executable, "-m", "mtl_dask", "fit", school, "--task", "school", "--target", "score"]
+
+    def fit(cache=None):
+        cache = cache or tempfile.mkdtemp(dir=scratch)
+        env = os.environ | {"NUMBA_CACHE_DIR": cache}
+        subprocess.run([*line, "--out", f"{scratch}/m"], env=env, check=True, capture_output=True)
+        return cache
+
+    with tempfile.TemporaryDirectory() as scratch:
+        first, cache = settings.time(fit, warm_up=False)
+        later, _ = settings.time(partial(fit, cache))
+    yield Comparison("First `fit` of School", "a later one", first, later, within=2.5)
 
 
 @case

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from mtl_dask.cli.messages import log
 from mtl_dask.core import progress
 from mtl_dask.errors import printable
 
@@ -32,6 +33,14 @@ _CELL_LENGTH = 200
 def names(text: str | None) -> tuple[str, ...] | None:
     """The names in a comma-separated flag."""
     return None if text is None else tuple(name.strip() for name in text.split(",") if name.strip())
+
+
+def prepare_kernels() -> None:
+    """Call it before the heavy imports, which the first compiling can then overlap."""
+    from mtl_dask.kernels.ahead import compile_ahead
+
+    if compile_ahead():
+        log.info("Compiling the numerical kernels, which takes some seconds once after installing")
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from mtl_dask.kernels.compilation import inlined, intrinsic, kernel
 #: The columns that a kernel takes at once: few enough streams to prefetch, and whole cache lines.
 GROUP = 8
 #: The rows that it takes through all groups before it goes on.
-STRIP = 2048
+STRIP = 256
 #: Below this many rows, handling each column costs more than copying the values.
 SHORT_ROWS = 4096
 
@@ -92,8 +92,8 @@ def _interleave(addresses: np.ndarray, dtype: np.dtype, out: np.ndarray) -> None
     for top in range(0, rows, STRIP):
         for first in range(0, n, GROUP):
             group, count = column_group(addresses, dtype, first), n - first
-            for row in range(top, min(top + STRIP, rows)):
-                line = out[row, first:]
+            # Unsigned, or numba would test each index for being negative.
+            for row in range(np.uintp(top), np.uintp(min(top + STRIP, rows))):
                 for k in range(GROUP):
                     if k < count:
-                        line[k] = group[k][row]
+                        out[row, np.uintp(first + k)] = group[k][row]

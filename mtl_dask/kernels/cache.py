@@ -3,11 +3,13 @@
 numba looks at the kernel's own file alone, so a change to what it inlines would go unnoticed.
 """
 
+import fcntl
 import functools
 import hashlib
 import inspect
+import os
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
@@ -27,6 +29,12 @@ def enable_cache(dispatcher: Any) -> None:
         dispatcher._cache = _KernelCache(dispatcher.py_func)
 
 
+def awaits_compiling(dispatcher: Any) -> bool:
+    """Whether a kernel has a cache, with nothing in it yet."""
+    cache = getattr(dispatcher, "_cache", None)
+    return isinstance(cache, _KernelCache) and not cache._cache_file._load_index()
+
+
 @functools.cache
 def file_digest(path: str) -> str:
     return hashlib.sha256(Path(path).read_bytes()).hexdigest()
@@ -42,8 +50,21 @@ class _KernelCache(FunctionCache):
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         # A full disk costs the next process time, and should not cost this one its result.
-        with suppress(OSError):
+        with suppress(OSError), _locked(self.cache_path):
             super().save_overload(signature, compiled)
+
+
+@contextmanager
+def _locked(folder: str) -> Iterator[None]:
+    """Two processes that saved different signatures at once would both take the next file name."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        # Some network file systems have no such locks.
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _dependencies(function: Callable[..., Any], seen: set[Any]) -> Iterator[str]:

@@ -11,7 +11,14 @@ from mtl_dask.kernels.cache import enable_cache, file_digest
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 intrinsic: Any = numba.extending.intrinsic
-_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
+_OPTIONS: dict[str, Any] = {
+    "nogil": True,
+    "error_model": "numpy",
+    "fastmath": {"contract"},
+    "no_cfunc_wrapper": True,
+}
+#: Rows with gaps between them are copied up to this size, which spares compiling for that layout.
+_COPIED_BYTES = 2**22
 
 
 def kernel(function: Function) -> Function:
@@ -48,9 +55,9 @@ def frozen_floats(array: np.ndarray) -> np.ndarray:
 
 
 def frozen_rows(X: np.ndarray) -> np.ndarray:
-    """`frozen_floats` for kernels that take a row at a time: adjacent columns are not copied."""
+    """`frozen_floats` for kernels that take a row at a time: adjacent columns need no copy."""
     adjacent = X.dtype in (np.float32, np.float64) and X.strides[1] == X.itemsize
-    return _read_only(X) if adjacent else frozen_floats(X)
+    return _read_only(X) if adjacent and X.nbytes > _COPIED_BYTES else frozen_floats(X)
 
 
 def frozen_csr(X: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -123,13 +123,13 @@ class Cells:
         weight, mean, scatter = map(frozen, other.arrays)
 
         def add_to(cells: slice) -> None:
-            inside = np.where(target < cells.stop, target - cells.start, -1)
             _add_cells(
                 weight,
                 mean,
                 scatter,
                 frozen(factor),
-                frozen(inside, np.int64),
+                np.flatnonzero((cells.start <= target) & (target < cells.stop)),
+                frozen(target - cells.start, np.int64),
                 self.omitted,
                 *self[cells].arrays,
             )
@@ -186,14 +186,15 @@ def _add_cells(
     new_mean: np.ndarray,
     new_scatter: np.ndarray,
     factor: np.ndarray,
+    chosen: np.ndarray,
     target: np.ndarray,
     omitted: int,
     weight: np.ndarray,
     mean: np.ndarray,
     scatter: np.ndarray,
 ) -> None:
-    """Add each new cell, its weights times `factor`, to its target (Chan's pairwise update)."""
-    width, size, chosen = mean.shape[1], scatter.shape[1], np.flatnonzero(target >= 0)
+    """Add each chosen new cell, its weights times `factor`, to its target (Chan's update)."""
+    width, size = mean.shape[1], scatter.shape[1]
     gap, outer = np.zeros((1, width + LANES)), np.zeros((1, size + LANES))
     for position, new in enumerate(chosen):
         cell, added = target[new], new_weight[new] * factor[new]

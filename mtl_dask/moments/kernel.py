@@ -28,19 +28,22 @@ from mtl_dask.kernels.vectors import (
 BAND = 4
 
 
-@kernel
 def sort_by_cell(cell: np.ndarray, n_cells: int) -> tuple[np.ndarray, np.ndarray]:
     """A counting sort: order[bounds[c]:bounds[c + 1]] are the rows of cell c."""
-    bounds = np.zeros(n_cells + 2, np.int32)
+    order, bounds = np.empty(len(cell), np.uint32), np.zeros(n_cells + 2, np.int32)
+    _sort_by_cell(cell, order, bounds)
+    return order, bounds[:-1]
+
+
+@kernel
+def _sort_by_cell(cell: np.ndarray, order: np.ndarray, bounds: np.ndarray) -> None:
     for row in range(len(cell)):
         bounds[cell[row] + 2] += 1
-    for position in range(2, n_cells + 2):
+    for position in range(2, len(bounds)):
         bounds[position] += bounds[position - 1]
-    order = np.empty(len(cell), np.uint32)
     for row in range(len(cell)):
         order[bounds[cell[row] + 1]] = row
         bounds[cell[row] + 1] += 1
-    return order, bounds[:-1]
 
 
 @kernel
