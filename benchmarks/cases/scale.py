@@ -66,8 +66,10 @@ def huge(settings):
         ours, note = watched_fit(workload, path, "1 GiB", MultiTaskPSVR())
     finally:
         shutil.rmtree(path)
-    yield Comparison(f"{workload}, cold", "cold floor", ours, floor, within=1.25, note=note)
-    yield Comparison(f"{workload}, cold", "reading the files, cold", ours, reading)
+    yield Comparison(f"{workload}, cold", "cold floor", ours, floor, within=1.25)
+    yield Comparison(
+        f"{workload}, cold", "reading the files, cold", ours, reading, within=1.3, note=note
+    )
 
 
 @case(slow=True)

@@ -172,7 +172,17 @@ else:
 def first_fit(settings):
     if not (school := settings.public / "school.csv").exists():
         return
-    line = [sys.executable, "-m", "mtl_dask", "fit", school, "--task", "school", "--target", "score"]
+    line = [
+        sys.executable,
+        "-m",
+        "mtl_dask",
+        "fit",
+        school,
+        "--task",
+        "school",
+        "--target",
+        "score",
+    ]
 
     def fit(cache=None):
         cache = cache or tempfile.mkdtemp(dir=scratch)

@@ -1,9 +1,12 @@
 """Values that stay where they were made, in this process or on workers, and are worked on there."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
+
+import dask.config
 
 from mtl_dask.core import progress
 from mtl_dask.core.block import Block
@@ -56,10 +59,12 @@ class Partitions(Generic[Part]):
         run = partial(_work_on, self.steps, work)
         if self.client is None:
             return thread_map(lambda each: run(*each), list(zip(self.parts, *aligned, strict=True)))
-        # Scattered once, since it may hold tables that every task needs.
-        job = self.client.submit(_itself, run, pure=False)
-        calls = [job] * len(self), self.parts, *aligned
-        return gather(self.client, self.client.map(_call, *calls, pure=False))
+        # Tables that every task needs travel once, and in the graph, which Dask warns of. Had they
+        # been scattered, as it advises, they would be lost with a worker, and the fit with them.
+        with dask.config.set({"distributed.admin.large-graph-warning-threshold": sys.maxsize}):
+            job = self.client.submit(_itself, run, pure=False)
+            futures = self.client.map(_call, [job] * len(self), self.parts, *aligned, pure=False)
+        return gather(self.client, futures)
 
     def gathered(self) -> list[Part]:
         return self.map(_itself)

@@ -17,9 +17,10 @@ from mtl_dask.core.block import Block
 from mtl_dask.core.threads import serial_blas, slices
 from mtl_dask.engine import executor
 from mtl_dask.engine.executor import Graph
+from mtl_dask.engine.read_ahead import exceeds_memory, read_ahead
 from mtl_dask.engine.retry import retrying
 from mtl_dask.engine.sealed import Sealed
-from mtl_dask.engine.source import Part, Source, Step, read_part
+from mtl_dask.engine.source import Part, Source, Step, after_steps
 
 Summary = TypeVar("Summary")
 Summarise = Callable[[Iterator[Block]], Summary]
@@ -43,12 +44,12 @@ def scan(
     holds travel to each worker once. The same number of threads gives the same bits.
     """
     client = None if source.in_memory else executor.current_client()
-    runs = plan_runs(source, client)
+    runs, ahead = plan_runs(source, client), exceeds_memory(source, client)
     with progress.track(description, len(source.parts)) as shown, _until_exit(shown) as advance:
         if len(runs) == 1 and client is None and not source.graph:
-            return merge([_run((source.steps, summarise, Sealed(runs)), 0, None, advance)])
+            return merge([_run((source.steps, summarise, Sealed(runs)), 0, None, advance, ahead)])
         # A callback cannot reach this process from a worker, so there whole runs are counted.
-        graph, keys = run_graph(source, runs, summarise, None if client else advance)
+        graph, keys = run_graph(source, runs, summarise, None if client else advance, ahead)
         milestones = {key: len(run) for key, run in zip(keys, runs, strict=True) if client}
         root = add_reduction(graph, keys, merge)
         return executor.compute(graph, [root], client, milestones, advance)[0]
@@ -76,6 +77,7 @@ def run_graph(
     runs: Sequence[Sequence[Part]],
     summarise: Summarise[Any],
     advance: progress.Advance | None = None,
+    ahead: bool = False,
 ) -> tuple[Graph, list[Any]]:
     """A graph with one task per run, and the keys of those tasks."""
     # Fresh keys, since a cluster would answer old keys from data that has changed since.
@@ -85,7 +87,7 @@ def run_graph(
     keys = [(f"scan-{token}", number) for number in range(len(runs))]
     for number, (key, run) in enumerate(zip(keys, runs, strict=True)):
         inputs = List(*(List(*map(TaskRef, part.inputs)) for part in run)) if source.graph else None
-        graph[key] = Task(key, _run, TaskRef(job), number, inputs, advance)
+        graph[key] = Task(key, _run, TaskRef(job), number, inputs, advance, ahead)
     return graph, keys
 
 
@@ -122,14 +124,17 @@ def _run(
     run: int,
     inputs: Sequence[Sequence[Any]] | None,
     advance: progress.Advance | None,
+    ahead: bool,
 ) -> Summary:
     steps, summarise, runs = job
 
     def blocks() -> Iterator[Block]:
         for number, part in enumerate(runs.open()[run]):
-            yield from read_part(part, inputs[number] if inputs else (), steps)
+            yield from part.read(*(inputs[number] if inputs else ()))
             if advance:
                 advance(1)
 
     with serial_blas():
-        return retrying(lambda: summarise(blocks()))
+        return retrying(
+            lambda: summarise(after_steps(read_ahead(blocks()) if ahead else blocks(), steps))
+        )

@@ -71,8 +71,12 @@ class Source:
 
 
 def read_part(part: Part, inputs: Sequence[Any], steps: Sequence[Step]) -> Iterator[Block]:
-    """The blocks of a part, after the steps. No step or consumer sees an empty block."""
-    blocks = filter(len, part.read(*inputs))
+    return after_steps(part.read(*inputs), steps)
+
+
+def after_steps(blocks: Iterable[Block], steps: Sequence[Step]) -> Iterator[Block]:
+    """No step or consumer sees an empty block."""
+    blocks = filter(len, blocks)
     for step in steps:
         blocks = filter(len, chain.from_iterable(map(step, blocks)))
     return blocks

@@ -77,7 +77,8 @@ class Accumulator:
 
     @property
     def nbytes(self) -> int:
-        return self._cells.nbytes
+        """Without the spare room, which takes no memory until it is written."""
+        return self._cells[: self._directory.count].nbytes
 
     def add(self, block: Block) -> None:
         if self._order is not None:

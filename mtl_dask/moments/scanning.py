@@ -49,7 +49,7 @@ def scan_statistics(
     source, within = source.in_any_order(), partial(_within, budget, start)
     if moments := scan(source, within, partial(_merged_within, budget), "Accumulating"):
         return Statistics.whole(moments)
-    return Statistics.sharded(client, shard_moments(source, client, start))
+    return Statistics.sharded(client, shard_moments(source, client, start, budget))
 
 
 def whole_budget(client: Any) -> float:

@@ -11,7 +11,7 @@ import numpy as np
 from mtl_dask.core import progress
 from mtl_dask.core.block import Block
 from mtl_dask.core.threads import even_slices
-from mtl_dask.engine.scan import HELD_BYTES, plan_runs, run_graph
+from mtl_dask.engine.scan import plan_runs, run_graph
 from mtl_dask.engine.source import Source, chained
 from mtl_dask.engine.waiting import as_done
 from mtl_dask.errors import ClusterError
@@ -26,13 +26,17 @@ LEAST_BYTES = 2**20
 WAVE_RUNS = 2
 
 
-def shard_moments(source: Source, client: Any, start: Callable[[], Accumulator]) -> list[Any]:
-    """Futures of moments with no task in common."""
+def shard_moments(
+    source: Source, client: Any, start: Callable[[], Accumulator], budget: float
+) -> list[Any]:
+    """Futures of moments with no task in common. A thread has `budget` bytes for passing rows."""
     threads = client.nthreads()
     homes = [worker for worker in sorted(threads) for _ in range(threads[worker])]
     nbytes = sum(part.nbytes for part in source.parts)
     per_home = int(np.clip(nbytes // (LEAST_BYTES * len(homes)), 1, SHARDS_PER_THREAD))
-    split, runs = partial(_split, len(homes), per_home), plan_runs(source, client, HELD_BYTES)
+    split = partial(_split, len(homes), per_home)
+    # A wave is held as it is read, as it is sent and as it arrives, and freed memory lingers.
+    runs = plan_runs(source, client, max(LEAST_BYTES, int(budget) // (3 * WAVE_RUNS)))
 
     def submit(home: str, *call: Any) -> Any:
         return client.submit(*call, pure=False, **_near(home))
