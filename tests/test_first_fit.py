@@ -7,8 +7,11 @@ import sys
 import numpy as np
 import pandas as pd
 
+from mtl_dask import Dataset, MultiTaskPSVR
+from mtl_dask.kernels import compilation
 from mtl_dask.kernels.ahead import expected_kernels
 from tests.clusters import command
+from tests.oracles import assert_same, make_tasks
 
 
 def test_a_default_fit_uses_each_kernel_that_is_compiled_ahead(tmp_path):
@@ -29,3 +32,12 @@ def test_compiling_ahead_ends_once_the_cache_is_filled(tmp_path):
     )
     env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
     assert subprocess.check_output([sys.executable, "-c", script], env=env) == b"True\nFalse\n"
+
+
+def test_strided_rows_give_the_same_model_whether_or_not_they_are_copied(monkeypatch):
+    X, y, task = make_tasks(0)
+    X = np.hstack([X, X * np.nan])[:, : X.shape[1]]
+    copied = MultiTaskPSVR(nu=1, lam=1).fit(Dataset.from_arrays(X, y, task))
+    monkeypatch.setattr(compilation, "_COPIED_BYTES", 0)
+    assert not compilation.frozen_rows(X).flags.contiguous
+    assert_same(MultiTaskPSVR(nu=1, lam=1).fit(Dataset.from_arrays(X, y, task)), copied, 1e-12)

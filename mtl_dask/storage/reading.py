@@ -56,7 +56,7 @@ def read_with_checksum(path: Path) -> tuple[memoryview, int]:
 
 
 def _read_directly(path: Path) -> memoryview:
-    with open(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb", buffering=0) as file:
+    with os.fdopen(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
         length = -(-size // _SECTOR_BYTES) * _SECTOR_BYTES
         memory = pa.allocate_buffer(length + _SECTOR_BYTES)
