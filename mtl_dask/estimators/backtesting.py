@@ -21,6 +21,7 @@ from mtl_dask.estimators.rolling import RollingFit
 from mtl_dask.estimators.search import MultiTaskSearchCV
 from mtl_dask.estimators.tuning import require_searchable
 from mtl_dask.features import Summary
+from mtl_dask.features.basis import PIECE_ENTRIES
 from mtl_dask.features.roles import with_column_kept
 from mtl_dask.io.memory.frames import is_frame
 from mtl_dask.io.memory.held_frame import column_names
@@ -65,9 +66,10 @@ def backtest(
     time = _name_of(time_column, X)
     estimator._validate_params()
     settings = estimator.feature_settings()
-    keep = time if time in settings.drop else None
-    source = as_source(X, y, sample_weight, estimator.task_column, settings, keep)
-    for name in search.columns if search else ():
+    # A time that is dropped is read all the same, and kept beside the features.
+    reading = settings.model_copy(update={"drop": tuple(n for n in settings.drop if n != time)})
+    source = as_source(X, y, sample_weight, estimator.task_column, reading)
+    for name in (*{time} & {*settings.drop}, *(search.columns if search else ())):
         source = with_column_kept(source, name)
     require_trainable(source, type(estimator).__name__, estimator.needs_features)
     return backtest_rows(estimator, source, time, origins, horizon, Window(), search)
@@ -131,7 +133,10 @@ class _Survey(NamedTuple):
     @classmethod
     def of(cls, schema: Schema, outcome: Outcome, blocks: Iterator[Block]) -> "_Survey":
         def of_some(some: list[Block]) -> _Survey:
-            summary = Summary.of(schema, some) if schema.tabular else None
+            # A frame's columns are turned into rows in pieces, which stay in cache and are let go.
+            rows = max(PIECE_ENTRIES // max(len(schema.numeric), 1), 1)
+            pieces = (piece for block in some for piece in block.split(rows))
+            summary = Summary.of(schema, pieces) if schema.tabular else None
             return cls(summary, Baselines.of(outcome, iter(some)))
 
         total = of_some([])

@@ -10,7 +10,7 @@ import pandas as pd
 from mtl_dask.core.block import Block, Column
 from mtl_dask.engine.scan import scan
 from mtl_dask.engine.source import Source
-from mtl_dask.errors import DataError
+from mtl_dask.errors import DataError, first_line
 from mtl_dask.selection.folds import ColumnOf
 
 #: Beyond this many distinct times, those with the least hashes stand for the rest.
@@ -25,7 +25,8 @@ def as_times(values: Column) -> np.ndarray:
     try:
         dates = pd.to_datetime(values, format="ISO8601")
     except (ValueError, TypeError) as error:
-        raise DataError(f"times must be numbers, dates or ISO 8601 text: {error}") from error
+        problem = first_line(error).removesuffix(" You might want to try:")
+        raise DataError(f"times must be numbers, dates or ISO 8601 text: {problem}") from error
     return dates.tz_localize(None).as_unit("us").to_numpy()
 
 

@@ -16,7 +16,7 @@ from mtl_dask.core.schema import require_columns
 from mtl_dask.engine import executor
 from mtl_dask.engine.scan import run_graph, scan
 from mtl_dask.engine.source import Part, Source, chained
-from mtl_dask.errors import DataError, require_rows
+from mtl_dask.errors import DataError, SettingsError, require_rows
 from mtl_dask.selection.origins import Calendar
 from mtl_dask.selection.periods import MOST_TIMES, times_of
 from mtl_dask.selection.row_ids import with_row_ids
@@ -40,6 +40,8 @@ class Timeline:
     def of(cls, source: Source, time: str) -> Self:
         """One pass. The time may be a feature, or a column that is kept."""
         schema = source.schema
+        if time == schema.task:
+            raise SettingsError(f"{time!r} is the task, so it cannot be the time too")
         require_columns([time], tuple(dict.fromkeys(schema.features + schema.keep)))
         position = schema.numeric.index(time) if time in schema.numeric else None
         column, source = partial(_column, time, position), with_row_ids(source.in_any_order())
@@ -63,7 +65,7 @@ class Timeline:
         stop = min(until, self.held_after)
         counts = zip(self.source.parts, self._rows_by_part(after, stop), strict=True)
         held = [
-            Part(partial(iter, [block]), len(block), len(block))
+            Part(partial(_viewed, block), len(block), len(block))
             for block in self.held
             if after < block.columns[ROW_TIME][0] <= until
         ]
@@ -95,6 +97,11 @@ class Timeline:
             return int(counts.to_numpy()[first:stop].sum())
 
         return list(map(rows, self.counts))
+
+
+def _viewed(block: Block) -> list[Block]:
+    """A view, so that a frame's columns do not stay in memory a second time as rows."""
+    return [block.take(slice(None))]
 
 
 def _column(name: str, position: int | None, block: Block) -> Column:
