@@ -210,7 +210,13 @@ def test_a_category_or_a_gap_that_comes_later_is_encoded_from_then_on(sales):
     assert_allclose(found, errors(by_loop(FIXED, X, y + 20 * is_new)))
 
 
-@pytest.mark.parametrize("room", [0, 30_000, 2**28])
+def test_a_dropped_time_may_feed_a_derived_column(sales):
+    (X, y), weekday = sales, sales[0].date.dt.day_of_week + 1
+    derived = clone(FIXED).set_params(features=FIXED.features | {"derive": {"d": "isodow(date)"}})
+    assert_same(run(derived, X, y + weekday), run(FIXED, X.assign(d=weekday), y + weekday))
+
+
+@pytest.mark.parametrize("room", [0, 40_000, 2**28])
 def test_files_give_the_same_however_many_rows_are_held(sales, tmp_path, monkeypatch, room):
     X, y = sales
     for week, rows in X.assign(y=y).groupby((X.date - START).dt.days // 7):
@@ -330,7 +336,8 @@ def test_a_search_does_not_look_at_its_validation_file(sales, tmp_path):
     assert_same(result, run(MultiTaskSearchCV(FIXED, grid), *sales))
 
 
-def test_the_command(sales, tmp_path):
+def test_the_command(sales, tmp_path, caplog):
+    caplog.set_level("INFO", "mtl_dask")  # So that the level is put back afterwards.
     file = tmp_path / "sales.yaml"
     fields = pipeline_fields(sales, tmp_path, out="model", model={"groups": ["region"]})
     file.write_text(json.dumps(fields))

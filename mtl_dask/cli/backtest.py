@@ -1,10 +1,12 @@
 """mtl-dask backtest"""
 
+import logging
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from mtl_dask.cli.common import Json, Scheduler, print_table, working
+from mtl_dask.cli.messages import log
 from mtl_dask.cli.run import PipelineFile
 
 if TYPE_CHECKING:
@@ -32,6 +34,9 @@ def backtest(
     from mtl_dask.pipeline.loading import load_pipeline
     from mtl_dask.pipeline.registry.workdir import as_json as to_json
 
+    if as_json:
+        # News goes to standard output too.
+        log.setLevel(logging.WARNING)
     pipeline = load_pipeline(file)
     with working(), on_its_cluster(pipeline, scheduler):
         result = backtest_pipeline(pipeline, origins, horizon)

@@ -99,8 +99,9 @@ def backtest_rows(
         for origin in origins:
             summary, baselines = surveys.at(origin.time)
             require_rows(baselines.rows)
-            model, ahead = fit.at(origin.time, summary), history.timeline.between(*origin)
-            errors = Errors.merge([errors, scan_errors(ahead, model, baselines, outcome)])
+            model = fit.at(origin.time, summary)
+            found = scan_errors(history.ahead_of(origin), model, baselines, outcome)
+            errors = Errors.merge([errors, found])
             advance(1)
     require_rows(errors is not None)
     assert errors is not None

@@ -41,7 +41,20 @@ class History:
             if not timeline.rows_between(start, time):
                 label = calendar.labels([time]).astype(str)[0]
                 raise DataError(f"the window that ends at the origin {label} has no rows")
-        return cls(timeline.holding([*starts, *starts.values()]), window, starts)
+        history = cls(timeline, window, starts)
+        if timeline.has_room(history.cuts[0], np.inf):
+            timeline.hold(history.cuts)
+        return history
+
+    @property
+    def cuts(self) -> list[float]:
+        return sorted({*self.starts, *self.starts.values(), np.inf})
+
+    def ahead_of(self, origin: Origin) -> Source:
+        """The rows that it forecasts. They are held if they can be, as the next fit adds them."""
+        if not self.timeline.holds(*origin):
+            self.timeline.hold([cut for cut in self.cuts if cut >= origin.time])
+        return self.timeline.between(*origin)
 
     def at(self, origin: float) -> Source:
         return self.between(self.starts[origin], origin)

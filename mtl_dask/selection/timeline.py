@@ -26,14 +26,14 @@ from mtl_dask.solvers.mixed.design import HELD_BYTES
 ROW_TIME = "row:time"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Timeline:
     source: Source
     calendar: Calendar
     #: For each part: its rows, by time.
     counts: Sequence[pd.Series]
-    #: The rows after this time are in memory too, in blocks that each lie between two cuts.
-    held_after: float = np.inf
+    #: The rows from the first cut to the last are in memory, in blocks that span no cut.
+    cuts: Sequence[float] = ()
     held: Sequence[Block] = ()
 
     @classmethod
@@ -61,35 +61,36 @@ class Timeline:
         return sum(self._rows_by_part(after, until))
 
     def between(self, after: float, until: float) -> Source:
-        """The rows after one time, up to and including another. Any held rows need those cuts."""
-        stop = min(until, self.held_after)
-        counts = zip(self.source.parts, self._rows_by_part(after, stop), strict=True)
-        held = [
-            Part(partial(_viewed, block), len(block), len(block))
-            for block in self.held
-            if after < block.columns[ROW_TIME][0] <= until
-        ]
-        if not (parts := [replace(part, rows=rows) for part, rows in counts if rows]):
-            return Source(self.source.schema, held, in_memory=True)
-        if stop < until:
-            return replace(self, held_after=np.inf, held=()).between(after, until)
+        """The rows after one time, up to and including another. Held rows need those as cuts."""
+        if self.holds(after, until):
+            blocks = [each for each in self.held if after < each.columns[ROW_TIME][0] <= until]
+            parts = [Part(partial(_viewed, block), len(block), len(block)) for block in blocks]
+            return Source(self.source.schema, parts, in_memory=True)
+        counts = zip(self.source.parts, self._rows_by_part(after, until), strict=True)
+        parts = [replace(part, rows=rows) for part, rows in counts if rows]
         return replace(self.source.filter(partial(_is_between, after, until)), parts=parts)
 
-    def holding(self, cuts: Sequence[float]) -> Self:
-        """With as many of the latest stretches between cuts in memory as there is room for.
+    def holds(self, after: float, until: float) -> bool:
+        return bool(self.cuts) and self.cuts[0] <= after and until <= self.cuts[-1]
 
-        Then one pass serves them all, however the rows are ordered. A cluster holds none.
-        """
-        source, cuts = self.source, sorted({*cuts, np.inf})
+    def has_room(self, after: float, until: float) -> bool:
+        """Whether those rows can be held. A cluster's stay where they are."""
+        source = self.source
         if not source.in_memory and executor.current_client():
-            return self
-        row_bytes = 8 * (len(source.schema.columns) + 3)
-        if self.rows_between(cuts[0], np.inf) * row_bytes > (room := HELD_BYTES):
-            room = max(room, memory_limit() // 4 * source.in_memory)
-        cuts = [cut for cut in cuts if self.rows_between(cut, np.inf) * row_bytes <= room]
-        rows = self.between(cuts[0], np.inf)
-        held = scan(rows, partial(_split, np.array(cuts)), chained, "Loading")
-        return replace(self, held_after=cuts[0], held=held)
+            return False
+        size = self.rows_between(after, until) * 8 * (len(source.schema.columns) + 3)
+        return size <= HELD_BYTES or (source.in_memory and size <= memory_limit() // 4)
+
+    def hold(self, cuts: Sequence[float]) -> None:
+        """Keep as many of the first stretches between sorted cuts as there is room for.
+
+        One pass then serves them all, however the rows are ordered.
+        """
+        self.cuts, self.held = (), ()
+        if len(cuts := [cut for cut in cuts if self.has_room(cuts[0], cut)]) > 1:
+            rows = self.between(cuts[0], cuts[-1])
+            self.held = scan(rows, partial(_split, np.array(cuts)), chained, "Loading")
+            self.cuts = cuts
 
     def _rows_by_part(self, after: float, until: float) -> list[int]:
         def rows(counts: pd.Series) -> int:
