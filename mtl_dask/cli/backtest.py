@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mtl_dask.cli.common import Json, Scheduler, print_table, working
+from mtl_dask.cli.common import Json, Scheduler, prepare_kernels, print_table, working
 from mtl_dask.cli.messages import log
 from mtl_dask.cli.run import PipelineFile
 
@@ -30,13 +30,14 @@ def backtest(
     as_json: Json = False,
 ) -> None:
     """Forecast a pipeline's past from rolling origins, and print the errors. Writes nothing."""
+    if as_json:
+        # News goes to standard output too.
+        log.setLevel(logging.WARNING)
+    prepare_kernels()
     from mtl_dask.pipeline.backtesting import backtest_pipeline, on_its_cluster
     from mtl_dask.pipeline.loading import load_pipeline
     from mtl_dask.pipeline.registry.workdir import as_json as to_json
 
-    if as_json:
-        # News goes to standard output too.
-        log.setLevel(logging.WARNING)
     pipeline = load_pipeline(file)
     with working(), on_its_cluster(pipeline, scheduler):
         result = backtest_pipeline(pipeline, origins, horizon)
