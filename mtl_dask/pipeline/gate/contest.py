@@ -16,16 +16,17 @@ from mtl_dask.errors import DataError
 from mtl_dask.metrics.tally import shared_losses
 from mtl_dask.model import Model
 from mtl_dask.pipeline.config.spec import Gate
-from mtl_dask.pipeline.gate.comparison import Check, Pairs, Status, compare, compare_tasks
+from mtl_dask.pipeline.gate.comparison import Check, Pairs, Status, compare, compare_tasks, too_few
+from mtl_dask.pipeline.gate.forecast import allowance, latest_rows, moved_ahead
 from mtl_dask.pipeline.gate.reference import Evidence, Reference, positions
 from mtl_dask.pipeline.gate.sample import Sample
-from mtl_dask.pipeline.gate.surprise import Surprises, has_swollen_day, surprise
+from mtl_dask.pipeline.gate.surprise import Expectation
 from mtl_dask.selection.folds import row_fraction
 
 SERVING, TRIAL, TASKS = "serving model", "trial", "each task"
-EARLIER, NEW_ROWS = "earlier champions", "new rows"
-#: How many earlier champions are remembered.
-GENERATIONS = 14
+EARLIER, NEW_ROWS, FORECAST = "earlier champions", "new rows", "forecast"
+#: The shares of the tolerance that hold for a surprising night, and for all such nights together.
+ONE_SURPRISE, ALL_SURPRISES = 0.2, 0.5
 #: How much of the champion's gain from seeing a row is asked of a challenger that has seen it.
 GAP_EXPECTED = 0.8
 
@@ -49,6 +50,7 @@ class Contest:
         champion: Champion,
         evidence: Evidence,
         rows_by_day: Mapping[int, int],
+        time: str | None,
     ) -> None:
         ours, theirs = model.schema, champion.model.schema
         if (ours.task, ours.target) != (theirs.task, theirs.target):
@@ -56,33 +58,36 @@ class Contest:
         if (model.classes is None) != (champion.model.classes is None):
             raise DataError("one is a classifier and the other a regressor")
         self._gate, self._model, self._trial = gate, model, trial
-        self._champion, self._evidence = champion, evidence
+        self._champion, self._rows_by_day, self._time = champion, rows_by_day, time
         self._rival = champion.trial or champion.model
         self._balanced = model.parameters.get("class_weight") == "balanced"
         shared = shared_losses(model, self._rival)
         if not shared:
             raise DataError("they have no loss in common")
         self.loss = "error" if self._balanced else shared[0]
+        self._expected = expected = Expectation(
+            self._rival, self.loss, champion.reference, rows_by_day, gate.min_rows
+        )
+        self._evidence = evidence = expected.caught_up(evidence)
         #: The champion's losses on its reference rows.
         self.baseline = self._losses(evidence.kept, self._rival)
-        tonight = surprise(self._losses(evidence.new, self._rival), self.baseline, gate.min_rows)
-        if champion.reference and has_swollen_day(rows_by_day, champion.reference.rows_by_day):
-            tonight = np.inf
-        earlier = champion.reference.surprises if champion.reference else ()
-        self._surprises = Surprises(tonight, np.array(earlier, float))
+        self._surprise = expected.surprise(evidence)
+        self._is_surprised = abs(self._surprise) > expected.limit
 
-    def on_reference(self, rows: int, same_settings: bool) -> list[Check]:
-        """`rows` is how many the challenger was fitted on."""
+    def on_reference(self, same_settings: bool) -> list[Check]:
         gate, served = self._gate, self._known(self._model)
         trusted, tolerance = self._trusted(served), self._tolerance()
-        tried = self._known(self._trial or self._model)
-        fitted = replace(served, champion=self._in_sample(rows)) if same_settings else served
-        trial = compare(TRIAL, tried.take(trusted), gate, tolerance)
+        tried = self._known(self._trial or self._model).take(trusted)
+        fitted = self._in_sample(served) if same_settings else served
+        # The serving model shows any huge errors, and a trial's noise is no cause to reject it.
+        trial = compare(TRIAL, tried, gate, tolerance, wild=self._is_surprised)
+        tasks, *forecast = self._as_forecast(served, trusted, same_settings)
         return [
             compare(SERVING, fitted.take(trusted), gate, tolerance),
-            compare_tasks(TASKS, served.take(trusted), gate),
+            tasks,
             trial if self._trial else Check(TRIAL, Status.NOT_CHECKED, "it has no trial", "known"),
-            self._against_earlier(tried),
+            self._against_earlier(tried, self._unharmed()[trusted]),
+            *forecast,
         ]
 
     def on_borrowed_rows(self) -> list[Check]:
@@ -100,7 +105,10 @@ class Contest:
             if theirs.tabular:
                 return [Check(SERVING, Status.NOT_CHECKED, detail, "known"), *unmade]
         served = compare(SERVING, pairs, gate, self._tolerance())
-        return [served, compare_tasks(TASKS, pairs, gate), *unmade]
+        if pairs.rows == "new":
+            return [served, compare_tasks(TASKS, pairs, gate), *unmade]
+        tasks, *forecast = self._as_forecast(pairs, np.ones(len(pairs), bool), False)
+        return [served, tasks, *unmade, *forecast]
 
     def on_new_rows(self) -> Check:
         if self._trial is None:
@@ -112,29 +120,61 @@ class Contest:
         return compare(NEW_ROWS, self._new(self._trial, new), gate, gate.tolerance)
 
     def handed_on(self, reference: Reference) -> Reference:
-        """The challenger's reference, with what is known of this champion and those before it."""
-        losses = np.column_stack([self.baseline.mean(axis=1), self._earlier()])[:, :GENERATIONS]
-        losses[~self._evidence.unchanged] = np.nan
-        found = positions(reference.sample, self._evidence.kept)
-        history = np.where(found[:, None] >= 0, losses[found], np.nan).astype(np.float32)
-        surprises = self._surprises.handed_on()
-        return replace(reference, history=history, loss=self.loss, surprises=surprises)
+        """The challenger's reference, with the harm that surprising nights have done so far."""
+        same = self._evidence.unchanged
+        found = positions(reference.sample, self._evidence.kept.take(same))
+        # Position -1, of a row that is new, finds the value that is appended.
+        if self._is_surprised:
+            unharmed = np.append(self._unharmed()[same], np.nan)[found]
+        else:
+            harm = np.append((self.baseline.mean(axis=1) - self._unharmed())[same], 0)[found]
+            losses = self._losses(reference.sample, self._trial or self._model)
+            unharmed = losses.mean(axis=1) - harm
+        history, surprises = unharmed[:, None], self._expected.handed_on(self._surprise)
+        return replace(
+            reference, history=history.astype(np.float32), loss=self.loss, surprises=surprises
+        )
 
     def _tolerance(self) -> float:
         """Days differ, so the more of the rows are new, the further a sound model moves."""
         new, known = len(self._evidence.new), len(self._evidence.kept)
         widening = min(1, 3 * new / max(new + known, 1)) if self._model.classes is None else 0
-        return self._gate.tolerance * self._surprises.strictness() * (1 + widening)
+        return self._gate.tolerance * (ONE_SURPRISE if self._is_surprised else 1) * (1 + widening)
 
-    def _in_sample(self, rows: int) -> np.ndarray:
-        """What a model as good as the champion loses on rows that it was fitted on.
+    def _in_sample(self, pairs: Pairs) -> Pairs:
+        """With what a model as good as the champion loses on rows that it was fitted on.
 
         With many small tasks that is far less than a trial loses, and the gap would hide harm.
         The gap shrinks in proportion as rows are added.
         """
-        gap = self.baseline - self._losses(self._evidence.kept, self._champion.model)
-        share = GAP_EXPECTED * min(1, self._champion.lineage["rows"] / rows)
-        return self.baseline - share * gap * self._evidence.unchanged[:, None]
+        gap = pairs.champion - self._losses(pairs.sample, self._champion.model)
+        rows = self._champion.lineage["rows"] / sum(self._rows_by_day.values())
+        gain = GAP_EXPECTED * min(1, rows) * gap * self._evidence.unchanged[:, None]
+        return replace(pairs, champion=pairs.champion - gain)
+
+    def _as_forecast(self, served: Pairs, rows: np.ndarray, same_settings: bool) -> list[Check]:
+        """The check of each task and, if time matters to either model, that of the forecast."""
+        gate, time, ahead = self._gate, self._time, served
+        if time and (moved := moved_ahead(self._evidence, time, self._rows_by_day)):
+            ours = self._losses(moved.current, self._model)
+            theirs = self._losses(moved.kept, self._rival)
+            ahead = replace(served, sample=moved.kept, challenger=ours, champion=theirs)
+        swings = ahead.champion - served.champion
+        if not time or (np.array_equal(ahead.challenger, served.challenger) and not swings.any()):
+            return [compare_tasks(TASKS, served.take(rows), gate)]
+        # A level that has caught up with a trend is further from the early rows, and rightly so.
+        latest = rows & latest_rows(served.sample, time)
+        if latest.sum() >= gate.min_rows and ahead.take(latest).is_clearly_better():
+            rows = latest
+        each = replace(ahead, champion=ahead.champion + allowance(swings, ahead.sample.rows.task))
+        fitted, tolerance = self._in_sample(ahead) if same_settings else ahead, self._tolerance()
+        if not np.isinf(self._surprise):
+            tolerance += allowance(swings).mean() / max(fitted.champion.mean(), 1e-300)
+        forecast = compare(FORECAST, fitted.take(rows), gate, tolerance)
+        return [
+            compare_tasks(TASKS, each.take(rows), gate),
+            replace(forecast, detail=f"as a forecast, {forecast.detail}"),
+        ]
 
     def _trusted(self, served: Pairs) -> np.ndarray:
         """The reference rows to judge on."""
@@ -158,31 +198,30 @@ class Contest:
             return False
         return bool(unchanged.mean() >= 0.5) or pairs.take(unchanged).is_clearly_better()
 
-    def _against_earlier(self, tried: Pairs) -> Check:
-        """Harm that comes a little each night passes against each night's champion."""
-        gate, checks = self._gate, []
-        means = tried.challenger.mean(axis=1, keepdims=True)
-        for nights, losses in enumerate(self._earlier().T, 1):
-            if (rows := ~np.isnan(losses)).sum() < max(gate.min_rows, len(tried) / 4):
-                continue
-            pairs = replace(tried, challenger=means, champion=losses[:, None]).take(rows)
-            if self._unchanged_decide(pairs, unchanged := self._evidence.unchanged[rows]):
-                pairs = pairs.take(unchanged)
-            tolerance = gate.tolerance * self._surprises.leeway(nights, 1 - rows.mean())
-            checks.append(
-                compare(EARLIER, pairs, gate, tolerance, "an earlier champion", wild=False)
-            )
-        none = Check(EARLIER, Status.NOT_CHECKED, "too few rows of any are left", "known")
-        failed = (check for check in checks if check.status == Status.FAILED)
-        return next(failed, checks[-1] if checks else none)
+    def _against_earlier(self, tried: Pairs, unharmed: np.ndarray) -> Check:
+        """Harm that comes a little each night passes against each night's champion.
 
-    def _earlier(self) -> np.ndarray:
-        reference = self._champion.reference
+        That of surprising nights adds up. That of the others is drift, and is not held against it.
+        """
+        if not self._is_surprised:
+            if np.isnan(self._surprise):
+                return too_few(EARLIER, "new", len(self._evidence.new), self._gate)
+            return Check(EARLIER, Status.PASSED, "the new rows are no surprise", "new")
         # A row's mean over several targets cannot be weighed by its classes.
-        unweighable = self._balanced and self._model.columns_are_tasks
-        if reference is None or reference.loss != self.loss or unweighable:
-            return np.empty((len(self.baseline), 0))
-        return reference.history
+        if self._balanced and self._model.columns_are_tasks:
+            return Check(EARLIER, Status.NOT_CHECKED, "it balances several targets", "known")
+        means = tried.challenger.mean(axis=1, keepdims=True)
+        pairs = replace(tried, challenger=means, champion=unharmed[:, None])
+        gate, pairs = self._gate, pairs.take(~np.isnan(unharmed))
+        tolerance = ALL_SURPRISES * gate.tolerance
+        return compare(EARLIER, pairs, gate, tolerance, "an earlier champion", wild=False)
+
+    def _unharmed(self) -> np.ndarray:
+        """The champion's losses but for surprising nights. NaN for a row that came on one."""
+        reference, losses = self._champion.reference, self.baseline.mean(axis=1)
+        if reference and reference.loss == self.loss and reference.history.size:
+            losses[: len(reference.history)] = reference.history[:, 0]
+        return losses
 
     def _look_familiar(self, rows: Sample) -> bool:
         """Whether the champion predicts them about as well as it once did its own."""

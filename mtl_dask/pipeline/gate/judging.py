@@ -1,7 +1,7 @@
 """All the checks on a challenger, and the verdict that follows from them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mtl_dask.errors import DataError
 from mtl_dask.pipeline.config.spec import Pipeline
@@ -44,11 +44,14 @@ def judge(
     evidence = evidence or borrowed(reference.sample, window, champion.lineage)
     changed = blame_settings(champion.lineage["settings"], pipeline.recipe)
     try:
-        contest = Contest(gate, model, trained.gate_trial, champion, evidence, rows_by_day)
+        rival = replace(champion, reference=old)
+        contest = Contest(
+            gate, model, trained.gate_trial, rival, evidence, rows_by_day, pipeline.data.time
+        )
         if not gate.known_rows:
             comparisons = [Check(SERVING, Status.NOT_CHECKED, "gate.known_rows is 0", "known")]
         elif old:
-            comparisons = contest.on_reference(sum(rows_by_day.values()), not changed)
+            comparisons = contest.on_reference(not changed)
         else:
             comparisons = contest.on_borrowed_rows()
         comparisons.append(contest.on_new_rows())

@@ -33,7 +33,8 @@ class Reference:
     #: The digests of the window's files, and of the way in which they were read.
     files: Sequence[int]
     reading: str
-    #: The rows' losses under earlier champions, latest first. NaN for a row that came later.
+    #: In its first column, the rows' losses but for what surprising nights have added to them.
+    #: NaN for a row that came on such a night.
     history: np.ndarray = field(default_factory=lambda: np.empty((0, 0)))
     loss: str = ""
     #: For each of their nights, the log of the loss on the new rows over that on the known ones.
@@ -68,6 +69,30 @@ class Evidence:
     #: Held-out rows that the champion has not seen, and the pieces that they can lie in.
     new: Sample
     new_pieces: Sequence[Piece]
+
+    def with_known(self, rows: np.ndarray) -> Self:
+        """With those of the new rows counted among the reference rows, after the others."""
+        if not rows.any():
+            return self
+        added = self.new.take(rows)
+        added = replace(added, rows=replace(added.rows, weight=added.rows.weights))
+        kept, current = (
+            Sample.of(each.schema, [each.rows, added.conformed(each.schema).rows])
+            for each in (self.kept, self.current)
+        )
+        return replace(
+            self,
+            kept=kept,
+            current=current,
+            unchanged=np.r_[self.unchanged, np.ones(len(added), bool)],
+            expired=np.r_[self.expired, np.zeros(len(added), bool)],
+            new=self.new.take(~rows),
+        )
+
+
+def days_of(sample: Sample) -> np.ndarray:
+    """Of reference rows. Undated rows are all of day 0."""
+    return sample.rows.columns[_DAY] if len(sample) else np.empty(0, np.int64)
 
 
 def read_reference(registry: Registry, version: Version) -> Reference | None:

@@ -121,6 +121,10 @@ class Sample:
         model = replace(model, parameters={})
         return row_losses(model, self.conformed(model.schema).rows)[loss]
 
+    def scores(self, model: Model) -> np.ndarray:
+        """With a column for each output."""
+        return replace(model, parameters={}).score(self.conformed(model.schema).rows)[0]
+
     def to_document(self) -> dict[str, Any]:
         rows, X = self.rows, self.rows.X
         return {

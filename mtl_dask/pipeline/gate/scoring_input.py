@@ -111,19 +111,13 @@ def require_familiar(pipeline: Pipeline, model: Model, known: Sample) -> None:
     """Refuse inputs or predictions far outside the known rows', where that moves the scores."""
     known = known.conformed(model.schema)
     source, model = _rows_to_score(pipeline, model), model.for_workers()
-    before = _predictions(replace(model, parameters={}), known.rows)
-    if model.classes is None:
-        y = np.asarray(known.rows.y, float).reshape(before.shape)
-        low, high = min(y.min(), before.min()), max(y.max(), before.max())
-        error = max(_rms(before - y), 0.1 * y.std())
-    else:
-        low, high, error = min(before.min(), -3), max(before.max(), 3), 1.0
+    low, high, error = _range_and_error(model, known)
     share = SAMPLE_ROWS / max(source.n_rows or 0, 1)
     look = partial(_look, model, low, high, share)
     if not (seen := scan(with_row_ids(source), look, chained, "Checking")):
         return
     rows, sample = sum(s.rows for s in seen), Sample.of(source.schema, (s.sample for s in seen))
-    problem = _unfamiliar_column(model, sample, known, error) if len(sample) else ""
+    problem = unfamiliar_column(model, sample, known) if len(sample) else ""
     far, wild = sum(s.far for s in seen), np.sqrt(sum(s.wild for s in seen) / rows)
     if not problem and (far > FAR_SHARE * rows or wild > error):
         worst = max(seen, key=lambda s: s.distance).worst
@@ -137,6 +131,16 @@ def require_familiar(pipeline: Pipeline, model: Model, known: Sample) -> None:
             f"no scores are published: {problem}. Correct scoring.source or, if it is right, "
             "add to scoring `check: false`"
         )
+
+
+def _range_and_error(model: Model, known: Sample) -> tuple[float, float, float]:
+    """The ends of the known targets and predictions, and the typical error."""
+    before = _predictions(replace(model, parameters={}), known.rows)
+    if model.classes is not None:
+        return min(before.min(), -3), max(before.max(), 3), 1.0
+    y = np.asarray(known.rows.y, float).reshape(before.shape)
+    error = max(_rms(before - y), 0.1 * y.std())
+    return min(y.min(), before.min()), max(y.max(), before.max()), error
 
 
 def _predictions(model: Model, block: Block) -> np.ndarray:
@@ -159,9 +163,9 @@ def _look(
     return seen
 
 
-def _unfamiliar_column(model: Model, rows: Sample, known: Sample, error: float) -> str:
+def unfamiliar_column(model: Model, rows: Sample, known: Sample) -> str:
     """It matters if known values in its place move the predictions by half the model's error."""
-    schema, found = rows.schema, []
+    model, schema, found = replace(model, parameters={}), rows.schema, []
     if not schema.tabular:
         return ""
     for name in (*schema.numeric, *schema.categorical):
@@ -171,7 +175,7 @@ def _unfamiliar_column(model: Model, rows: Sample, known: Sample, error: float) 
             moved = _rms(_predictions(model, usual.rows) - _predictions(model, rows.rows))
             found.append((moved, f"column {name!r} of scoring.source {how}"))
     moved, problem = max(found, default=(0, ""))
-    return problem if moved > error / 2 else ""
+    return problem if found and moved > _range_and_error(model, known)[2] / 2 else ""
 
 
 def _how_unfamiliar(column: Column, known: Column, is_numeric: bool) -> str:
