@@ -20,6 +20,7 @@ from mtl_dask import load
 from mtl_dask.core.schema import Roles
 from mtl_dask.io.files import open_files
 from mtl_dask.pipeline.opening import open_workdir
+from mtl_dask.pipeline.registry.history import History, sums_in
 from mtl_dask.pipeline.registry.pruning import prune
 from tests.files import as_frame
 from tests.nights import Chain, day, sales
@@ -37,10 +38,16 @@ class Soak:
         self.tomorrow.to_parquet(folder / "tomorrow.parquet")
         #: The rows that the files have held on each day.
         self.history = {}
+        #: The rows of each day as they first landed, and the squared error of the champion then.
+        self.realised = {}
 
     def change_files(self):
         self.today += 1
         self.chain.land(self.today)
+        if self.today > 1:
+            rows = sales(self.today)
+            loss = np.square(self.chain.model().predict(rows) - rows.units).sum()
+            self.realised[str(day(self.today))] = self.today - 1, len(rows), loss
         earlier = max(1, self.today - self.rng.integers(1, WINDOW))
         if self.rng.random() < 0.5:
             self.chain.drop(day(earlier), sales(earlier, each=60, seed=self.today))
@@ -78,14 +85,27 @@ class Soak:
         (scored_by,) = set(scores.model_version)
         np.testing.assert_allclose(scores.prediction, chain.model(scored_by).predict(self.tomorrow))
         copy = load(chain.folder / "model")
+        is_tracked = self.check_accuracy()
+        assert is_tracked or as_of < self.today, "a version was fitted on rows that were not scored"
         if self.today not in days:
             return "before the store's commit"
+        if not is_tracked:
+            return "before the realised accuracy"
         if as_of < self.today:
             return "before the promotion"
         if scored_by != champion.number:
             return "before the scores"
         np.testing.assert_array_equal(copy.coef_, chain.model().coef_)
         return "after the scores"
+
+    def check_accuracy(self):
+        """Each day is there once, by the version that served. Returns whether today is."""
+        sums = sums_in(History(open_workdir(str(self.chain.file)).history).entries())
+        is_tracked = sums.day.iloc[-1] == str(day(self.today))
+        expected = list(self.realised.items())[: None if is_tracked else -1]
+        assert sums.day.tolist() == [name for name, _ in expected]
+        np.testing.assert_allclose(sums[["version", "rows", "loss"]], [own for _, own in expected])
+        return is_tracked
 
 
 def soak(folder, kills, seed):
@@ -110,7 +130,7 @@ def soak(folder, kills, seed):
         seconds = 0.7 * seconds + 0.3 * 1.3 * (time.perf_counter() - start)
         assert case.check() == "after the scores"
     assert case.chain.registry.state().latest.number == case.today
-    print(f"{kills} kills over {case.today} nights: no damage, and one version a night")
+    print(f"{kills} kills over {case.today} nights: no damage, one version and one score a night")
     for moment, count in moments.most_common():
         print(f"{count:>5} {moment}")
 

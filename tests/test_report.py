@@ -1,4 +1,5 @@
 import shutil
+from xml.etree import ElementTree
 
 import numpy as np
 import pandas as pd
@@ -11,11 +12,13 @@ from mtl_dask import (
     MultiTaskPSVC,
     MultiTaskPSVR,
     MultiTaskSearchCV,
+    backtest,
     evaluate,
     load,
 )
-from mtl_dask.report import Section, render_report
+from mtl_dask.report import Section, lines, render_backtest, render_report
 from mtl_dask.selection.surface import likelihood_surface
+from tests.nights import Chain, command, day
 
 pytestmark = pytest.mark.filterwarnings(
     "error::RuntimeWarning", "ignore::mtl_dask.estimators.search.GridEdgeWarning"
@@ -89,7 +92,7 @@ def test_a_full_report_shows_the_numbers_and_keeps_text_as_text(show):
     page = show(render_report(MARKUP, own.model_, scores, **options))
 
     assert page.locator("h2").all_text_contents() == [
-        *["Rejected", "Accuracy", "Gain by task size", "Worst tasks", "Residuals", "Tuning"],
+        *["Rejected", "Accuracy", "Gain by task", "Worst tasks", "Residuals", "Tuning"],
         *["Coefficients", "Drift", "Time"],
     ]
     assert page.title() == page.locator("h1").text_content() == MARKUP
@@ -138,7 +141,7 @@ def test_a_sparse_model_shows_whose_features_are_whose(show, tmp_path):
 
 def test_the_page_is_small_at_50_000_tasks(show):
     rng = np.random.default_rng(0)
-    X, task = rng.normal(size=(200_000, 2)), np.arange(200_000) % 50_000
+    X, task = rng.normal(size=(200_000, 2)), np.r_[:50_000, rng.integers(20_000, size=150_000)]
     data = Dataset.from_arrays(X, X[:, 0] * np.sin(task) + rng.normal(size=len(X)), task)
     models = {
         name: MultiTaskPSVR(nu=1, lam=5e4, pooling=p).fit(data) for name, p in POOLING.items()
@@ -175,3 +178,99 @@ def test_the_likelihood_surface_is_that_of_the_gaussian_model():
 
     expected = np.vectorize(deviance)(points["nu"], points["lam"])
     np.testing.assert_allclose(points["deviance"], expected - expected.min(), atol=1e-5)
+
+
+def weekly(weeks, shops=30):
+    rng = np.random.default_rng(0)
+    shop, week = np.tile(np.arange(shops), weeks), np.arange(weeks).repeat(shops)
+    rows = pd.DataFrame({"store": np.where(shop == 3, MARKUP + "\x00売", shop.astype(str))})
+    rows["day"], rows["price"] = pd.to_datetime(list(map(day, 7 * week))), rng.random(len(shop))
+    return rows.assign(units=20 + shop - 5 * rows.price + rng.normal(size=len(shop)))
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """The line charts that were last drawn, by title."""
+    charts, original = {}, lines.draw
+
+    def draw(description, rows, x):
+        charts.update({chart.title: chart for _, row in rows for chart in row})
+        return original(description, rows, x)
+
+    monkeypatch.setattr(lines, "draw", draw)
+    return charts
+
+
+def test_a_line_chart_puts_each_value_beside_its_label():
+    values = pd.DataFrame({"a": [-20, np.nan, 40, 0]}, [1, 2, 3, 7])
+    svg = ElementTree.fromstring(
+        lines.draw("", [(150, [lines.Chart("", values)])], values.index).svg
+    )
+    labels = {text.text: text.attrib for text in svg.iterfind(".//{*}text")}
+    points = [point.split(",") for point in svg.find(".//{*}polyline").get("points").split()]
+    pairs = [("1", "−20"), ("3", "40"), ("7", "0")]
+    expected = [(float(labels[x]["x"]), float(labels[y]["y"]) - 3) for x, y in pairs]
+    np.testing.assert_allclose(np.array(points, float), expected, atol=0.11)
+
+
+def test_one_scored_row_of_each_task_supports_few_sections(show, tmp_path):
+    chain = Chain(tmp_path, report="report.html")
+    chain.drop("all", weekly(5))
+    chain.run()
+    page = show((tmp_path / "report.html").read_text())
+    titles = {*page.locator("h2").all_text_contents()}
+    assert "Gain by task" in titles
+    assert not titles & {"Gain by task size", "Worst tasks", "Actual and forecast"}
+    assert [row[0] for row in cells(page, "Accuracy")] == ["RMSE", "MAE", "R²"]
+    assert "–" not in page.locator("dl").text_content()
+
+
+def test_the_plots_are_of_the_trial_and_then_of_what_served(show, tmp_path, drawn):
+    chain, rows = Chain(tmp_path, report="report.html"), weekly(20)
+    name, weeks = rows.store[3], [week for _, week in rows.groupby("day")]
+    chain.drop("first", pd.concat(weeks[:15]))
+    chain.run()
+    earlier, held = pd.concat(weeks[:12]), pd.concat(weeks[12:15])
+    trial = MultiTaskPSVR("store").fit(earlier[["store", "price"]], earlier.units)
+    held["forecast"] = trial.predict(held[["store", "price"]])
+    sums = held.groupby("day")[["units", "forecast"]].sum()
+    np.testing.assert_allclose(drawn["Total, all tasks"].lines, sums, 1e-5)
+    largest = earlier.groupby("store").units.sum().nlargest(4).index
+    assert list(drawn)[1:5] == [f"Task {store}" for store in largest]
+    band = trial.predict_quantiles(held[held.store == "29"][["store", "price"]], [0.05, 0.95])
+    np.testing.assert_allclose(drawn["Task 29"].band, band.T, 1e-4)
+    wape = (held.forecast - held.units).abs().groupby(held.day).sum() / sums.units
+    np.testing.assert_allclose(drawn["WAPE, %"].lines["multi-task"], 100 * wape, 1e-3)
+
+    chain.configure(report_tasks=[name, 7])
+    chain.drop("second", later := pd.concat(weeks[15:]))
+    chain.run()
+    assert drawn["Task 7"].lines.index.tolist() == sorted({*later.day})
+    own = later[later.store == name]
+    np.testing.assert_allclose(drawn[f"Task {name}"].lines.forecast, chain.model(1).predict(own))
+    page = show((tmp_path / "report.html").read_text())
+    assert cells(page, "Accuracy across versions")[0][:4] == [
+        "1",
+        *map(str, [day(105), day(133)]),
+        "150",
+    ]
+
+
+def test_times_that_are_numbers_are_plotted_without_a_work_directory(tmp_path, drawn):
+    rows = weekly(20).assign(day=lambda rows: rows.index / 7)
+    rows.to_parquet(path := tmp_path / "rows.parquet")
+    flags = ["--task", "store", "--target", "units", "--time", "day", "--model", "psvr"]
+    out = ["--out", tmp_path / "model", "--report", tmp_path / "report.html"]
+    assert command("fit", path, *flags, *out).code == 0
+    assert drawn["Total, all tasks"].lines.actual.sum() == pytest.approx(rows.units[480:].sum())
+
+
+@pytest.mark.parametrize("kind", [MultiTaskPSVR, MultiTaskPSVC])
+def test_a_backtest_is_drawn_by_the_same_figures(show, kind):
+    rows = weekly(20)
+    y = rows.pop("units") if kind is MultiTaskPSVR else rows.pop("units") > 30
+    result = backtest(kind("store"), rows, y, time_column="day", origins=2, horizon=21)
+    page = show(render_backtest(MARKUP, result))
+    assert page.locator("img").count() == 2
+    first = result.overall.iloc[0, 1] * (100 if kind is MultiTaskPSVR else 1)
+    assert float(cells(page, "Accuracy")[0][1]) == pytest.approx(first, rel=1e-3)

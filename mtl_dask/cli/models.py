@@ -10,6 +10,7 @@ from mtl_dask.cli.run import print_period
 
 if TYPE_CHECKING:
     from mtl_dask.pipeline.registry.versions import Entry, Registry
+    from mtl_dask.pipeline.registry.workdir import Workdir
 
 models = typer.Typer(name="models", help="The versions in a work directory.", no_args_is_help=True)
 
@@ -25,24 +26,26 @@ def _optional(default: str) -> Any:
 
 @models.command("list")
 def list_versions(where: Where, as_json: Json = False) -> None:
-    """List the versions, and mark the champion."""
+    """List the versions, with their accuracy on the rows that came while they served."""
+    from mtl_dask.pipeline.registry.versions import Registry
     from mtl_dask.pipeline.training.trials import OURS
 
-    registry = _registry(where)
+    workdir = _workdir(where)
+    registry, realised = Registry(workdir.registry), _realised(workdir)
     state, rows = registry.state(), []
     for number, version in registry.versions().items():
         lineage = registry.lineage(version)
         role = "champion" + ", pinned" * state.pinned if version == state.champion else ""
         facts = {name: lineage[name] for name in ("created", "as_of", "rows", "tasks")}
         score = list(lineage["scores"].get(OURS, {}).items())[:1]
-        rows.append(
-            {"version": number, "role": role, "outcome": version.outcome, **facts} | dict(score)
-        )
-    header = list(dict.fromkeys(name for row in rows for name in row)) or ["version"]
+        row = {"version": number, "role": role, "outcome": version.outcome, **facts} | dict(score)
+        rows.append(row | {"realised": realised.get(number)})
     if as_json:
         _print_json(rows)
-    else:
-        print_table(header, ([row.get(name) for name in header] for row in rows))
+        return
+    header = list(dict.fromkeys(n for row in rows for n in row if n != "realised")) or ["version"]
+    print_table(header, ([row.get(name) for name in header] for row in rows))
+    _print_realised([row["realised"] for row in rows if row["realised"]])
 
 
 @models.command()
@@ -53,26 +56,31 @@ def show(
 ) -> None:
     """Show a version's lineage, once its checksums have been verified."""
     from mtl_dask.pipeline.registry.differences import flattened
+    from mtl_dask.pipeline.registry.versions import DOCUMENTS, Registry
 
-    registry = _registry(where)
+    workdir = _workdir(where)
+    registry = Registry(workdir.registry)
     version = registry.find(number)
     lineage = registry.lineage(version)
     for name in lineage["checksums"]:
         registry.model(version, name)
-    registry.reference(version)
+    for name in DOCUMENTS:
+        registry.document(version, name)
+    realised = _realised(workdir).get(version.number)
     own = {"version": version.number, "outcome": version.outcome}
     facts: dict[str, Any] = own | {"model": str(registry.place(version) / "model")} | lineage
     if as_json:
-        _print_json(facts)
+        _print_json(facts | {"realised": realised})
         return
     hidden = {"format", "format_version", "scores", "search", "gate", "segments", "checksums"}
-    hidden |= {"reference_sha256", "held_out_period"}
+    hidden |= {"held_out_period", *(f"{name}_sha256" for name in DOCUMENTS)}
     facts["files"] = [file["address"] for file in facts["files"]]
     for name, value in flattened({name: v for name, v in facts.items() if name not in hidden}):
         if value is not None:
             print(f"{name}: {in_brief(value) if isinstance(value, list) else value}")
     print_scores(lineage["scores"], lineage["held_out_rows"])
     print_period(lineage.get("held_out_period", ""))
+    _print_realised([realised] if realised else [])
     # A version of format 1 has bare comparisons in their place.
     if checks := [check for check in lineage["gate"] if "status" in check]:
         print("\nThe gate")
@@ -152,23 +160,51 @@ def prune(
         int, typer.Option(metavar="N", min=0, help="How long readers may still need a segment.")
     ] = 24,
     history_days: Annotated[
-        int, typer.Option(metavar="N", min=1, max=10**5, help="How long run records are kept.")
+        int,
+        typer.Option(
+            metavar="N", min=1, max=10**5, help="How long records and realised accuracy are kept."
+        ),
     ] = 90,
 ) -> None:
-    """Delete old versions, segments and run records, but nothing that is in use."""
-    from mtl_dask.pipeline.opening import open_workdir
+    """Delete old versions, segments, run records and accuracy, but nothing that is in use."""
     from mtl_dask.pipeline.registry import pruning
 
     periods = timedelta(hours=grace_hours), timedelta(history_days)
-    versions, segments, runs = pruning.prune(open_workdir(where), keep, *periods)
+    versions, segments, runs, history = pruning.prune(_workdir(where), keep, *periods)
     print(f"Deleted {len(versions):,} version(s), {segments:,} segment(s) and {runs:,} record(s)")
+    if history:
+        print(f"Deleted the realised accuracy of {history:,} run(s)")
+
+
+def _workdir(where: str) -> "Workdir":
+    from mtl_dask.pipeline.opening import open_workdir
+
+    return open_workdir(where)
 
 
 def _registry(where: str) -> "Registry":
-    from mtl_dask.pipeline.opening import open_workdir
     from mtl_dask.pipeline.registry.versions import Registry
 
-    return Registry(open_workdir(where).registry)
+    return Registry(_workdir(where).registry)
+
+
+def _realised(workdir: "Workdir") -> dict[int, dict[str, Any]]:
+    from mtl_dask.pipeline.registry.history import History, sums_in
+    from mtl_dask.pipeline.tracking.errors import by_version
+
+    figures = by_version(sums_in(History(workdir.history).entries()))
+    return {each["version"]: each for each in figures}
+
+
+def _print_realised(versions: list[dict[str, Any]]) -> None:
+    if not versions:
+        return
+    forms = {"version": "{}", "first_day": "{}", "last_day": "{}", "rows": "{:,}"}
+    forms |= {"relative_loss": "{:.3f}", "wape": "{:.1%}", "bias": "{:+.1%}", "coverage": "{:.1%}"}
+    header = [name for name in forms if any(name in each for each in versions)]
+    print("\nOn the rows that came while it served. The loss is relative to the tasks' means.")
+    cells = ([forms[n].format(own[n]) if n in own else None for n in header] for own in versions)
+    print_table(header, cells)
 
 
 def _print_change(entry: "Entry") -> None:

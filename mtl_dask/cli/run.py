@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mtl_dask.cli.common import Scheduler, print_scores, working
+from mtl_dask.cli.common import Scheduler, prepare_kernels, print_scores, working
 from mtl_dask.cli.messages import JsonLogs, log, show_logs
 
 if TYPE_CHECKING:
@@ -32,9 +32,10 @@ def run(
     json_logs: JsonLogs = False,
 ) -> None:
     """Run a pipeline file. Exits with 0, or 1 if failed, 3 if rejected, 4 if locked."""
+    show_logs(json_logs)
+    prepare_kernels()
     from mtl_dask.pipeline.loading import load_pipeline
 
-    show_logs(json_logs)
     pipeline, day = load_pipeline(file), as_of and as_of.date()
     if dry_run:
         _print_preview(pipeline, day)

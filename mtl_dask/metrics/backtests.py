@@ -98,10 +98,8 @@ def _totals(sums: np.ndarray, dates: pd.DataFrame) -> pd.DataFrame:
     Those are the errors that were known at each origin, which leaves the first without a band.
     """
     own, *baselines = (_named(sums, number, NUMBER_SUMS) for number in range(len(MODELS)))
-    squares = np.square((own["forecast"] - own["actual"]) / own["weight"])
     known = dates["origin"].searchsorted(dates["origin"])
-    variance = np.r_[np.nan, squares.cumsum()][known] / np.maximum(known, 1)
-    reach = stdtrit(np.maximum(known, 1), (1 + LEVEL) / 2) * np.sqrt(variance) * own["weight"]
+    reach = band_reach(own["forecast"] - own["actual"], own["weight"], known)
     return dates.assign(
         rows=own["rows"].round().astype(int),
         actual=own["actual"],
@@ -110,6 +108,12 @@ def _totals(sums: np.ndarray, dates: pd.DataFrame) -> pd.DataFrame:
         high=own["forecast"] + reach,
         **{name: each["forecast"] for name, each in zip(MODELS[1:], baselines, strict=True)},
     )
+
+
+def band_reach(error: np.ndarray, weight: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Half the width of each total's band, from the first `known` errors. NaN where that is 0."""
+    variance = np.r_[np.nan, np.square(error / weight).cumsum()][known] / np.maximum(known, 1)
+    return np.asarray(stdtrit(np.maximum(known, 1), (1 + LEVEL) / 2) * np.sqrt(variance) * weight)
 
 
 def _records(frame: pd.DataFrame) -> list[dict[str, Any]]:

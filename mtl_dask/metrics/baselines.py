@@ -99,23 +99,27 @@ class Baselines:
     def scaled(self, factor: float) -> Self:
         return replace(self, sums=self.sums * factor)
 
-    @cached_property
-    def _codes(self) -> LabelCodes:
-        return LabelCodes("task", self.tasks)
-
-    @cached_property
-    def levels(self) -> np.ndarray:
-        """(tasks + 1, 2): the mean and the last value; for classes, an axis of their chances.
-
-        The last row is for a new task, which gets the mean of all rows.
-        """
+    @property
+    def naive(self) -> "NaiveForecasts":
         total = self.sums[:, 0].sum(axis=0)
         sums = np.concatenate([self.sums, np.tile(total, (1, 2, 1))])
         if not len(self.classes):
-            return sums[..., 1] / sums[..., 0]
+            return NaiveForecasts(self.tasks, sums[..., 1] / sums[..., 0])
         # One more row at the overall rates, or a class that a task has not had would cost infinity.
         sums += total / self.rows
-        return sums / sums.sum(axis=2, keepdims=True)
+        return NaiveForecasts(self.tasks, sums / sums.sum(axis=2, keepdims=True))
+
+
+@dataclass(frozen=True)
+class NaiveForecasts:
+    tasks: np.ndarray
+    #: (tasks + 1, 2): the mean and the last value; for classes, an axis of their chances. The last
+    #: row is for a new task, which gets the mean of all rows.
+    levels: np.ndarray
+
+    @cached_property
+    def _codes(self) -> LabelCodes:
+        return LabelCodes("task", self.tasks)
 
     def forecasts(self, outcome: Outcome, block: Block) -> list[np.ndarray]:
         """By the mean and by the last value, for rows as `Outcome.by_task` gives them."""

@@ -15,7 +15,7 @@ from mtl_dask.engine.scan import scan
 from mtl_dask.engine.source import Source
 from mtl_dask.errors import LimitError
 from mtl_dask.features.roles import conformed
-from mtl_dask.metrics.baselines import Baselines, Outcome
+from mtl_dask.metrics.baselines import Baselines, NaiveForecasts, Outcome
 from mtl_dask.metrics.level_sums import LevelSums
 from mtl_dask.metrics.tally import deviance_family, require_supported
 from mtl_dask.model import Model, intervals
@@ -49,30 +49,34 @@ class Errors(NamedTuple):
 def scan_errors(
     source: Source, model: Model, baselines: Baselines, outcome: Outcome
 ) -> Errors | None:
-    try:
-        uncertainty = None if outcome.is_class else intervals.uncertainty_for_intervals(model)
-        has_intervals = not outcome.is_class
-    except LimitError:
-        uncertainty, has_intervals = None, False
-    light = replace(model.for_workers(), uncertainty=uncertainty)
-    job = _Scoring(light, has_intervals, baselines, outcome)
+    job = Scoring.of(model, baselines.naive, outcome)
     return scan(conformed(source, model.schema), job, Errors.merge, "Scoring")
 
 
 @dataclass(frozen=True)
-class _Scoring:
+class Scoring:
     model: Model
     has_intervals: bool
-    baselines: Baselines
+    baselines: NaiveForecasts
     outcome: Outcome
+
+    @classmethod
+    def of(cls, model: Model, baselines: NaiveForecasts, outcome: Outcome) -> Self:
+        try:
+            uncertainty = None if outcome.is_class else intervals.uncertainty_for_intervals(model)
+            has_intervals = not outcome.is_class
+        except LimitError:
+            uncertainty, has_intervals = None, False
+        light = replace(model.for_workers(), uncertainty=uncertainty)
+        return cls(light, has_intervals, baselines, outcome)
 
     def __call__(self, blocks: Iterator[Block]) -> Errors | None:
         total = None
         for block in filter(len, map(Block.counted, blocks)):
-            total = Errors.merge([total, self._errors(block)])
+            total = Errors.merge([total, self.errors(block)])
         return total
 
-    def _errors(self, block: Block) -> Errors:
+    def errors(self, block: Block) -> Errors:
         groups = [group for group in self.model.encoder.groups if not group.is_category]
         named = {g.name: g.labels(block, self.model.schema.task, training=True) for g in groups}
         rows = self.outcome.by_task(replace(block, columns={**block.columns, **named}))

@@ -17,14 +17,18 @@ _STANDARD_ERROR = 2
 
 def call_hooks(hooks: Hooks, record: Record) -> None:
     """A hook that fails is a warning, which names it but not its command: that may hold a token."""
-    for event in (str(record.outcome), *["stale"] * record.stale):
+    for event in (
+        str(record.outcome),
+        *["stale"] * record.stale,
+        *["decayed"] * bool(record.decay),
+    ):
         if (command := getattr(hooks, event)) and (problem := _call(hooks, command, record)):
             log.warning("the %s hook %s", event, problem)
 
 
 def _call(hooks: Hooks, command: str, record: Record) -> str | None:
     # Values reach the command as variables and on its input, so that none is parsed as shell.
-    names = ("id", "pipeline", "outcome", "reason", "version", "champion")
+    names = ("id", "pipeline", "outcome", "reason", "version", "champion", "decay")
     facts = {
         f"MTL_DASK_RUN_{name.upper()}": printable(str(getattr(record, name) or ""))
         for name in names

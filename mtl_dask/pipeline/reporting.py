@@ -1,10 +1,12 @@
 """A run's HTML report."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from mtl_dask.metrics.scores import Scores
 from mtl_dask.pipeline.config import inputs
 from mtl_dask.pipeline.config.spec import Pipeline
+from mtl_dask.pipeline.forecast_sections import forecast_sections
+from mtl_dask.pipeline.registry.history import Entry
 from mtl_dask.pipeline.registry.record import Outcome, Record
 from mtl_dask.pipeline.training.fitting import Trained
 from mtl_dask.report import Section, render_report
@@ -15,6 +17,7 @@ def write_report(
     record: Record,
     trained: Trained,
     scores: Mapping[str, Scores],
+    history: Sequence[Entry],
     places: list[str],
 ) -> None:
     page = render_report(
@@ -25,6 +28,8 @@ def write_report(
         moments=trained.moments,
         seconds=record.seconds,
         sections=list(_sections(record)),
+        period=record.held_out_period,
+        forecasts=list(forecast_sections(pipeline, trained, history)),
     )
     for place in places:
         above, name = inputs.folder(pipeline, place).split()
@@ -42,10 +47,9 @@ def _sections(record: Record) -> Iterator[Section]:
         ]
         text = record.reason and f"The reason: {record.reason}."
         yield Section(title, text, table, "good" if promoted else "bad")
-    if record.held_out_period:
-        text = f"The scores are of {record.held_out_period}, predicted from the earlier rows."
-        yield Section("Held-out rows", text)
+    if record.decay:
+        yield Section("Accuracy has decayed", f"{record.decay.capitalize()}.", tone="warning")
     if record.drift:
         text = "The population stability index of the new rows against the champion's."
         table = [{"Feature": name, "Index": index} for name, index in record.drift.items()]
-        yield Section("Drift", text, table, "warning")
+        yield Section("Features have drifted", text, table, "warning")

@@ -1,16 +1,17 @@
-"""One night in a work directory: take in files, fit, judge, and add a version."""
+"""One night in a work directory: take in files, score them, fit, judge, and add a version."""
 
 import logging
 import shlex
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from datetime import date, datetime
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from mtl_dask.errors import DataError
 from mtl_dask.metrics.scores import Scores
+from mtl_dask.model import Model
 from mtl_dask.pipeline.config.spec import Pipeline
 from mtl_dask.pipeline.gate.comparison import Status
 from mtl_dask.pipeline.gate.contest import Champion
@@ -18,15 +19,19 @@ from mtl_dask.pipeline.gate.judging import judge
 from mtl_dask.pipeline.gate.reference import read_reference
 from mtl_dask.pipeline.gate.sample import Sample
 from mtl_dask.pipeline.gate.scoring_input import draw_known
+from mtl_dask.pipeline.registry.history import Entry
 from mtl_dask.pipeline.registry.lock import Confirm
 from mtl_dask.pipeline.registry.record import Outcome, Record
 from mtl_dask.pipeline.registry.versions import Registry, State, Version, has_converged
 from mtl_dask.pipeline.registry.workdir import Workdir, digest
+from mtl_dask.pipeline.tracking.actuals import Tracking
+from mtl_dask.pipeline.tracking.means import means_document
 from mtl_dask.pipeline.training.cache import Cache
 from mtl_dask.pipeline.training.carried_terms import rows_since_terms
 from mtl_dask.pipeline.training.fitting import Trained, train
 from mtl_dask.pipeline.training.incremental import Totals
 from mtl_dask.pipeline.training.intake import take_in
+from mtl_dask.pipeline.training.task_means import task_means
 from mtl_dask.pipeline.training.window import WindowRows, no_rows
 
 log = logging.getLogger(__name__)
@@ -38,6 +43,7 @@ class Night(NamedTuple):
     #: None if there was nothing new to fit.
     trained: Trained | None = None
     scores: Mapping[str, Scores] = {}
+    history: Sequence[Entry] = ()
 
 
 def retrain(
@@ -57,6 +63,9 @@ def retrain(
         totals = Totals(window, Cache(workdir.cache), pipeline.holdout)
     _check(pipeline, totals.survey.days, day)
     record.rows = totals.survey.days.total()
+    model_of = cache(registry.model)
+    with record.stage("track"):
+        history = Tracking(pipeline, workdir, window, model_of).update(record, confirm)
 
     sample = partial(draw_known, window.source(window.pieces), record.rows)
     keys = sorted(piece.key for piece in window.pieces)
@@ -68,7 +77,9 @@ def retrain(
         record.tasks, record.held_out_period = lineage["tasks"], lineage.get("held_out_period", "")
         return Night(sample)
 
-    champion = _champion(registry, seen.champion) if seen.champion else None
+    champion = (
+        _champion(registry, seen.champion, model_of(seen.champion)) if seen.champion else None
+    )
     source = window.source(window.pieces, aged_to=window.as_of)
     since = champion and rows_since_terms(pipeline, window, totals.survey.days, champion.lineage)
     with record.stage("fit"):
@@ -95,8 +106,10 @@ def retrain(
     if trained.carries_terms:
         lineage["rows_since_terms"] = since
     with record.stage("save"):
-        reference = verdict.reference.to_document() if pipeline.gate.known_rows else None
-        version = registry.write(models, reference, lineage, inputs)
+        kept = {"means": means_document(task_means(source, trained.statistics, trained.model))}
+        if pipeline.gate.known_rows:
+            kept["reference"] = verdict.reference.to_document()
+        version = registry.write(models, kept, lineage, inputs)
     newer = champion and champion.lineage["as_of"]
     # A champion that was dated in the future by mistake must not bar every run until then.
     older = bool(newer and record.as_of and record.as_of < min(newer, str(today)))
@@ -117,7 +130,7 @@ def retrain(
     record.version = entry.versions[0]
     if not older:
         totals.tidy()
-    return Night(sample, trained, scores)
+    return Night(sample, trained, scores, history)
 
 
 def _check(pipeline: Pipeline, days: Counter[int], as_of: date) -> None:
@@ -151,10 +164,10 @@ def _fitted_already(state: State, inputs: str) -> Version | None:
     return next((v for v in (state.champion, latest) if v and v.inputs == inputs), None)
 
 
-def _champion(registry: Registry, version: Version) -> Champion:
+def _champion(registry: Registry, version: Version, model: Model) -> Champion:
     lineage = registry.lineage(version)
     trial = registry.model(version, "trial") if "trial" in lineage["checksums"] else None
-    return Champion(registry.model(version), trial, lineage, read_reference(registry, version))
+    return Champion(model, trial, lineage, read_reference(registry, version))
 
 
 def _lineage(

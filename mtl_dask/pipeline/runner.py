@@ -1,14 +1,13 @@
 """The one runner: data, fit, held-out scores, saved model, and what follows from it."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from datetime import date
 from functools import partial
+from typing import Any
 
 from mtl_dask.errors import DataError, LockedError, SettingsError, one_line
-from mtl_dask.io.files import open_files
-from mtl_dask.io.formats.times import with_times
 from mtl_dask.io.output import require_apart
 from mtl_dask.metrics.scores import Scores
 from mtl_dask.model import write_model
@@ -17,12 +16,14 @@ from mtl_dask.pipeline.config import inputs
 from mtl_dask.pipeline.config.spec import Pipeline
 from mtl_dask.pipeline.gate.scoring_input import draw_known
 from mtl_dask.pipeline.hooks import call_hooks
+from mtl_dask.pipeline.registry.history import Entry
 from mtl_dask.pipeline.registry.lock import locked
 from mtl_dask.pipeline.registry.record import Outcome, Record, new_run_id, now
 from mtl_dask.pipeline.registry.versions import Registry
 from mtl_dask.pipeline.registry.workdir import Workdir
 from mtl_dask.pipeline.retraining import retrain
 from mtl_dask.pipeline.training.fitting import Trained, train
+from mtl_dask.pipeline.training.intake import open_in_place
 
 log = logging.getLogger(__name__)
 
@@ -81,9 +82,7 @@ def claim_workdir(pipeline: Pipeline) -> Workdir:
 def _fit_once(pipeline: Pipeline, record: Record) -> None:
     """With nowhere to keep a store, the files are read where they are."""
     assert pipeline.out is not None
-    files = open_files(pipeline.data.source, inputs.roles(pipeline), inputs.read_options(pipeline))
-    if pipeline.data.time:
-        files = with_times(files, pipeline.data.time, inputs.read_options(pipeline))
+    files = open_in_place(pipeline)
     if set_aside := sum(files.set_aside.values()):
         log.info("Set aside %s rows without a task or a target", f"{set_aside:,}")
     source = inputs.training_rows(pipeline, files)
@@ -125,7 +124,7 @@ def _run_in(workdir: Workdir, pipeline: Pipeline, as_of: date | None, record: Re
             raise
         if night.trained:
             report = str(workdir.runs / record.id / "report.html")
-            _report(pipeline, record, night.trained, night.scores, report)
+            _report(pipeline, record, night.trained, night.scores, report, night.history)
 
 
 def _report(
@@ -134,17 +133,20 @@ def _report(
     trained: Trained,
     scores: Mapping[str, Scores],
     own: str = "",
+    history: Sequence[Entry] = (),
 ) -> None:
     if pipeline.report and (places := [place for place in (own, pipeline.report_copy) if place]):
         with record.stage("report"):
             # Its plotting library is slow to import.
             from mtl_dask.pipeline.reporting import write_report
 
-            write_report(pipeline, record, trained, scores, places)
+            write_report(pipeline, record, trained, scores, history, places)
         log.info("The report is %s", record.report)
 
 
 def _announce(record: Record, rejections: int) -> None:
+    for figures in record.realised:
+        log.info("%s", _realised(figures))
     version = f"version {record.version}, of {record.size}"
     if record.outcome == Outcome.PROMOTED:
         log.info("Promoted %s", version)
@@ -154,3 +156,17 @@ def _announce(record: Record, rejections: int) -> None:
         log.warning("%s, is not promoted: %s", version, record.reason)
     if record.stale:
         log.warning("the champion is stale: %s versions in a row were rejected", rejections)
+    if record.decay:
+        log.warning("accuracy has decayed: %s", record.decay)
+
+
+def _realised(figures: Mapping[str, Any]) -> str:
+    forms = {
+        "loss": "{metric} {loss:.4g}",
+        "relative_loss": "{relative_loss:.3g} times that of the tasks' means",
+        "wape": "WAPE {wape:.1%}",
+        "bias": "bias {bias:+.1%}",
+        "coverage": "coverage {coverage:.1%}",
+    }
+    known = ", ".join(form for name, form in forms.items() if name in figures)
+    return ("Version {version} on {rows:,} new rows: " + known).format(**figures)

@@ -15,7 +15,7 @@ from mtl_dask.report.section import Figure
 
 Arguments = ParamSpec("Arguments")
 
-BLUE, ORANGE, GREY = "#2563a8", "#d1660f", "#66707c"
+BLUE, ORANGE, GREY, BLACK = "#2563a8", "#d1660f", "#66707c", "#1c242e"
 CLASS_COLOURS = {
     "orange": ORANGE,
     "blue": BLUE,
@@ -81,12 +81,34 @@ def gains(rows: pd.Series, gain: Mapping[str, pd.Series], x_label: str, y_label:
             _trend(axes, *_binned(x, np.ones(len(x)), y, bins=min(BINS, len(x) // 10)))
         if len(x) > MOST_DOTS and (reach := np.quantile(np.abs(y), 0.98)) > 0:
             axes.set_ylim(-reach, reach)
-        axes.set(title=f"Against the {name} model" + "s" * (name == "separate"), xlabel=x_label)
+        axes.set(title=_against(name), xlabel=x_label)
         if len(x) and x.max() > 10 * x.min():
             axes.set_xscale("log")
             _log_ticks(axes.xaxis)
     panels[0].set_ylabel(y_label)
     return figure
+
+
+@_figure("The distribution of the tasks' gains over the simpler models")
+def gain_spread(gain: Mapping[str, pd.Series], x_label: str) -> Any:
+    figure, panels = _panels(len(gain), 2.5)
+    for axes, (name, values) in zip(panels, gain.items(), strict=True):
+        if len(known := values[np.isfinite(values)].to_numpy()):
+            # The outermost bars hold all that lies beyond them.
+            reach = np.quantile(np.abs(known), 0.95) or 1
+            edges = np.linspace(-reach, reach, 2 * min(max(len(known) // 10, 4), 20) + 1)
+            known = known.clip(-reach, reach)
+            tasks, middle = np.histogram(known, edges)[0], len(edges) // 2
+            axes.stairs(tasks[:middle], edges[: middle + 1], fill=True, color=ORANGE, alpha=0.6)
+            axes.stairs(tasks[middle:], edges[middle:], fill=True, color=BLUE, alpha=0.6)
+        axes.set(title=_against(name), xlabel=x_label)
+        axes.locator_params(nbins=5)
+    panels[0].set_ylabel("Tasks")
+    return figure
+
+
+def _against(name: str) -> str:
+    return f"Against the {name} model" + "s" * (name == "separate")
 
 
 @_figure("Residuals against predictions, and their distribution")

@@ -11,7 +11,7 @@ from mtl_dask.metrics.scores import Scores
 from mtl_dask.model import Model
 from mtl_dask.moments import Moments
 from mtl_dask.report.learned import coefficient_sections, tuning_section
-from mtl_dask.report.quality import quality_sections
+from mtl_dask.report.quality import quality_sections, supported_metrics
 from mtl_dask.report.section import (
     METRIC_NAMES,
     MOST_COLUMNS,
@@ -45,16 +45,22 @@ def render_report(
     moments: Moments | None = None,
     seconds: Mapping[str, float] | None = None,
     sections: Sequence[Section] = (),
+    period: str = "",
+    forecasts: Sequence[Section] = (),
 ) -> str:
     """A page that loads nothing and runs no script. Save it as UTF-8.
 
     `scores` starts with the model's own, as "multi-task"; "pooled" and "separate" may follow.
     Without a search, the model's `moments` give a tuning surface. `seconds` is by stage.
+    `period` names the scored rows if they are the latest, and `forecasts` follow their scores.
     """
     scores, tuning = scores or {}, tuning_section(model, search, moments)
+    accuracy, *quality = quality_sections(model, scores, period)
     parts = [
         *(section for section in sections if section.tone),
-        *quality_sections(model, scores),
+        accuracy,
+        *forecasts,
+        *quality,
         *variation_sections(model),
         *curve_sections(model),
         *([tuning] if tuning.text else []),
@@ -62,6 +68,13 @@ def render_report(
         *(section for section in sections if not section.tone),
         *([_time(seconds)] if seconds else []),
     ]
+    family = f", {model.family.name.replace('_', ' ')}" if model.family else ""
+    return render_page(name, model.estimator + family, _facts(model, scores, period), parts)
+
+
+def render_page(
+    name: str, subtitle: str, facts: Mapping[str, Any], sections: Sequence[Section]
+) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -80,20 +93,21 @@ def render_report(
     }
     return environment.get_template("page.html").render(
         name=name,
-        estimator=model.estimator,
-        facts=_facts(model, scores),
-        sections=parts,
+        subtitle=subtitle,
+        facts=facts,
+        sections=sections,
         most_rows=MOST_ROWS,
         most_columns=MOST_COLUMNS,
         version=version("mtl-dask"),
     )
 
 
-def _facts(model: Model, scores: Mapping[str, Scores]) -> dict[str, Any]:
-    overall = next((each.overall for each in scores.values()), {})
+def _facts(model: Model, scores: Mapping[str, Scores], period: str) -> dict[str, Any]:
+    overall = next(map(supported_metrics, scores.values()), {})
+    if period:
+        # It sets a forecast against each task's mean in the period, which nobody knew beforehand.
+        overall.pop("explained_variance", None)
     facts: dict[str, Any] = {METRIC_NAMES[m]: overall[m] for m in _HEADLINES if m in overall}
-    if model.family is not None:
-        facts["Family"] = model.family.name.replace("_", " ").capitalize()
     facts |= {"Tasks": len(model.tasks), "Features": len(model.encoder.names)}
     if "task_rows" in model.details:
         rows = model.details["task_rows"]

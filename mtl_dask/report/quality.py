@@ -12,8 +12,8 @@ from mtl_dask.report import figures
 from mtl_dask.report.section import METRIC_NAMES, Best, Section, counted, written
 
 WORST_TASKS = 10
-#: A task with fewer rows than this is not called the worst, unless most have as few.
-FEWEST_ROWS = 10
+#: A task is judged on ten rows or more, or on five if most have fewer than ten.
+ENOUGH_ROWS, FEWEST_ROWS = 10, 5
 _LOSS_NAMES = {
     "deviance": "deviance",
     "squared_error": "squared error",
@@ -22,7 +22,7 @@ _LOSS_NAMES = {
 }
 
 
-def quality_sections(model: Model, scores: Mapping[str, Scores]) -> Iterator[Section]:
+def quality_sections(model: Model, scores: Mapping[str, Scores], period: str) -> Iterator[Section]:
     """The first scores are the model's own."""
     if not scores:
         yield Section("Accuracy", "No rows were held out, so the model has not been scored.")
@@ -33,36 +33,51 @@ def quality_sections(model: Model, scores: Mapping[str, Scores]) -> Iterator[Sec
     metric = "rmse" if model.classes is None else "auc" if ranked else "accuracy"
     if all("deviance" in each.overall for each in scores.values()):
         metric = "deviance"
-    yield _comparison(scores)
+    yield _comparison(scores, period)
     if len(own.per_task) > 1:
         if others:
             yield _gains(model, scores, metric)
-        yield _worst_tasks(scores, metric)
+        yield from _worst_tasks(scores, metric)
     yield _fit(model, own)
 
 
-def _comparison(scores: Mapping[str, Scores]) -> Section:
+def supported_metrics(scores: Scores) -> dict[str, float]:
+    """Without those that are undefined, or that rest on too few rows of each task."""
+    metrics = {name: value for name, value in scores.overall.items() if np.isfinite(value)}
+    # A task's mean of a few rows fits them so well that any model seems to explain nothing.
+    if scores.rows < FEWEST_ROWS * len(scores.per_task):
+        metrics.pop("explained_variance", None)
+    return metrics
+
+
+def _comparison(scores: Mapping[str, Scores], period: str) -> Section:
     (name, own), *others = scores.items()
     rows = []
-    for metric in own.overall:
+    for metric in supported_metrics(own):
         values = {label: each.overall.get(metric, np.nan) for label, each in scores.items()}
         best = pd.Series(values).agg("min" if metric in LOSSES else "max") if others else None
         marked = {label: Best(v) if v == best else v for label, v in values.items()}
         rows.append({"Metric": METRIC_NAMES[metric], **marked})
     text = [f"Scored on {counted(own.rows, 'row')} of {counted(len(own.per_task), 'task')}."]
+    if period:
+        text.append(f"They are the latest, of {written(period)}, predicted from the earlier rows.")
     for label, other in others:
         if own.is_paired_with(other):
             gap = own.minus(other)
             clear = abs(gap.mean) > 2 * gap.standard_error
             text.append(
                 f"The {_LOSS_NAMES[gap.loss]} of {name} is {written(abs(gap.mean))} ± "
-                f"{gap.standard_error:.2g} {'above' if gap.mean > 0 else 'below'} that of "
+                f"{_rounded(gap.standard_error)} {'above' if gap.mean > 0 else 'below'} that of "
                 f"{label}{'' if clear else ', which is within noise'}."
             )
     if bounds := {METRIC_NAMES[m]: bound for m, bound in own.error_bounds.items() if bound > 0}:
         within = ", ".join(f"{metric} ± {bound:.1g}" for metric, bound in bounds.items())
         text.append(f"Ranking metrics come from binned scores, at worst: {within}.")
     return Section("Accuracy", " ".join(text), rows)
+
+
+def _rounded(value: float) -> str:
+    return f"{value:,.0f}" if 10 <= value < 1e12 else f"{value:.2g}"
 
 
 def _gains(model: Model, scores: Mapping[str, Scores], metric: str) -> Section:
@@ -81,10 +96,13 @@ def _gains(model: Model, scores: Mapping[str, Scores], metric: str) -> Section:
         if metric in LOSSES
         else f"{METRIC_NAMES[metric]} higher by, points"
     )
-    shares = " and ".join(
+    shares = ", and ".join(
         f"{name} in {(gain > 0).sum():,} of {gain.notna().sum():,} tasks"
         for name, gain in gains.items()
     )
+    if np.quantile(rows, 0.95) < 2 * np.quantile(rows, 0.05):
+        text = f"The model beats {shares}. The outermost bars include all beyond them."
+        return Section("Gain by task", text, figure=figures.gain_spread(gains, y_label))
     dots = "Each dot is a task" + ", of a sample without the extremes" * (
         len(ours) > figures.MOST_DOTS
     )
@@ -92,16 +110,20 @@ def _gains(model: Model, scores: Mapping[str, Scores], metric: str) -> Section:
     return Section("Gain by task size", text, figure=figures.gains(rows, gains, x_label, y_label))
 
 
-def _worst_tasks(scores: Mapping[str, Scores], metric: str) -> Section:
+def _worst_tasks(scores: Mapping[str, Scores], metric: str) -> Iterator[Section]:
     per_task = next(iter(scores.values())).per_task
-    fewest = min(FEWEST_ROWS, int(per_task["rows"].median()))
-    enough = per_task[per_task["rows"] >= fewest]
+    fewest = ENOUGH_ROWS if per_task["rows"].median() >= ENOUGH_ROWS else FEWEST_ROWS
+    enough = per_task[(per_task["rows"] >= fewest) & per_task[metric].notna()]
+    if len(enough) < 2:
+        return
     worst = enough.sort_values(metric, ascending=metric not in LOSSES, kind="stable")[:WORST_TASKS]
     columns = {"Task": worst.index.astype(str), "Rows": worst["rows"]}
     for name, each in scores.items():
         columns[f"{METRIC_NAMES[metric]}, {name}"] = each.per_task[metric].reindex(worst.index)
-    text = f"By {METRIC_NAMES[metric]}, among those with at least {counted(fewest, 'scored row')}."
-    return Section("Worst tasks", text, pd.DataFrame(columns))
+    text = (
+        f"By {METRIC_NAMES[metric]}, among the {len(enough):,} with at least {fewest} scored rows."
+    )
+    yield Section("Worst tasks", text, pd.DataFrame(columns))
 
 
 def _fit(model: Model, scores: Scores) -> Section:

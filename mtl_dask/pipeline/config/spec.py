@@ -44,6 +44,12 @@ def _listed(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _as_labels(value: object) -> object:
+    """YAML reads a store's number as a number."""
+    labels = value if isinstance(value, list | tuple) else [value]
+    return [str(label) if isinstance(label, int | float | date) else label for label in labels]
+
+
 Place = Annotated[str, Field(min_length=1), AfterValidator(_absolute)]
 Places = Annotated[tuple[Place, ...], BeforeValidator(_listed), Field(min_length=1)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
@@ -140,6 +146,15 @@ class Gate(Section):
     stale_after: PositiveInt = 3
 
 
+class Decay(Section):
+    """When realised accuracy counts as lost."""
+
+    #: For so many days with rows in a row, or without dates so many runs.
+    periods: int = Field(default=5, ge=1, le=28)
+    #: How much more loss than usual is let through, as a share of it.
+    tolerance: NonNegativeFloat = 0.2
+
+
 class Scoring(Reading):
     """Files are read as the training data is, unless this says otherwise."""
 
@@ -155,7 +170,7 @@ Command = Annotated[str, Field(min_length=1)] | None
 
 
 class Hooks(Section):
-    """A shell command for each outcome, and one for a stale champion."""
+    """A shell command for each outcome, one for a stale champion, and one for decay."""
 
     promoted: Command = None
     unchanged: Command = None
@@ -164,6 +179,7 @@ class Hooks(Section):
     locked: Command = None
     failed: Command = None
     stale: Command = None
+    decayed: Command = None
     directory: Place = Field(".", validate_default=True)
     timeout_seconds: PositiveFloat = 300
 
@@ -213,11 +229,14 @@ class Pipeline(Section):
     out: Place | None = None
     #: True puts an HTML report among the run's records. A path gets a copy; false makes none.
     report: StrictBool | Place = True
+    #: The tasks whose forecasts are plotted. By default, the largest.
+    report_tasks: Annotated[tuple[str, ...], BeforeValidator(_as_labels), Field(max_length=12)] = ()
     scoring: Scoring | None = None
     export: Export | None = None
     window: Window = Window()
     checks: Checks = Checks()
     gate: Gate = Gate()
+    decay: Decay = Decay()
     hooks: Hooks | None = None
     schedule: Schedule | None = None
     #: By default, this machine's threads.
@@ -249,7 +268,7 @@ class Pipeline(Section):
     def _consistent(self) -> Self:
         if self.workdir is None and self.out is None:
             raise ValueError("give workdir, to keep a store and versions, or out, for one model")
-        for name in ("window", "checks", "gate", "hooks", "schedule", "export"):
+        for name in ("window", "checks", "gate", "decay", "hooks", "schedule", "export"):
             if name in self.model_fields_set and self.workdir is None:
                 raise ValueError(f"{name} needs a workdir")
         if self.report_copy and not self.report_copy.lower().endswith((".html", ".htm")):

@@ -19,7 +19,7 @@ workdir: work  # the store, caches, registry and run records
 
 # scoring: {{source: to-score/*.parquet, out: scores.parquet, keys: []}}
 # schedule: {{cron: "0 3 * * *", timezone: UTC}}
-# hooks: {{failed: ./alert.sh, rejected: ./alert.sh}}
+# hooks: {{failed: ./alert.sh, rejected: ./alert.sh, decayed: ./alert.sh}}
 """
 _GUESS = "  # a guess: check it"
 _NO_MODEL = "# model: {groups: [], family: gaussian}"

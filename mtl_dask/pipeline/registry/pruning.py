@@ -1,9 +1,10 @@
-"""Free the space of old versions, segments and run records."""
+"""Free the space of old versions, segments, run records and realised accuracy."""
 
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from mtl_dask.io import store
+from mtl_dask.pipeline.registry.history import History
 from mtl_dask.pipeline.registry.lock import locked
 from mtl_dask.pipeline.registry.versions import Registry
 from mtl_dask.pipeline.registry.workdir import Workdir
@@ -13,6 +14,7 @@ class Pruned(NamedTuple):
     versions: list[int]
     segments: int
     runs: int
+    history: int
 
 
 def prune(workdir: Workdir, keep: int, grace: timedelta, history: timedelta) -> Pruned:
@@ -23,9 +25,11 @@ def prune(workdir: Workdir, keep: int, grace: timedelta, history: timedelta) -> 
         kept = [registry.lineage(version) for version in registry.versions().values()]
         used = {segment for lineage in kept for segment in lineage["segments"]}
         segments = store.prune(workdir.store, grace, used)
+        oldest = datetime.now(UTC) - history
+        entries = History(workdir.history).prune(oldest.isoformat())
         # The id of a run begins with its time.
-        before, own = f"{datetime.now(UTC) - history:%Y%m%d-%H%M%S}", {k["run"] for k in kept}
+        before, own = f"{oldest:%Y%m%d-%H%M%S}", {k["run"] for k in kept}
         runs = [run for run in workdir.runs.children() if run < before and run not in own]
         for run in runs:
             (workdir.runs / run).remove()
-    return Pruned(versions, len(segments), len(runs))
+    return Pruned(versions, len(segments), len(runs), entries)

@@ -50,6 +50,10 @@ class Record:
     version: int | None = None
     champion: int | None = None
     stale: bool = False
+    #: For each version that had served: its figures on the rows that were new to this run.
+    realised: list[dict[str, Any]] = field(default_factory=list)
+    #: How realised accuracy has decayed, if it has.
+    decay: str = ""
     #: The addresses of the files that were added, replaced, dropped or left unfinished.
     files: dict[str, list[str]] = field(default_factory=dict)
     rows: int = 0

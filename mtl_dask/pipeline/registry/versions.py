@@ -9,7 +9,7 @@ import io
 import json
 import os
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 from uuid import uuid4
@@ -24,7 +24,9 @@ from mtl_dask.storage import documents
 from mtl_dask.storage.folder import Folder
 from mtl_dask.storage.model_files import read_checked, read_document
 
-_LINEAGE, _REFERENCE = "version.json", "reference"
+_LINEAGE = "version.json"
+#: What a version may keep beside its models: some of its rows, and the means of its tasks.
+DOCUMENTS = ("reference", "means")
 
 
 @dataclass(frozen=True)
@@ -114,13 +116,21 @@ class Registry:
 
     def reference(self, version: Version) -> Any:
         """The document of the rows that the version keeps, or None."""
-        if (checksum := self.lineage(version).get("reference_sha256")) is None:
+        return self.document(version, "reference")
+
+    def document(self, version: Version, name: str) -> Any:
+        """One of `DOCUMENTS`, or None if the version lacks it."""
+        if (checksum := self.lineage(version).get(f"{name}_sha256")) is None:
             return None
-        body = io.BytesIO(read_checked(self.place(version), _REFERENCE, checksum))
+        body = io.BytesIO(read_checked(self.place(version), name, checksum))
         return documents.restore(json.loads(body.readline()), io.BytesIO(body.read()))
 
     def write(
-        self, models: Mapping[str, Model], reference: Any, lineage: Mapping[str, Any], inputs: str
+        self,
+        models: Mapping[str, Model],
+        kept: Mapping[str, Any],
+        lineage: Mapping[str, Any],
+        inputs: str,
     ) -> Version:
         """Store a version, which has no number and does not count until it is added."""
         version, checksums = Version(0, uuid4().hex[:16], "", inputs), {}
@@ -129,10 +139,10 @@ class Registry:
             write_model(model, folder / name)
             checksums[name] = hashlib.sha256((folder / name).read(HEADER)).hexdigest()
         fields = {**lineage, "checksums": checksums}
-        if reference is not None:
-            values, arrays = documents.dump(reference)
-            folder.write(_REFERENCE, body := b"\n".join([json.dumps(values).encode(), arrays]))
-            fields["reference_sha256"] = hashlib.sha256(body).hexdigest()
+        for name, document in kept.items():
+            values, arrays = documents.dump(document)
+            folder.write(name, body := b"\n".join([json.dumps(values).encode(), arrays]))
+            fields[f"{name}_sha256"] = hashlib.sha256(body).hexdigest()
         return replace(version, sha256=write_document(folder, _LINEAGE, "version", fields))
 
     def add(self, version: Version, seen: State, objection: str, counts: bool = True) -> Entry:
@@ -217,6 +227,13 @@ class Registry:
                 line.append(number)
         known = self.versions().keys() - line[-1:]
         return next((number for number in reversed(line) if number in known), None)
+
+    def champions(self, entries: int) -> Iterator[Version]:
+        """Those of the log's last so many entries, latest first. They may have been pruned."""
+        head, last = self._head()[0], None
+        for number in range(head, max(head - entries, 0), -1):
+            if (champion := self._entry(number).state.champion) and champion != last:
+                yield (last := champion)
 
     def _fit_to_serve(self, number: int) -> Version:
         version = self.find(number)

@@ -51,6 +51,10 @@ class Workdir:
         return self.folder / "registry"
 
     @property
+    def history(self) -> Folder:
+        return self.folder / "history"
+
+    @property
     def runs(self) -> Folder:
         return self.folder / "runs"
 

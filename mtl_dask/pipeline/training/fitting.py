@@ -16,10 +16,12 @@ from mtl_dask.io.files import open_files
 from mtl_dask.metrics.scores import Scores, evaluate
 from mtl_dask.model import Model
 from mtl_dask.moments import Moments
+from mtl_dask.moments.statistics import Statistics
 from mtl_dask.pipeline.config import inputs
 from mtl_dask.pipeline.config.spec import Pipeline
 from mtl_dask.pipeline.registry.record import Record
 from mtl_dask.pipeline.training.carried_terms import can_carry
+from mtl_dask.pipeline.training.holdout import LatestPeriod
 from mtl_dask.pipeline.training.incremental import Totals
 from mtl_dask.pipeline.training.splits import Splits
 from mtl_dask.pipeline.training.trials import OURS, Trials
@@ -45,6 +47,9 @@ class Trained:
     trials: dict[str, Model] = field(default_factory=dict)
     #: For the gate: the same model without the random rows, which are the same every night.
     gate_trial: Model | None = None
+    #: The held-out period, and the statistics of all rows if the model was solved from them.
+    latest: LatestPeriod | None = None
+    statistics: Statistics | None = None
 
     def scores(self) -> dict[str, Scores]:
         try:
@@ -90,6 +95,7 @@ def train(
         model = plan.solve(statistics)
     moments = statistics.gathered() if statistics and not statistics.is_sharded else None
     trained = Trained(model, splits.held, search, moments, carries_terms)
+    trained = replace(trained, latest=splits.period, statistics=statistics)
     if not pipeline.holdout:
         return trained
 
@@ -97,7 +103,9 @@ def train(
     scored = trials.for_scores(splits.rest, given, splits.period is not None)
     for_gate = scored.get(OURS) if splits.for_gate is splits.rest else trials.ours(splits.for_gate)
     period = splits.period.describe() if splits.period else ""
-    return replace(trained, period=period, trials=scored, gate_trial=for_gate)
+    return replace(
+        trained, period=period, trials=scored, gate_trial=for_gate and for_gate.for_workers()
+    )
 
 
 def _search(

@@ -63,7 +63,7 @@ class Trials:
             earlier = self.model if keeps_terms else None
             plan = plan_fit(estimator, rows.source, self.encoder, earlier)
             one_pass = plan.one_pass if keeps_terms and plan.one_pass == self.one_pass else None
-            return plan.solve(rows.statistics(one_pass) if one_pass else None).for_workers()
+            return plan.solve(rows.statistics(one_pass) if one_pass else None)
         except DataError as error:
             log.warning("there are too few rows for held-out scores: %s", error)
             return None

@@ -1,0 +1,188 @@
+"""One pass over some rows: a model's errors at each time, in all and for a few tasks."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+
+from mtl_dask.core.block import Block
+from mtl_dask.engine.scan import scan
+from mtl_dask.engine.source import Source
+from mtl_dask.features.roles import conformed
+from mtl_dask.metrics.baselines import NaiveForecasts, Outcome
+from mtl_dask.metrics.forecast_errors import CLASS_SUMS, LEVEL, NUMBER_SUMS, ROW_SUMS, Scoring
+from mtl_dask.metrics.tally import deviance_family
+from mtl_dask.model import Model, intervals
+from mtl_dask.pipeline.tracking.means import task_labels
+
+#: Intervals cost far more than forecasts, so their coverage is taken on so many rows of a block.
+INTERVAL_ROWS = 2000
+#: What `Sums.totals` has. `covered` is of a sample, whose weight is `sampled`.
+SUMS = [
+    *("rows", "weight", "actual", "magnitude", "forecast", "absolute_error", "loss"),
+    *("baseline_absolute_error", "baseline_loss", "covered", "sampled"),
+]
+_TIME = "row:period"
+
+
+class Sums(NamedTuple):
+    #: By "time".
+    totals: pd.DataFrame
+    #: By "task" and "time": rows, weight, actual and forecast; for a single row, low and high.
+    tasks: pd.DataFrame
+
+    @classmethod
+    def merge(cls, parts: Sequence[Self | None]) -> Self | None:
+        """None stands for no rows."""
+        if len(found := [part for part in parts if part]) < 2:
+            return found[0] if found else None
+        return cls(*(_added(pd.concat(frames)) for frames in zip(*found, strict=True)))
+
+
+def loss_name(model: Model) -> str:
+    if model.classes is not None:
+        return "error rate" if model.calibration is None else "log-loss"
+    family = deviance_family(model)
+    return f"{family.name} deviance" if family else "squared error"
+
+
+def sums_by_time(
+    source: Source,
+    model: Model,
+    means: NaiveForecasts | None,
+    time_of: Callable[[Block], np.ndarray],
+    tasks: Sequence[int],
+) -> Sums | None:
+    """`tasks` are positions among the model's. A new task gets the shared model."""
+    has_log_link = deviance_family(model) is not None
+    outcome = Outcome(model.schema.target, model.classes is not None, has_log_link, _TIME)
+    scoring = Scoring.of(replace(model, parameters={}), means or _unknown_means(model), outcome)
+    job = _Summing(scoring, time_of, np.array(tasks, np.intp))
+    sums = scan(conformed(source, model.schema), job, Sums.merge, "Scoring")
+    if sums is None:
+        return None
+    unknown = dict.fromkeys(["baseline_absolute_error", "baseline_loss"] * (means is None), np.nan)
+    sums.tasks.loc[sums.tasks["rows"] > 1, ["low", "high"]] = np.nan
+    return Sums(sums.totals.assign(**unknown), sums.tasks)
+
+
+def figures_of(sums: pd.DataFrame) -> pd.DataFrame:
+    """What compares across versions and nights, for each row of sums. NaN where it is undefined."""
+
+    def ratio(top: pd.Series, bottom: str) -> pd.Series:
+        return top / sums[bottom].where(sums[bottom] > 0)
+
+    figures = {
+        "rows": sums["rows"].round().astype(int),
+        "loss": ratio(sums["loss"], "weight"),
+        "relative_loss": ratio(sums["loss"], "baseline_loss"),
+        "wape": ratio(sums["absolute_error"], "magnitude"),
+        "bias": ratio(sums["forecast"] - sums["actual"], "magnitude"),
+        "coverage": ratio(sums["covered"], "sampled"),
+    }
+    return pd.DataFrame(figures)
+
+
+def by_version(totals: pd.DataFrame) -> list[dict[str, Any]]:
+    """The figures of each version, given rows of the history. Undefined ones are left out."""
+    if totals.empty:
+        return []
+    facts = totals.groupby("version").agg(
+        first_day=("day", "min"), last_day=("day", "max"), metric=("metric", "last")
+    )
+    rows = facts.join(figures_of(added_by(totals, "version"))).reset_index().to_dict("records")
+    return [{name: value for name, value in row.items() if pd.notna(value)} for row in rows]
+
+
+def added_by(sums: pd.DataFrame, key: str) -> pd.DataFrame:
+    return _added(sums.set_index(key)[SUMS].astype(float))
+
+
+@dataclass(frozen=True)
+class _Summing:
+    scoring: Scoring
+    time_of: Callable[[Block], np.ndarray]
+    tasks: np.ndarray
+
+    def __call__(self, blocks: Iterator[Block]) -> Sums | None:
+        total = None
+        for block in blocks:
+            # Weights that only age the rows would shrink the earlier totals.
+            weight = block.weight if self.scoring.model.schema.weight else None
+            columns = {**block.columns, _TIME: self.time_of(block)}
+            if len(block := replace(block, weight=weight, columns=columns).counted()):
+                total = Sums.merge([total, Sums(self._totals(block), self._of_tasks(block))])
+        return total
+
+    def _totals(self, block: Block) -> pd.DataFrame:
+        scoring = self.scoring
+        if len(block) <= INTERVAL_ROWS or not scoring.has_intervals:
+            return _named(scoring, block)
+        sample = np.random.default_rng(0).choice(len(block), INTERVAL_ROWS, replace=False)
+        sums = _named(replace(scoring, has_intervals=False), block)
+        sampled = _named(scoring, block.take(np.sort(sample))).reindex(sums.index, fill_value=0)
+        sums[["covered", "sampled"]] = sampled[["covered", "sampled"]] * len(block) / INTERVAL_ROWS
+        return sums
+
+    def _of_tasks(self, block: Block) -> pd.DataFrame:
+        model, columns = self.scoring.model, ["rows", "weight", "actual", "forecast", "low", "high"]
+        if not model.columns_are_tasks:
+            block = block.take(np.isin(model.task_codes(block), self.tasks))
+        if not len(block) or not len(self.tasks):
+            index = pd.MultiIndex.from_arrays([np.empty(0, int)] * 2, names=["task", "time"])
+            return pd.DataFrame(index=index, columns=columns, dtype=float)
+        # Each array has a column for each target.
+        scores, y = model.score(block)[0], np.asarray(block.y).reshape(len(block), -1)
+        codes = (
+            np.arange(y.shape[1]) if model.columns_are_tasks else model.task_codes(block)[:, None]
+        )
+        if model.classes is None:
+            forecast = model.prediction(scores).reshape(y.shape)
+        else:
+            chances = model.probability(scores, model.task_codes(block))
+            y, forecast = y == model.classes[1], chances[:, -y.shape[1] :]
+        times, band = block.columns[_TIME][:, None], np.full((*y.shape, 2), np.nan)
+        cells = pd.DataFrame({"task": model.task_codes(block), "time": times[:, 0]})
+        if self.scoring.has_intervals and (alone := ~cells.duplicated(keep=False).to_numpy()).any():
+            levels = np.array([1 - LEVEL, 1 + LEVEL]) / 2
+            found = intervals.quantiles(levels, model, block.take(alone), scores[alone])
+            band[alone] = found.reshape(alone.sum(), -1, 2)
+        amounts = np.ones(y.shape), y.astype(float), forecast, band[..., 0], band[..., 1]
+        arrays = np.broadcast_arrays(
+            codes, times, 1.0, *(block.weights[:, None] * a for a in amounts)
+        )
+        frame = pd.DataFrame(
+            dict(zip(["task", "time", *columns], map(np.ravel, arrays), strict=True))
+        )
+        return _added(frame[frame["task"].isin(self.tasks)].set_index(["task", "time"]))
+
+
+def _named(scoring: Scoring, block: Block) -> pd.DataFrame:
+    times, values = scoring.errors(block).by_time
+    own = CLASS_SUMS if scoring.outcome.is_class else NUMBER_SUMS
+    names = (*ROW_SUMS, *own, *(f"baseline_{name}" for name in own))
+    sums = dict(zip(names, values.T, strict=False))
+    for model in ("", "baseline_"):
+        if not scoring.outcome.is_class:
+            sums[f"{model}loss"] = sums[f"{model}deviance"]
+        elif scoring.model.calibration is None:
+            sums[f"{model}loss"] = sums["weight"] - sums[f"{model}accuracy"]
+        else:
+            sums[f"{model}loss"] = sums[f"{model}log_loss"]
+    sums["sampled"] = sums["weight"]
+    columns = {name: sums.get(name, np.nan) for name in SUMS}
+    return pd.DataFrame(columns, pd.Index(times, name="time"))
+
+
+def _added(sums: pd.DataFrame) -> pd.DataFrame:
+    """Over the rows with the same index. A sum with an unknown part is unknown."""
+    levels = sums.index.names
+    return sums.groupby(level=levels).sum().mask(sums.isna().groupby(level=levels).any())
+
+
+def _unknown_means(model: Model) -> NaiveForecasts:
+    """They stand in for those that a version of an earlier release lacks."""
+    shape = (2, 2) if model.classes is None else (2, 2, len(model.classes))
+    return NaiveForecasts(task_labels(model)[:1], np.ones(shape))
