@@ -64,8 +64,7 @@ def solution_fields(
             "pass(es): raise `shrinkage`, or name fewer terms"
         )
         warnings.warn(message, ConvergenceWarning, stacklevel=4)
-    rows, width = solution.rows[solution.predictor.task], len(solution.feature_means)
-    linear = np.r_[:features, width]
+    rows, linear = solution.rows[solution.predictor.task], np.r_[:features, -1]
     details: Details = {
         "task_covariance": solution.task_covariance()[:, linear[:, None], linear],
         "noise_variance": solution.dispersion,
@@ -78,6 +77,7 @@ def solution_fields(
     fields = {
         "details": details,
         "effects": solution.further_effects(features),
+        "drifts": solution.predictor.drifts,
         "terms": solution.fitted_terms,
         "centre": solution.feature_means,
         "noise": _outcome_noise(solution),
@@ -122,7 +122,7 @@ class InferentialEstimator(MultiTaskEstimator):
     def feature_settings(self) -> GroupedSettings:
         """With the groups. An array's columns are given by position."""
         groups = [
-            tuple(map(_column_name, g if isinstance(g, list | tuple) else [g]))
+            tuple(map(column_name, g if isinstance(g, list | tuple) else [g]))
             for g in self.groups or ()
         ]
         for number, group in enumerate(groups):
@@ -212,5 +212,5 @@ class InferentialEstimator(MultiTaskEstimator):
         return uncertainty
 
 
-def _column_name(column: str | int) -> str:
+def column_name(column: str | int) -> str:
     return f"x{column}" if isinstance(column, Integral) else str(column)

@@ -125,7 +125,8 @@ def fit_encoded(
 ) -> Model:
     """Fit the feature steps, and then the model."""
     schema = source.schema
-    if not schema.tabular or schema.categories or schema.dates or settings.map is not None:
+    needs_summary = schema.categories or schema.dates or getattr(settings, "time", None)
+    if not schema.tabular or needs_summary or settings.map is not None:
         return fit(source, fit_encoder(source, settings))
     # A table of numbers is taken to have no gaps, which saves a pass, until the fit meets one.
     try:

@@ -1,7 +1,7 @@
 """The estimators that choose their own terms: mixed models with groups, curves and links."""
 
 from functools import partial
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,7 +12,7 @@ from mtl_dask.core import progress
 from mtl_dask.engine.source import Source
 from mtl_dask.errors import DataError
 from mtl_dask.estimators.base import ProbabilisticClassifier, Regressor
-from mtl_dask.estimators.inference import InferentialEstimator, solution_fields
+from mtl_dask.estimators.inference import InferentialEstimator, column_name, solution_fields
 from mtl_dask.estimators.mixed_fit import MixedProblem, pose
 from mtl_dask.estimators.outputs import outputs
 from mtl_dask.estimators.planning import Plan, PlanningEstimator
@@ -29,12 +29,16 @@ MOST_LEVELS = 32
 
 
 class MixedEstimator(InferentialEstimator, PlanningEstimator):
+    time_column: int | str | None
+
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
         **InferentialEstimator._parameter_constraints,
         "slopes": [*_TERMS, dict],
         "curves": _TERMS,
         "task_curves": [*_TERMS, dict],
         "interactions": [StrOptions({"auto"}), Options(bool, {False}), None, list, tuple],
+        "time_column": [None, str, Integral],
+        "drift": _TERMS,
         "forbid": [None, list, tuple],
         "signs": [None, dict],
         "variances": [None, dict],
@@ -44,7 +48,9 @@ class MixedEstimator(InferentialEstimator, PlanningEstimator):
     needs_features = False
 
     def feature_settings(self) -> GroupedSettings:
-        return super().feature_settings().model_copy(update={"most_levels": MOST_LEVELS})
+        time = None if self.time_column is None else column_name(self.time_column)
+        settings = {"most_levels": MOST_LEVELS, "time": time}
+        return super().feature_settings().model_copy(update=settings)
 
     def _family(self) -> Family | None:
         """None for classes."""
@@ -105,10 +111,12 @@ class MultiTaskRegressor(Regressor, MixedEstimator):
     groups : further columns that group the rows, nested or crossed as the data shows. An inner
         list is a combination of columns.
     family : "gaussian", or with a log link "poisson", "negative_binomial", "tweedie" or "gamma".
+    time_column : a column of dates or numbers, along which levels drift.
     slopes : the features whose slopes differ between tasks, or a dict of such lists by group.
     curves, task_curves : the features whose shared effect bends, and whose bend differs, likewise.
     interactions : the pairs of features that have a surface.
-        Each of these four may be "auto" to choose from the data, or False for none.
+    drift : the task and groups whose levels follow a random walk, and "(shared)" for all rows.
+        Each of these five may be "auto" to choose from the data, or False for none.
     forbid : terms that are not to be chosen, as `contributions` names them.
     signs : for some features, 1 or -1: the sign of their slope in every task.
     variances : standard deviations that are given, not learned: {group: {column: sd}}.
@@ -135,10 +143,12 @@ class MultiTaskRegressor(Regressor, MixedEstimator):
         groups: list[Any] | None = None,
         *,
         family: str = "gaussian",
+        time_column: int | str | None = None,
         slopes: Any = "auto",
         curves: Any = "auto",
         task_curves: Any = "auto",
         interactions: Any = "auto",
+        drift: Any = "auto",
         forbid: list[str] | None = None,
         signs: dict[str, int] | None = None,
         variances: dict[str, Any] | None = None,
@@ -153,10 +163,12 @@ class MultiTaskRegressor(Regressor, MixedEstimator):
         self.task_column = task_column
         self.groups = groups
         self.family = family
+        self.time_column = time_column
         self.slopes = slopes
         self.curves = curves
         self.task_curves = task_curves
         self.interactions = interactions
+        self.drift = drift
         self.forbid = forbid
         self.signs = signs
         self.variances = variances
@@ -188,10 +200,12 @@ class MultiTaskClassifier(ProbabilisticClassifier, MixedEstimator):
         task_column: int | str | None = None,
         groups: list[Any] | None = None,
         *,
+        time_column: int | str | None = None,
         slopes: Any = "auto",
         curves: Any = "auto",
         task_curves: Any = "auto",
         interactions: Any = "auto",
+        drift: Any = "auto",
         forbid: list[str] | None = None,
         signs: dict[str, int] | None = None,
         variances: dict[str, Any] | None = None,
@@ -203,10 +217,12 @@ class MultiTaskClassifier(ProbabilisticClassifier, MixedEstimator):
     ) -> None:
         self.task_column = task_column
         self.groups = groups
+        self.time_column = time_column
         self.slopes = slopes
         self.curves = curves
         self.task_curves = task_curves
         self.interactions = interactions
+        self.drift = drift
         self.forbid = forbid
         self.signs = signs
         self.variances = variances

@@ -23,6 +23,7 @@ from mtl_dask.estimators.term_settings import TermSettings
 from mtl_dask.features import Encoder
 from mtl_dask.features.basis import Basis
 from mtl_dask.features.fitting import encoded
+from mtl_dask.features.periods import TIME, Periods
 from mtl_dask.model import Model
 from mtl_dask.model.families import Binomial, Family, Multinomial
 from mtl_dask.model.terms import NOISE
@@ -67,10 +68,14 @@ class MixedProblem:
     has_noise: bool = False
 
     @property
+    def drifts(self) -> bool:
+        return any(term.drift for term in self.choice.terms)
+
+    @property
     def one_pass(self) -> OnePass | None:
-        """For a Gaussian model whose groups all hold whole tasks."""
+        """For a Gaussian model whose groups all hold whole tasks, and whose levels stay."""
         basis, (chain, *crossed) = self.choice.basis, self.design.chains
-        if self.family.link != "identity" or crossed or basis.lattices:
+        if self.family.link != "identity" or crossed or basis.lattices or self.drifts:
             return None
         if chain[0] != self.design.task:
             return None
@@ -98,6 +103,7 @@ class MixedProblem:
             task_noise=self.learns_noise and not (self.has_noise and is_gaussian),
             dispersion=dispersion,
             unpooled=unpooled,
+            periods=settings.periods,
         )
 
     @property
@@ -142,9 +148,11 @@ def pose(
     needs_no_sample = family is not None and family.link == "identity" and not settings.needs_sample
     if earlier and not (needs_no_sample and len(chains_of(earlier)) == 1):
         rows = encoded(source, encoder)
-        classes = None if family else draw_sample(rows, 1, classes=True).classes
-        if classes is None or np.array_equal(classes, earlier.classes):  # type: ignore[arg-type]
+        if family and not earlier.drifts:
             return _taken_over(earlier, settings, rows)
+        sample = draw_sample(rows, 1, classes=family is None)
+        if family or np.array_equal(sample.classes, earlier.classes):  # type: ignore[arg-type]
+            return _taken_over(earlier, _with_periods(settings, sample), rows)
     if family and needs_no_sample:
         design = design_of(encoded(source, encoder), groups)
         search = _search(settings, design, np.empty((0, len(encoder.names))), {})
@@ -157,7 +165,12 @@ def pose(
         require_two_classes(classes := sample.classes)
         family = Binomial() if len(classes) == 2 else Multinomial()
     with progress.as_one("Choosing terms"):
-        return _from_sample(settings, rows, sample, family, classes)
+        return _from_sample(_with_periods(settings, sample), rows, sample, family, classes)
+
+
+def _with_periods(settings: TermSettings, sample: Sample) -> TermSettings:
+    are_days = settings.encoder.time in settings.encoder.schema.dates
+    return replace(settings, periods=Periods.of(sample.times, are_days))
 
 
 def _sample_size(encoder: Encoder) -> int:
@@ -185,7 +198,7 @@ def _taken_over(earlier: Model, settings: TermSettings, rows: Source) -> MixedPr
         Choice(basis, settings.terms_of(earlier, basis.width)),
         design,
         classes,
-        Predictor(design.task, earlier.tables, basis),
+        Predictor(design.task, earlier.tables, earlier.drifts, basis),
         len(earlier.tables[chains[0][0]].labels) if is_small else 0,
     )
 
@@ -201,7 +214,10 @@ def _from_sample(
     held = replace(whole, source=replace(sample, blocks=blocks).as_source(rows)).held()
     blocks = list(held.rows.blocks())
     X = np.concatenate([dense(block.X) for block in blocks], dtype=np.float64)
-    search = _search(settings, whole, X, level_codes(blocks, settings.groups))
+    periods = settings.periods and settings.periods.training_codes(
+        np.concatenate([block.columns[TIME] for block in blocks])
+    )
+    search = _search(settings, whole, X, level_codes(blocks, settings.groups), periods)
     problem = MixedProblem(
         replace(settings, nested=whole.chains[0]),
         family,
@@ -236,17 +252,20 @@ def _from_sample(
 
 
 def _search(
-    settings: TermSettings, design: Design, X: np.ndarray, codes: Mapping[str, np.ndarray]
+    settings: TermSettings,
+    design: Design,
+    X: np.ndarray,
+    codes: Mapping[str, np.ndarray],
+    periods: np.ndarray | None = None,
 ) -> TermSearch:
-    """X and `codes` are the sample's."""
+    """X, `codes` and `periods` are the sample's."""
     settings = replace(settings, nested=design.chains[0])
-    candidates = Candidates(X, settings.sources, settings.numbers, codes)
+    candidates = Candidates(X, settings.sources, settings.numbers, codes, periods)
     for each in settings.required:
         if each.kind == "curve" and not candidates.can_bend(each.sources[0]):
             raise SettingsError(f"the term {each.label!r} needs at least three different values")
-    return TermSearch(
-        candidates, settings.base, settings.required, settings.allows, settings.nested
-    )
+    terms = settings.base, settings.required, settings.allows
+    return TermSearch(candidates, *terms, settings.nested, drifts=settings.drifts)
 
 
 def _required(search: TermSearch) -> Choice:

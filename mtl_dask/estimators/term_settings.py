@@ -10,6 +10,8 @@ import numpy as np
 from mtl_dask.core.settings import unknown_key
 from mtl_dask.errors import SettingsError
 from mtl_dask.features import Encoder
+from mtl_dask.features.periods import Periods
+from mtl_dask.formula.dates import DATE_PARTS
 from mtl_dask.model import Model
 from mtl_dask.model.terms import ALL_ROWS, INTERCEPT, NOISE
 from mtl_dask.selection.candidates import Candidate
@@ -25,10 +27,28 @@ class TermSettings:
     nested: tuple[str, ...]
     #: The estimator's parameters.
     parameters: Mapping[str, Any]
+    #: None without a time, or where all rows have the same.
+    periods: Periods | None = None
 
     @cached_property
     def sources(self) -> dict[str, tuple[int, ...]]:
-        return source_columns(self.encoder.origins)
+        """The time's weekday, season and hour count as a column each."""
+        time, origins = self.encoder.time, self.encoder.origins
+        parts = {
+            f"{time} ({column})": f"{part}({time})"
+            for part, columns in DATE_PARTS.items()
+            for column in columns
+        }
+        pairs = zip(self.encoder.names, origins, strict=True)
+        return source_columns([parts[name] if origin == time else origin for name, origin in pairs])
+
+    @property
+    def drifts(self) -> list[Candidate]:
+        """Those that there can be. Where there is one task, its level is that of all rows."""
+        if self.periods is None or self.encoder.time is None:
+            return []
+        groups = (SHARED, *self.varying) if self.varying else self.groups[:1]
+        return [Candidate("drift", group, (self.encoder.time,)) for group in groups]
 
     @cached_property
     def numbers(self) -> dict[str, int]:
@@ -50,25 +70,30 @@ class TermSettings:
     @property
     def chooses(self) -> bool:
         kinds = ("slopes", "curves", "task_curves", "interactions")
-        return bool(self.sources) and any(self._is_auto(kind) for kind in kinds)
+        may_drift = self.encoder.time is not None and self._is_auto("drift")
+        return may_drift or (bool(self.sources) and any(self._is_auto(kind) for kind in kinds))
 
     @property
     def needs_sample(self) -> bool:
-        """To choose terms on, or to place knots by."""
-        return self.chooses or any(each.kind != "slope" for each in self.required)
+        """To choose terms on, or to place knots or periods by."""
+        may_drift = self.encoder.time is not None and bool(self.parameters["drift"])
+        return self.chooses or may_drift or any(each.kind != "slope" for each in self.required)
 
     def _is_auto(self, kind: str) -> bool:
         """Given variances are those of named terms, so with them none is chosen."""
         return self.parameters[kind] == "auto" and not self.parameters["variances"]
 
     def allows(self, candidate: Candidate) -> bool:
-        kind = {"slope": "slopes", "curve": "task_curves" if candidate.group else "curves"}
+        curves = "task_curves" if candidate.group else "curves"
+        kind = {"slope": "slopes", "curve": curves, "drift": "drift"}
         if not self._is_auto(kind.get(candidate.kind, "interactions")):
             return False
         forbidden = self.parameters["forbid"] or ()
         return candidate.label not in forbidden and not self._objection(candidate)
 
     def _objection(self, candidate: Candidate) -> str:
+        if candidate.kind == "drift":
+            return ""
         if candidate.group and candidate.group not in self.varying:
             return f"{candidate.group!r} has one level"
         if candidate.group and candidate.sources[0] in self.encoder.shared:
@@ -96,6 +121,7 @@ class TermSettings:
                 yield from (Candidate("slope", group, (name,)), Candidate("curve", group, (name,)))
         for name in self._names("curves", self.parameters["curves"], self.numbers):
             yield Candidate("curve", SHARED, (name,))
+        yield from self._named_drifts()
         pairs = self.parameters["interactions"]
         for pair in () if pairs in ("auto", False, None) else pairs:
             if isinstance(pair, str) or len(set(pair)) != 2:
@@ -103,6 +129,19 @@ class TermSettings:
             yield Candidate(
                 "surface", SHARED, tuple(sorted(self._names("interactions", pair, self.sources)))
             )
+
+    def _named_drifts(self) -> Iterator[Candidate]:
+        """In `drift`, or by having a variance."""
+        given, variances = self.parameters["drift"], self.parameters["variances"] or {}
+        if self.encoder.time is None and given not in ("auto", False, None):
+            raise SettingsError("drift needs a time_column")
+        known = [ALL_ROWS, *self.groups]
+        named = set(self._names("drift", given, known))
+        for each in self.drifts:
+            names = {each.group or ALL_ROWS} if self.varying else set(known)
+            given_names = (own for name in names if isinstance(own := variances.get(name), Mapping))
+            if names & named or any(each.name in own for own in given_names):
+                yield each
 
     def _by_group(self, setting: str, known: Collection[str]) -> dict[str, list[str]]:
         """A list is the task's, and a dict has one for each group that it names."""
@@ -142,10 +181,12 @@ class TermSettings:
         for each in model.terms:
             pool = "slopes" if each.name in self.sources else ""
             own = Term(each.group, each.name, tuple(each.columns), pool=pool)
+            if not each.columns:
+                own = replace(own, drift="walk" if each.name.startswith("drift(") else "transient")
             start = float(np.mean(each.effect_sd**2 / model.noise.dispersion))
             key = each.group, each.name
             terms[key] = replace(terms.get(key, own), start=start)
-        return tuple(terms.values())
+        return tuple(term for term in terms.values() if self.periods or not term.drift)
 
     def with_given_variances(self, terms: Sequence[Term]) -> tuple[Term, ...]:
         by_key = {(term.group or ALL_ROWS, term.name): term for term in terms}
@@ -160,7 +201,13 @@ class TermSettings:
                 if not 0 <= sd < np.inf:
                     raise SettingsError(f"variances: {sd!r} is no standard deviation")
                 by_key[group, name] = replace(by_key[group, name], variance=None, sd=float(sd))
-        return tuple(by_key.values())
+        # Beside given variances, a transient effect is there only if it has one too.
+        is_given = bool(self.parameters["variances"])
+        return tuple(
+            term
+            for term in by_key.values()
+            if not (is_given and term.drift == "transient" and term.is_learned)
+        )
 
 
 def _require_among(setting: str, name: str, known: Collection[str]) -> None:

@@ -32,13 +32,23 @@ def date_columns(days: np.ndarray) -> np.ndarray:
     return columns
 
 
-def chosen_columns(parts: Sequence[str] | str, days: float, hours: float) -> list[int]:
-    """Positions in DATE_COLUMNS, given the ranges of the dates and of their times of day.
+def chosen_columns(
+    parts: Sequence[str] | str, spans: np.ndarray, means: np.ndarray, drifts: bool
+) -> list[int]:
+    """Positions in DATE_COLUMNS, given their means and the ranges of the days and the hours.
 
-    A cycle that the data does not span would be mistaken for the trend, and extrapolated.
+    A cycle that the data does not span would be mistaken for the trend, and extrapolated. Where
+    levels drift there is no trend, and a season has to come again to be told from their walk.
     """
     if parts == "auto":
-        spanned = {"trend": True, "weekday": days >= 13, "season": days >= 360, "hour": hours > 1}
+        days, hours = spans
+        weekdays = np.count_nonzero(means[np.isin(DATE_COLUMNS, DATE_PARTS["weekday"])])
+        spanned = {
+            "trend": not drifts,
+            "weekday": days >= 13 and (weekdays > 1 or not drifts),
+            "season": days >= (540 if drifts else 360),
+            "hour": hours > 1,
+        }
         parts = [part for part in spanned if spanned[part]]
     wanted = {column for part in parts for column in DATE_PARTS[part]}
     return [position for position, column in enumerate(DATE_COLUMNS) if column in wanted]

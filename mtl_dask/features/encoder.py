@@ -9,12 +9,14 @@ import numpy as np
 import scipy.sparse as sp
 
 from mtl_dask.core.block import BLOCK_BYTES, Block
+from mtl_dask.core.matrices import column_of, select_columns
 from mtl_dask.core.schema import Schema, with_tuples
 from mtl_dask.features.assembly import assemble, has_nan
 from mtl_dask.features.categories import Vocabulary
 from mtl_dask.features.dates import DATE_COLUMNS, chosen_columns, date_columns, distinct_days
 from mtl_dask.features.groups import Group
 from mtl_dask.features.maps import FeatureMap
+from mtl_dask.features.periods import TIME
 from mtl_dask.features.settings import FeatureSettings, GroupedSettings
 from mtl_dask.features.summary import Summary
 from mtl_dask.kernels.compilation import frozen_floats
@@ -43,6 +45,8 @@ class Encoder:
     #: The raw columns whose encoded features have no per-task part.
     shared: tuple[str, ...] = ()
     groups: tuple[Group, ...] = ()
+    #: The number or date along which levels drift. It becomes TIME, and no feature of itself.
+    time: str | None = None
 
     @classmethod
     def of_numbers(cls, schema: Schema, settings: FeatureSettings) -> Self:
@@ -52,13 +56,18 @@ class Encoder:
     @classmethod
     def from_summary(cls, summary: Summary, settings: FeatureSettings) -> Self:
         """Every step but the map, which `fit_encoder` adds."""
-        spans = summary.latest - summary.earliest
+        schema, time = summary.schema, getattr(settings, "time", None)
+        means = summary.means[len(schema.numeric) :].reshape(-1, len(DATE_COLUMNS))
+        dates = zip(schema.dates, summary.latest - summary.earliest, means, strict=True)
         encoder = cls(
-            summary.schema,
+            schema,
             summary.means,
-            flagged=summary.columns_with_gaps,
-            date_parts=tuple(chosen_columns(settings.date_parts, *span) for span in spans),
+            flagged=tuple(name for name in summary.columns_with_gaps if name != time),
+            date_parts=tuple(
+                chosen_columns(settings.date_parts, *own, name == time) for name, *own in dates
+            ),
             shared=settings.shared_only,
+            time=time,
         )
         most, vocabularies, groups = settings.max_levels, [], list(_named_groups(settings))
         limit = (
@@ -84,11 +93,22 @@ class Encoder:
         return replace(encoder, vocabularies=tuple(vocabularies), groups=tuple(groups))
 
     @cached_property
+    def numbers(self) -> tuple[str, ...]:
+        """The numeric columns but for the time."""
+        return tuple(name for name in self.schema.numeric if name != self.time)
+
+    @cached_property
+    def fills(self) -> np.ndarray | None:
+        """What fills a gap in each of those."""
+        is_number = [name != self.time for name in self.schema.numeric]
+        return None if self.means is None else self.means[np.flatnonzero(is_number)]
+
+    @cached_property
     def _columns(self) -> list[tuple[str, str]]:
         """The name of each encoded feature, and of the raw column that it comes from."""
-        columns = [(name, name) for name in self.schema.numeric]
+        columns = [(name, name) for name in self.numbers]
         if self.map is not None:
-            columns = self.map.columns(self.schema.numeric)
+            columns = self.map.columns(self.numbers)
         for name, parts in zip(self.schema.dates, self.date_parts, strict=True):
             columns += [(f"{name} ({DATE_COLUMNS[part]})", name) for part in parts]
         columns += [(f"{name} (missing)", name) for name in self.flagged]
@@ -113,7 +133,7 @@ class Encoder:
     @property
     def expands(self) -> bool:
         """Whether it does more than fill gaps."""
-        return bool(self.flagged or self.date_parts or self.vocabularies or self.map)
+        return bool(self.flagged or self.date_parts or self.vocabularies or self.map or self.time)
 
     def encoded_schema(self, schema: Schema) -> Schema:
         counts = self.schema.frequency_weights
@@ -133,9 +153,24 @@ class Encoder:
         }
         return replace(block, columns={**block.columns, **labels})
 
+    def with_time(self, block: Block) -> Block:
+        """As TIME among its columns, and not in X."""
+        if self.time is None:
+            return block
+        X, numeric = block.X, self.schema.numeric
+        if self.time in numeric:
+            times = column_of(X, numeric.index(self.time)).astype(np.float64)
+            block.require(~np.isinf(times), f"column {self.time!r} holds infinity")
+            X = select_columns(X, np.flatnonzero([name != self.time for name in numeric]))
+        else:
+            codes, days = distinct_days(self.time, block)
+            times = days.take(codes)
+        return replace(block, X=X, columns={**block.columns, TIME: times})
+
     def encode(self, block: Block) -> Iterator[Block]:
         """The same rows in order, with X holding the encoded features."""
-        if not self.expands and not self._has_gaps(block.X):
+        block = self.with_time(block)
+        if len(self.names) == len(self.numbers) and not (self.map or self._has_gaps(block.X)):
             yield block
             return
         levels = sum(len(vocabulary.shares) for vocabulary in self.vocabularies)
@@ -158,16 +193,16 @@ class Encoder:
         return self.means is not None and not sp.issparse(X) and has_nan(frozen_floats(X))
 
     def _encoded(self, block: Block, sparse: bool) -> Any:
-        X, numeric, means = block.X, self.schema.numeric, self.means
-        if means is None or sp.issparse(X):
+        X, numeric, means = block.X, self.numbers, self.means
+        if means is None or self.fills is None or sp.issparse(X):
             assert self.map is not None
             return self.map.apply(block, numeric)
         positions = [numeric.index(name) for name in self.flagged if name in numeric]
-        fill, dates, flags = means[: len(numeric)], [], [np.isnan(X[:, positions])]
+        fill, dates, flags = self.fills, [], [np.isnan(X[:, positions])]
         if self.map is not None:
             X = self.map.apply(replace(block, X=np.where(np.isnan(X), fill, X)), numeric)
             fill = np.zeros(X.shape[1])
-        date_means = means[len(numeric) :].reshape(-1, len(DATE_COLUMNS))
+        date_means = means[len(self.schema.numeric) :].reshape(-1, len(DATE_COLUMNS))
         for name, parts, mean in zip(self.schema.dates, self.date_parts, date_means, strict=True):
             codes, days = distinct_days(name, block)
             gap = np.isnan(days)[:, None]
@@ -196,6 +231,7 @@ class Encoder:
             document["map"] and FeatureMap(**document["map"]),
             tuple(document["shared"]),
             tuple(Group(**with_tuples(fields)) for fields in document.get("groups", ())),
+            document.get("time"),
         )
 
 

@@ -32,9 +32,8 @@ def fit_encoder(
         encoder = Encoder.of_numbers(source.schema, settings)
     if settings.map is None:
         return encoder
-    numbers = replace(source.schema, categorical=(), dates=())
-    means = None if encoder.means is None else encoder.means[: len(numbers.numeric)]
-    filled = source.flat_map(Encoder(numbers, means).encode, numbers)
+    numbers = replace(source.schema, numeric=encoder.numbers, categorical=(), dates=())
+    filled = source.map(encoder.with_time).flat_map(Encoder(numbers, encoder.fills).encode, numbers)
     return replace(encoder, map=fit_map(filled, settings))
 
 

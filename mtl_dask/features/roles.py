@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from mtl_dask.core.block import Block
-from mtl_dask.core.matrices import column_of, select_columns
+from mtl_dask.core.matrices import column_of, dense, select_columns
 from mtl_dask.core.schema import Schema, require_columns
 from mtl_dask.core.zones import conversions, convert_clocks, require_comparable
 from mtl_dask.engine.source import Source, Step
@@ -93,6 +93,8 @@ def with_roles(source: Source, settings: FeatureSettings, task: Sequence[str] = 
         source = replace(source, schema=replace(source.schema, frequency_weights=True))
     if isinstance(settings, GroupedSettings) and settings.groups:
         source, settings = _with_groups(source, settings)
+    if isinstance(settings, GroupedSettings) and settings.time:
+        source = _with_time(source, settings.time, settings)
     given = source.schema
     roles = {role: name for role in ("weight", "offset") if (name := getattr(settings, role))}
     for role, name in roles.items():
@@ -128,6 +130,23 @@ def _with_groups(source: Source, settings: GroupedSettings) -> tuple[Source, Fea
     require_columns(columns, given.features)
     source = replace(source, schema=replace(given, groups=columns, tabular=True))
     return source, settings.model_copy(update={"categorical": (*settings.categorical, *columns)})
+
+
+def _with_time(source: Source, name: str, settings: FeatureSettings) -> Source:
+    """It is read as a feature is, so that scoring finds it as it finds those."""
+    given = source.schema
+    if name in (given.task, *given.target, *settings.categorical, *settings.drop):
+        raise SettingsError(f"{name!r} is the time, so it can have no other part")
+    require_columns([name], tuple(dict.fromkeys(given.features + given.keep)))
+    if name in given.numeric + given.dates:
+        return replace(source, schema=replace(given, tabular=True))
+    block = next(filter(len, source.blocks()), None)
+    kind = "M" if block is None else block.columns[name].dtype.kind
+    if name in given.categorical or kind not in "Miuf":
+        raise DataError(f"the time column {name!r} holds text: convert it to dates or numbers")
+    if kind == "M":
+        return replace(source, schema=replace(given, dates=(*given.dates, name)))
+    return source.map(partial(_into_matrix, name), replace(given, numeric=(*given.numeric, name)))
 
 
 def conformed(source: Source, schema: Schema) -> Source:
@@ -226,6 +245,10 @@ def _out_of_matrix(name: str, position: int, block: Block) -> Block:
     others = ends.get(position) or np.delete(np.arange(width), position)
     columns = {**block.columns, name: column_of(block.X, position)}
     return replace(block, X=select_columns(block.X, others), columns=columns)
+
+
+def _into_matrix(name: str, block: Block) -> Block:
+    return replace(block, X=np.column_stack([dense(block.X), block.columns[name].astype(float)]))
 
 
 def _rearrange(

@@ -83,6 +83,8 @@ class GroupedSettings(FeatureSettings):
     groups: tuple[tuple[str, ...], ...] = ()
     #: A category with more levels than this becomes a group, unless `max_levels` is given.
     most_levels: int | None = None
+    #: The column of times along which levels drift.
+    time: str | None = None
 
     @property
     def group_columns(self) -> tuple[tuple[str, ...], ...]:

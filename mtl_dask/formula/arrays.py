@@ -81,6 +81,8 @@ class Evaluation:
         if kind == "find":
             _, rows, other = self._formula.indexes[values[0]]
             return self._by_distinct(lambda key: rows.get(key, other), values[1:], False)
+        if kind == "rank":
+            return 1.0 * np.searchsorted(self._formula.tables[values[0]].values, values[1], "right")
         if kind == "dot":
             return self._dot(*values)
         operation = OPERATIONS[kind]

@@ -45,6 +45,8 @@ class Encoding:
         means = iter([] if encoder["means"] is None else encoder["means"].tolist())
         raw = {name: self.number(name) for name in schema["numeric"]}
         self.features = [self._filled(name, raw[name], next(means, None)) for name in raw]
+        if (time := encoder.get("time")) in raw:
+            del self.features[list(raw).index(time)]
         if encoder["map"]:
             self.features = [*map(step, self._mapped(encoder["map"]))]
         for name, parts in zip(schema["dates"], encoder["date_parts"], strict=True):
@@ -52,6 +54,8 @@ class Encoding:
             columns = date_features(raw[name], step)
             fills = list(islice(means, len(DATE_COLUMNS)))
             self.features += [step(("coalesce", columns[part], fills[part])) for part in parts]
+        #: What levels drift along, in days for a date.
+        self.time = raw.get(time)
         self.features += [("indicator", ("is_gap", raw[name])) for name in encoder["flagged"]]
         self.categories = [self._add_category(each) for each in encoder["vocabularies"]]
 

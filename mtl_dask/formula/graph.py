@@ -4,6 +4,7 @@ It adds these operations, whose first argument is a position in one of its lists
 
     ("step", n)                   the value of a step
     ("find", index, key)          the row that an index has for a key
+    ("rank", table, value)        how many of a table's sorted numbers a value has reached; a gap, all
     ("dot", table, row, *terms)   the sum of a table's row times the terms
 """
 
@@ -67,6 +68,10 @@ class Formula:
     def find(self, name: str, rows: dict[Any, int], other: int, key: Expression) -> Expression:
         self.indexes.append(Index(name, rows, other))
         return self.step(("find", len(self.indexes) - 1, self.step(key)))
+
+    def rank(self, name: str, numbers: np.ndarray, value: Expression) -> Expression:
+        self.tables.append(Table(name, numbers))
+        return self.step(("rank", len(self.tables) - 1, self.step(value)))
 
     def dot(self, name: str, values: np.ndarray, row: Expression, terms: list[Any]) -> Expression:
         if not terms:

@@ -87,6 +87,7 @@ class ModelFormula:
             parts.append(self._products(name, effects["columns"], effects["coefficients"], row))
             if name:
                 variances.append(self._cells(f"{name} variance", effects["variance"], row))
+        parts += [self._drift(each, levels[each["group"]]) for each in document.get("drifts", ())]
         if offset := self._schema["offset"]:
             parts.append([self._encoding.number(offset)] * len(parts[0]))
         etas = [formula.step(combined("+", list(each))) for each in zip(*parts, strict=True)]
@@ -96,6 +97,12 @@ class ModelFormula:
             return etas
         totals = [formula.step(combined("+", list(each))) for each in zip(*variances, strict=True)]
         return [*map(formula.step, links.averaged(formula, self._link, etas, totals))]
+
+    def _drift(self, drift: Document, level: Expression) -> list[Expression]:
+        values, name = drift["values"], f"{drift['group']} {drift['name']}"
+        period = self.formula.rank(name, drift["periods"]["bounds"][1:], self._encoding.time)
+        cell = ("+", ("*", level, float(values.shape[1])), period)
+        return self._cells(name, values.reshape(-1, values.shape[2]), cell)
 
     def _cells(self, name: str, table: np.ndarray, row: Expression) -> list[Expression]:
         return [self.formula.dot(name, column[:, None], row, [1.0]) for column in table.T]

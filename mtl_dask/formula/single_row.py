@@ -5,6 +5,7 @@ names, labels and tables are passed to it as values, so nothing in a model file 
 """
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from operator import mul
 from typing import Any
@@ -58,6 +59,9 @@ class _Source:
             case ("find", index, key):
                 _, rows, other = self._formula.indexes[index]
                 return f"{self._name(rows.get)}({self.of(key)}, {int(other)})"
+            case ("rank", table, value):
+                numbers = self._name(self._formula.tables[table].values.tolist())
+                return f"{self._name(bisect_right)}({numbers}, {self.of(value)})"
             case ("dot", table, row, *terms):
                 return self._dot(self._formula.tables[table].values, row, terms)
         row, arguments = OPERATIONS[expression[0]].row, [self.of(each) for each in expression[1:]]

@@ -162,6 +162,9 @@ class Query:
                 return self._read(kind, column)
             case ("find", index, key):
                 return self._find(index, self._sql(key))
+            case ("rank", table, value):
+                numbers = self._formula.tables[table].values
+                return f"CAST({self._rank(self._sql(value), numbers, 0)} AS {self._dialect.double})"
             case ("dot", table, row, *terms):
                 return self._dot(table, row, terms)
             case ("time_label", (_, column)):
@@ -235,6 +238,15 @@ class Query:
             f"{name[:24]} labels", {"label": keys, "code": np.array([*rows.values()], float)}, key
         )
         return f"COALESCE({alias}.code, {other})"
+
+    def _rank(self, value: str, numbers: np.ndarray, below: int) -> str:
+        """A binary search."""
+        if not len(numbers):
+            return str(below)
+        half = len(numbers) // 2
+        lower = self._rank(value, numbers[:half], below)
+        upper = self._rank(value, numbers[half + 1 :], below + half + 1)
+        return f"CASE WHEN {value} < {self._literal(numbers[half])} THEN {lower} ELSE {upper} END"
 
     def _dot(self, table: int, row: Expression, terms: list[Expression]) -> str:
         name, values = self._formula.tables[table]

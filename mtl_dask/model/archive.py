@@ -17,7 +17,9 @@ from typing import Any
 from mtl_dask.errors import StorageError
 from mtl_dask.features import Encoder
 from mtl_dask.features.basis import Basis
+from mtl_dask.features.periods import Periods
 from mtl_dask.model.deferred import resolved
+from mtl_dask.model.drift import Drift
 from mtl_dask.model.effects import Effects
 from mtl_dask.model.families import FAMILIES
 from mtl_dask.model.linear import Model
@@ -119,6 +121,7 @@ def _to_fields(model: Model) -> dict[str, Any]:
         "coefficients": model.coefficients._asdict(),
         "basis": model.basis and model.basis.to_document(),
         "effects": [asdict(effects) for effects in model.effects],
+        "drifts": [asdict(drift) for drift in model.drifts],
         "terms": [vars(term) for term in model.terms],
         "noise": model.noise and vars(model.noise),
         "family": model.family and {"name": model.family.name, **vars(model.family)},
@@ -141,6 +144,9 @@ def _from_fields(fields: dict[str, Any]) -> Model:
     fields["effects"] = tuple(
         Effects(**each | {"coefficients": Coefficients(*each["coefficients"])})
         for each in fields.get("effects", ())
+    )
+    fields["drifts"] = tuple(
+        Drift(**each | {"periods": Periods(**each["periods"])}) for each in fields.get("drifts", ())
     )
     fields["terms"] = tuple(FittedTerm(**term) for term in fields.get("terms", ()))
     if noise := fields.get("noise"):

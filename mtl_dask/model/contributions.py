@@ -6,6 +6,7 @@ import numpy as np
 
 from mtl_dask.core.block import Block
 from mtl_dask.core.matrices import dense
+from mtl_dask.features.periods import TIME
 from mtl_dask.model.effects import Effects
 from mtl_dask.model.linear import Model
 from mtl_dask.model.terms import INTERCEPT, term_label
@@ -41,11 +42,15 @@ def _parts(model: Model, block: Block, codes: dict[str, np.ndarray]) -> Iterator
         return (intercepts + slopes @ model.centre[table.columns])[codes[table.group]]  # type: ignore[index]
 
     yield at_centre(tables[""])
+    drifts = {(each.group, each.name): each for each in model.drifts}
     for term in model.terms:
+        if drift := drifts.get((term.group, term.name)):
+            yield drift.scores(codes[term.group], block.columns[TIME])
+            continue
         table = tables[term.group]
         own = np.flatnonzero(np.isin(table.columns, term.columns))
         slopes = table.coefficients.slopes[..., own][codes[term.group]]
         part = np.einsum("ikj,ij->ik", slopes, X[:, table.columns[own]])
         yield part + at_centre(table) if X.shape[1] in term.columns else part
     if model.schema.offset is not None and block.offset is not None:
-        yield np.broadcast_to(block.offset[:, None], part.shape)
+        yield np.broadcast_to(block.offset[:, None], (len(block), tables[""].variance.shape[1]))

@@ -10,6 +10,7 @@ from scipy.special import ndtri
 from mtl_dask.core.block import Block
 from mtl_dask.core.matrices import dense, select_columns
 from mtl_dask.errors import LimitError, SettingsError
+from mtl_dask.features.periods import TIME
 from mtl_dask.model.deferred import resolved
 from mtl_dask.model.distributions import Outcomes
 from mtl_dask.model.effects import parents
@@ -51,40 +52,41 @@ def quantiles(levels: np.ndarray, model: Model, block: Block, scores: np.ndarray
 
 def deviations(model: Model, block: Block) -> np.ndarray:
     """With no link: the standard deviation of each outcome about its score."""
-    variance, noise = _variances(model, block)
+    variance, ahead, noise = _variances(model, block)
     typical = model.noise or resolved(model.uncertainty)
     assert typical is not None
-    return np.sqrt(variance + noise / typical.row_weight)
+    return np.sqrt(variance + ahead + noise / typical.row_weight)
 
 
 def outcomes(model: Model, block: Block) -> Outcomes:
     """Under a log link."""
     assert model.family is not None
     assert model.noise is not None
-    variance, dispersion = (each[:, 0] for each in _variances(model, block))
+    variance, ahead, dispersion = (each[:, 0] for each in _variances(model, block))
     # A score allows for a typical row's variance, and an outcome for its own row's.
     log_mean, weight = model.predictor(block)[0][:, 0] + variance / 2, model.noise.row_weight
-    found = Outcomes(model.family, log_mean, variance, dispersion, weight)
+    found = Outcomes(model.family, log_mean, variance + ahead, dispersion, weight)
     # Counts vary at least as much as Poisson's, so what varies far less is a rate.
     are_rates = found.are_counts and 2 * model.noise.dispersion[0] < weight
     return replace(found, unit=1 / weight) if are_rates else found
 
 
-def _variances(model: Model, block: Block) -> tuple[np.ndarray, np.ndarray]:
-    """Each (rows, scores): the predictor's, and the noise's at a weight of one."""
-    variance, noise = zip(*_variances_in_pieces(model, block), strict=True)
-    return np.concatenate(variance), np.concatenate(noise)
+def _variances(model: Model, block: Block) -> list[np.ndarray]:
+    """Each (rows, scores): the predictor's, what drift adds ahead, and the noise's at weight one."""
+    return [*map(np.concatenate, zip(*_variances_in_pieces(model, block), strict=True))]
 
 
-def _variances_in_pieces(model: Model, block: Block) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _variances_in_pieces(model: Model, block: Block) -> Iterator[tuple[np.ndarray, ...]]:
     uncertainty, task = uncertainty_for_intervals(model), model.task_group
     for piece, codes in model.expanded(block):
         X = select_columns(piece.X, slice(len(model.encoder.names))) if model.basis else piece.X
         each_task = [codes]
         if model.columns_are_tasks:
             each_task = [{task: np.full(len(piece), t)} for t in range(len(model.tasks))]
+        ahead = (d.forecast_variance(codes[d.group], piece.columns[TIME]) for d in model.drifts)
         yield (
             np.hstack([_predictor_variance(model, uncertainty, X, own) for own in each_task]),
+            sum(ahead, np.zeros((len(piece), 1))),
             np.hstack([_noise(model, uncertainty, own) for own in each_task]),
         )
 
@@ -128,7 +130,7 @@ def _prior_variance(model: Model, group: str, X: np.ndarray) -> np.ndarray:
     for term in (term for term in model.terms if term.group == group):
         if len(model.centre) in term.columns:
             variance += term.effect_sd[0] ** 2
-        elif max(term.columns) < features:
+        elif term.columns and max(term.columns) < features:
             gaps = X[:, term.columns] - model.centre[term.columns]
             variance += term.sd[0] ** 2 * np.square(gaps).sum(axis=1)
     return variance

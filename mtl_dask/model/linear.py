@@ -16,8 +16,10 @@ from mtl_dask.core.schema import Schema
 from mtl_dask.errors import DataError, MissingValueError
 from mtl_dask.features import Encoder
 from mtl_dask.features.basis import Basis
+from mtl_dask.features.periods import TIME
 from mtl_dask.model.deferred import Deferred, resolved
 from mtl_dask.model.details import Details
+from mtl_dask.model.drift import Drift
 from mtl_dask.model.effects import Effects, with_parents
 from mtl_dask.model.families import Family
 from mtl_dask.model.products import Coefficients, row_scores
@@ -47,6 +49,8 @@ class Model:
     basis: Basis | None = None
     #: What is added to the tasks' linear functions: shared curves, the tasks' own, and groups.
     effects: tuple[Effects, ...] = ()
+    #: How levels have moved. The intercepts are the latest levels, which forecasts start from.
+    drifts: tuple[Drift, ...] = ()
     #: Where variances were learned: the terms, the features' training means, and the noise.
     terms: tuple[FittedTerm, ...] = ()
     centre: np.ndarray | None = None
@@ -144,9 +148,9 @@ class Model:
         for piece, codes in self.expanded(block):
             X = select_columns(piece.X, linear) if self.basis and self.basis.expansions else piece.X
             eta = self.score_encoded(replace(piece, X=X), codes[self.task_group])
-            etas.append(
-                sum((each.scores(piece.X, codes[each.group]) for each in self.effects), eta)
-            )
+            eta = sum((each.scores(piece.X, codes[each.group]) for each in self.effects), eta)
+            moves = (each.scores(codes[each.group], piece.columns[TIME]) for each in self.drifts)
+            etas.append(sum(moves, eta))
             levels.append(codes)
         codes = {name: np.concatenate([each[name] for each in levels]) for name in levels[0]}
         eta = np.concatenate(etas)

@@ -40,6 +40,15 @@ def validate(model: Model) -> None:
         _validate_effects(effects, outputs, model.basis.width if model.basis else features)
         if effects.group == model.task_group and len(effects.labels) != len(model.tasks):
             raise ValueError("the tasks' effects should have a row for each task")
+    rows_of = {effects.group: len(effects.labels) + 1 for effects in model.effects}
+    for drift in model.drifts:
+        if drift.group not in rows_of or model.encoder.time is None:
+            raise ValueError(f"{drift.name} needs a time column and the group {drift.group!r}")
+        shape, periods = (rows_of[drift.group], outputs), len(drift.periods) + 1
+        _require_floats(f"the periods of {drift.name}", drift.periods.bounds, periods)
+        _require_floats(f"the values of {drift.name}", drift.values, shape[0], periods, outputs)
+        _require_floats(f"the variance of {drift.name}", drift.variance, *shape)
+        _require_floats(f"the step variance of {drift.name}", drift.step_variance, *shape)
 
 
 def _validate_basis(basis: Basis, features: int) -> None:

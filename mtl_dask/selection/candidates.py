@@ -20,7 +20,7 @@ LATTICE_VALUES = 64
 
 
 class Candidate(NamedTuple):
-    kind: Literal["slope", "curve", "surface", "lattice"]
+    kind: Literal["slope", "curve", "surface", "lattice", "drift"]
     group: str
     #: One source column, or two.
     sources: tuple[str, ...]
@@ -30,7 +30,9 @@ class Candidate(NamedTuple):
         """As in a model's tables, within its group."""
         if self.kind == "lattice":
             return INTERCEPT
-        return f"curve({self.sources[0]})" if self.kind == "curve" else " × ".join(self.sources)
+        if self.kind in ("curve", "drift"):
+            return f"{self.kind}({self.sources[0]})"
+        return " × ".join(self.sources)
 
     @property
     def own_group(self) -> str:
@@ -39,6 +41,11 @@ class Candidate(NamedTuple):
     @property
     def label(self) -> str:
         return term_label(self.own_group, self.name)
+
+    @property
+    def transient_name(self) -> str:
+        """A drift brings this second term, so that one unusual period is not taken to last."""
+        return f"transient({self.sources[0]})"
 
 
 @dataclass(eq=False)
@@ -52,6 +59,8 @@ class Candidates:
     numbers: Mapping[str, int]
     #: By grouping, each row's level.
     codes: Mapping[str, np.ndarray]
+    #: Each row's period, where levels may drift.
+    periods: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         self._curve_gains: dict[str, float] = {}
@@ -62,6 +71,11 @@ class Candidates:
 
     def _x(self, name: str) -> np.ndarray:
         return np.ascontiguousarray(self.X[:, self.numbers[name]])
+
+    @cached_property
+    def _time_cosines(self) -> np.ndarray:
+        assert self.periods is not None
+        return cosines(self.periods, 8)
 
     @cached_property
     def _is_residue(self) -> np.ndarray:
@@ -97,6 +111,11 @@ class Candidates:
         codes = self.codes.get(group)
         if kind == "slope":
             return residuals.gain(self.X[:, self.sources[first]], codes=codes)
+        if kind == "drift":
+            assert self.periods is not None
+            # What all rows have in common would speak for every grouping's drift.
+            own = residuals.less_means(self.periods) if self.levels.get(group, 1) > 1 else residuals
+            return own.gain(self._time_cosines, cosine_prior(self._time_cosines.shape[1]), codes)
         if kind == "lattice":
             cells = np.unique(self.lattice(candidate).labels(self.X), return_inverse=True)[1]
             return residuals.gain_of_levels(cells)
@@ -145,8 +164,8 @@ class Candidates:
 
         return Expansion(candidate.label, tuple(map(margin, candidate.sources)))
 
-    def build(self, chosen: Iterable[Candidate]) -> tuple[Basis, dict[Candidate, Term]]:
-        """The columns that some candidates need, and each one's term in those."""
+    def build(self, chosen: Iterable[Candidate]) -> tuple[Basis, dict[Candidate, list[Term]]]:
+        """The columns that some candidates need, and each one's terms in those."""
         chosen = sorted(chosen, key=lambda each: (each.group != SHARED, each))
         expanded = [each for each in chosen if each.kind in ("curve", "surface")]
         lattices = [self.lattice(each) for each in chosen if each.kind == "lattice"]
@@ -154,12 +173,13 @@ class Candidates:
         columns: dict[Candidate, Sequence[int]] = dict(zip(expanded, basis.columns, strict=True))
         terms = {}
         for each in chosen:
-            own = (
-                self.sources[each.sources[0]]
-                if each.kind == "slope"
-                else columns.get(each, [basis.width])
-            )
-            terms[each] = Term(
-                each.own_group, each.name, tuple(own), pool="slopes" * (each.kind == "slope")
-            )
+            if each.kind == "drift":
+                names = {"walk": each.name, "transient": each.transient_name}
+                terms[each] = [Term(each.group, names[kind], (), drift=kind) for kind in names]
+            elif each.kind == "slope":
+                own = self.sources[each.sources[0]]
+                terms[each] = [Term(each.group, each.name, own, pool="slopes")]
+            else:
+                own = tuple(columns.get(each, [basis.width]))
+                terms[each] = [Term(each.own_group, each.name, own)]
         return basis, terms

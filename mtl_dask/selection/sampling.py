@@ -15,6 +15,7 @@ from mtl_dask.core.block import Block
 from mtl_dask.engine.scan import scan
 from mtl_dask.engine.source import Part, Source
 from mtl_dask.errors import require_rows
+from mtl_dask.features.periods import NO_TIMES, TIME, Times
 from mtl_dask.moments.hashing import label_hashes
 from mtl_dask.selection.folds import row_fraction
 
@@ -26,9 +27,10 @@ class Sample:
     blocks: list[Block]
     #: For each block: its rows' keys. The sample has the rows whose keys are least.
     keys: list[np.ndarray]
-    #: Of all the rows: their number, and where y holds classes, those.
+    #: Of all the rows: their number, their classes where y holds those, and their times.
     rows: int
     classes: np.ndarray
+    times: Times = NO_TIMES
 
     @property
     def is_whole(self) -> bool:
@@ -58,7 +60,8 @@ def _sample(size: int, bound: float, classes: bool, blocks: Iterator[Block]) -> 
             # A task's rows enter together, but those of a large one no faster than the root allows.
             key = np.minimum(key, np.maximum(task, key**3))
         seen = labels.distinct(block.y, block, "class")[1] if classes else sample.classes
-        own = _below(Sample([block], [key], len(block), seen), bound)
+        times = Times.of(block.columns[TIME]) if TIME in block.columns else NO_TIMES
+        own = _below(Sample([block], [key], len(block), seen, times), bound)
         sample = _merge(np.inf, [sample, own])
         if sum(map(len, sample.blocks)) > 2 * size:
             sample = _merge(size, [sample])
@@ -72,6 +75,7 @@ def _merge(size: float, parts: Sequence[Sample]) -> Sample:
         [keys for part in parts for keys in part.keys],
         sum(part.rows for part in parts),
         labels.union([part.classes for part in parts], "class")[0],
+        Times.merge([part.times for part in parts]),
     )
     if sum(map(len, merged.blocks)) <= size:
         return merged

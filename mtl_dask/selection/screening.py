@@ -39,6 +39,10 @@ class Residuals:
         scores, information, own = _level_sums(*rows, int(codes.max()) + 1)
         return self._best(scores, information, own, prior)
 
+    def less_means(self, codes: np.ndarray) -> "Residuals":
+        sums, totals = (np.bincount(codes, v) for v in (self.weight * self.residual, self.weight))
+        return Residuals(self.weight, self.residual - sums[codes] / totals[codes])
+
     def gain_of_levels(self, codes: np.ndarray) -> Gain:
         """That of an intercept for each level."""
         errors = self.weight * self.residual

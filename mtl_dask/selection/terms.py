@@ -57,6 +57,8 @@ class TermSearch:
     nested: tuple[str, ...]
     #: Whether the rows are a sample of many more, on which a term in vain would cost much time.
     is_sample: bool = False
+    #: Those that levels may have.
+    drifts: Sequence[Candidate] = ()
 
     def choice(
         self, chosen: Mapping[Candidate, float | None], starts: Mapping[tuple[str, str], float]
@@ -67,7 +69,9 @@ class TermSearch:
             for term in self.base(basis.width)
         ]
         terms += [
-            replace(t, start=starts.get((t.group, t.name), chosen[each])) for each, t in own.items()
+            replace(term, start=starts.get((term.group, term.name), chosen[each]))
+            for each in own
+            for term in own[each]
         ]
         return Choice(basis, tuple(terms))
 
@@ -85,7 +89,9 @@ class TermSearch:
             starts = dict(zip(keys, solution.variances.mean(axis=1), strict=True))
             edf = dict(zip(keys, solution.edf.max(axis=1), strict=True))
             for each in set(chosen) - self.required:
-                if edf.get((each.own_group, each.name), 0) < LEAST_EDF * (1 + rows / 1e4):
+                # However many rows there are, a few degrees of freedom may hold their latest level.
+                scale = 1 if (each.kind, each.group) == ("drift", SHARED) else 1 + rows / 1e4
+                if edf.get((each.own_group, each.name), 0) < LEAST_EDF * scale:
                     del chosen[each]
             others = [each for each in self._all(self._strongest(solution)) if each not in tried]
             gains = {each: self.candidates.gain(each, residuals) for each in others}
@@ -110,7 +116,7 @@ class TermSearch:
 
     def _all(self, paired: Sequence[str]) -> Iterator[Candidate]:
         candidates = self.candidates
-        every = []
+        every = list(self.drifts)
         for name in filter(candidates.is_informative, candidates.sources):
             every += [Candidate("slope", group, (name,)) for group in candidates.codes]
             if candidates.can_bend(name):
@@ -144,7 +150,9 @@ class TermSearch:
             return 3 * LEAST_GAIN + LATTICE_SHARE * rows
         if candidate.group == SHARED:
             return least * (3 if candidate.kind == "surface" else 1)
-        width = GROUP_INTERVALS if candidate.kind == "curve" else candidates.width(candidate)
+        width = (
+            GROUP_INTERVALS if candidate.kind in ("curve", "drift") else candidates.width(candidate)
+        )
         cost = NESTED_COST if candidate.group in self.nested else CROSSED_COST
         return least + cost * width * candidates.levels[candidate.group]
 

@@ -14,7 +14,7 @@ from mtl_dask.engine.source import Source
 from mtl_dask.errors import DataError, SettingsError
 from mtl_dask.estimators.inference import InferentialEstimator
 from mtl_dask.estimators.inputs import require_trainable
-from mtl_dask.estimators.mixed import MultiTaskRegressor
+from mtl_dask.estimators.mixed import MixedEstimator, MultiTaskRegressor
 from mtl_dask.features.derived import input_columns, reading_roles
 from mtl_dask.features.roles import with_roles
 from mtl_dask.features.settings import FeatureSettings, GroupedSettings
@@ -24,7 +24,7 @@ from mtl_dask.pipeline.config.spec import Pipeline, Reading
 from mtl_dask.storage.folder import Folder
 
 #: The estimators' parameters that other sections set.
-_ELSEWHERE = ("task_column", "features")
+_ELSEWHERE = ("task_column", "time_column", "features")
 _FAMILIES_OF_CLASSES = ("binomial", "multinomial")
 #: Terms are chosen on dense rows, so by default wider data gets a linear, proximal model.
 WIDEST_MIXED = 256
@@ -95,6 +95,8 @@ def training_rows(pipeline: Pipeline, source: Source) -> Source:
     settings = settings.model_copy(update={"drop": (*settings.drop, *unlisted)})
     source = with_roles(source.in_any_order(), settings, pipeline.data.task_columns)
     kind = _kind(_type_name(pipeline, source.schema, has_labels=False))
+    if time := _drift_time(pipeline, kind, source.schema):
+        source = with_roles(source, GroupedSettings(time=time))
     require_trainable(source, pipeline.name, kind.needs_features)
     return source
 
@@ -102,7 +104,15 @@ def training_rows(pipeline: Pipeline, source: Source) -> Source:
 def estimator_for(pipeline: Pipeline, source: Source) -> Any:
     has_labels = not pipeline.model.type and _has_labels(source)
     estimator = build_estimator(pipeline, _type_name(pipeline, source.schema, has_labels))
+    if time := _drift_time(pipeline, type(estimator), source.schema):
+        estimator.set_params(time_column=time)
     return estimator.set_params(task_column=source.schema.task if source.schema.tabular else None)
+
+
+def _drift_time(pipeline: Pipeline, kind: type, schema: Schema) -> str | None:
+    """The time column, where the model is to follow it."""
+    follows = issubclass(kind, MixedEstimator) and pipeline.model.parameters.get("drift", True)
+    return pipeline.data.time if follows and schema.tabular else None
 
 
 def _type_name(pipeline: Pipeline, schema: Schema, has_labels: bool) -> str:

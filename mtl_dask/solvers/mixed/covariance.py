@@ -89,7 +89,7 @@ def learn_covariance(
 
 def deviance(factorized: Factorized, dof: float, restricted: bool) -> float:
     """−2 log likelihood with σ² at its best, as a mean over the outputs, for rows of weight one."""
-    factorization, shared = factorized
+    factorization, shared, _ = factorized
     value = dof * (1 + np.log(2 * np.pi * shared.squares / dof).mean())
     if (precision := factorization.priors[0].precision) is not None:
         value -= factorization.hierarchy.groupings[0].observations @ np.log(precision)
@@ -117,7 +117,7 @@ def _gradient(
     factorized: Factorized, dof: float, restricted: bool, varying: np.ndarray
 ) -> np.ndarray:
     """That of the deviance with respect to D."""
-    factorization, shared = factorized
+    factorization, shared, _ = factorized
     root = shared.root[:, : None if restricted else 0]
     weights = np.append(dof / shared.squares / len(shared.squares), np.ones(root.shape[1]))
     (parts,) = factorization.descend(partial(_batch_gradient, weights), shared.coefficients, root)

@@ -15,6 +15,7 @@ from mtl_dask.core.threads import slices
 from mtl_dask.engine.executor import current_client
 from mtl_dask.engine.scan import scan
 from mtl_dask.engine.source import Part, Source, chained
+from mtl_dask.features.periods import TIME
 from mtl_dask.moments.kernel import sort_by_cell
 from mtl_dask.moments.scanning import scan_statistics
 from mtl_dask.moments.statistics import Statistics
@@ -49,6 +50,8 @@ class Design:
     noise: np.ndarray | None = None
     #: Under a link: the rough mean of each column of y.
     typical_target: np.ndarray | None = None
+    #: Whether each pass reads the rows again, even for one chain.
+    is_reread: bool = False
 
     @property
     def rows(self) -> Source:
@@ -66,10 +69,11 @@ class Design:
         return regression_statistics(found, None)
 
     def mapped(self, change: Callable[[Block], Block], targets: tuple[str, ...]) -> "Design":
-        """With other targets and weights. Held rows that several chains read are changed once."""
+        """With other targets and weights. Held rows that are read again are changed once."""
         source = self.rows.map(change, replace(self.rows.schema, target=targets))
         design = replace(self, source=source, statistics=None, classes=False)
-        return design.materialised() if self.labels and len(self.chains) > 1 else design
+        is_reread = self.is_reread or len(self.chains) > 1
+        return design.materialised() if self.labels and is_reread else design
 
     def scale(self) -> tuple[Standardization, float]:
         """The features' mean and variance, and the mean weight, from a light pass."""
@@ -111,7 +115,8 @@ class Design:
         blocks = []
         for number, (block, _) in enumerate(found):
             codes = {name: recoded[name][number].take(block.columns[name]) for name in groups}
-            blocks.append(replace(block, task=codes.pop(self.task), columns=codes))
+            task = codes.pop(self.task)
+            blocks.append(replace(block, task=task, columns=_times(block) | codes))
         return replace(self, source=_in_memory(source, blocks), statistics=None, labels=known)
 
 
@@ -158,13 +163,17 @@ def _factorized(
         codes, known = {}, {}
         for name in groups:
             codes[name], known[name] = _distinct(group_column(task, name, block), block, name)
-        block = replace(block, task=None, columns=codes)
+        block = replace(block, task=None, columns=_times(block) | codes)
         if block.X.shape[1]:
             # With a level's rows side by side, each pass fetches its figures once.
             cells = codes[groups[0]].astype(np.uint32)
             block = block.take(sort_by_cell(cells, len(known[groups[0]]))[0])
         found.append((block, known))
     return found
+
+
+def _times(block: Block) -> dict[str, np.ndarray]:
+    return {TIME: block.columns[TIME]} if TIME in block.columns else {}
 
 
 def _distinct(column: Column, block: Block, role: str) -> tuple[np.ndarray, np.ndarray]:

@@ -49,9 +49,11 @@ class Prior:
 class Elimination:
     """A batch of levels. Their columns are: shared-only features, the `random` ones, targets."""
 
-    def __init__(self, cells: Cells, random: slice, prior: Prior) -> None:
+    def __init__(self, cells: Cells, random: slice, prior: Prior, start: int = 0) -> None:
+        """`start` is the first level's position in its partition."""
         ones = np.ones(len(cells))
         self.cells, self.random, self.prior = cells, random, prior
+        self.levels = slice(start, start + len(cells))
         self.precision = ones if prior.precision is None else prior.precision
         self.spread = ones if prior.spread is None else prior.spread
         # Rows keep their weights, and the prior changes by as much the other way.

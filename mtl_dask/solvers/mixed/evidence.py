@@ -4,17 +4,18 @@ For a coefficient u with prior variance σ²τ, twice the log likelihood's slope
 u²/σ²τ − edf. Its effective degrees of freedom, edf, are the share of τ that the data removes.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from mtl_dask.solvers.mixed.elimination import Prior
 from mtl_dask.solvers.mixed.factorization import Deviations, Factorization
 from mtl_dask.solvers.mixed.shared import SharedRegression
-from mtl_dask.solvers.mixed.terms import SHARED
+from mtl_dask.solvers.mixed.terms import FILTERED, SHARED
+from mtl_dask.solvers.mixed.walks import Walks, WalkSums
 
 
 @dataclass(frozen=True)
@@ -49,17 +50,24 @@ class Evidence:
 
 
 def gather_evidence(
-    factorization: Factorization, shared: SharedRegression, restricted: bool, errors: bool
+    factorization: Factorization,
+    shared: SharedRegression,
+    walks: Walks | None,
+    restricted: bool,
+    errors: bool,
 ) -> dict[str, Evidence]:
     """By grouping. Unless it is `restricted`, the shared coefficients count as known."""
     hierarchy, outputs = factorization.hierarchy, len(shared.squares)
     visit = partial(_of_levels, hierarchy.random_columns, outputs, errors)
-    found = factorization.descend(
-        visit, shared.coefficients, shared.root[:, : None if restricted else 0]
-    )
+    innermost: Any = walks and partial(_with_walks, visit, walks)
+    root = shared.root[:, : None if restricted else 0]
+    found: list[Any] = factorization.descend(visit, shared.coefficients, root, innermost)
+    evidence = {SHARED: _of_shared(hierarchy.order, shared)}
+    if walks:
+        found[0], sums = zip(*found[0], strict=True)
+        evidence[FILTERED] = _of_walks(sums, shared.squares[0] / hierarchy.observations)
     names = [grouping.name for grouping in hierarchy.groupings]
-    evidence = dict(zip(names, map(Evidence.merge, found), strict=True))
-    return evidence | {SHARED: _of_shared(hierarchy.order, shared)}
+    return evidence | dict(zip(names, map(Evidence.merge, found), strict=True))
 
 
 def scaled_squares(deviations: np.ndarray, prior: Prior) -> np.ndarray:
@@ -94,6 +102,28 @@ def _of_levels(columns: np.ndarray, outputs: int, with_errors: bool, found: Devi
         errors,
         elimination.slope_edf.sum(axis=1),
     )
+
+
+def _with_walks(
+    visit: Callable[[Deviations], Evidence], walks: Walks, found: Deviations
+) -> tuple[Evidence, WalkSums]:
+    """In the figures of each level, its drift counts as further slopes."""
+    own, sums = visit(found), walks.sums(found)
+    squares, edf = sums.squares.sum(axis=1), sums.edf.clip(min=0).sum(axis=1)
+    errors = own.level_errors
+    return replace(
+        own,
+        level_squares=own.level_squares + squares,
+        level_edf=own.level_edf + edf,
+        level_errors=errors - squares / found.elimination.precision if len(errors) else errors,
+        slope_edf=own.slope_edf + edf,
+    ), sums
+
+
+def _of_walks(parts: Sequence[WalkSums], dispersion: float) -> Evidence:
+    squares, local, edf = (sum(part[k].sum(axis=0) for part in parts) for k in range(3))
+    information, none = sum(part.information for part in parts) / dispersion, np.empty(0)
+    return Evidence(np.arange(2), squares[:, None], edf, local, information, none, none, none, none)
 
 
 def _of_shared(order: np.ndarray, shared: SharedRegression) -> Evidence:

@@ -40,6 +40,13 @@ class Deviations(NamedTuple):
     #: (columns, directions): the shared coefficients, negated, above each target's weight.
     directions: np.ndarray
 
+    def with_own_root(self) -> np.ndarray:
+        """`total`, and the levels' own uncertainty as more directions."""
+        covariances = self.elimination.covariances()
+        scale = np.sqrt(np.abs(np.einsum("tii->ti", covariances)))[:, :, None]
+        correlations = covariances / scale / scale.mT + 1e-9 * np.eye(scale.shape[1])
+        return np.dstack([self.total, scale * np.linalg.cholesky(correlations)])
+
 
 @dataclass(frozen=True)
 class _Level:
@@ -103,12 +110,13 @@ class Factorization:
         visit: Callable[[Deviations], Result],
         coefficients: np.ndarray,
         root: np.ndarray | None = None,
+        innermost: Callable[[Deviations], Result] | None = None,
     ) -> list[list[Result]]:
         """Visit each batch of each grouping, whose results are listed from the innermost out.
 
         The first directions are the shared `coefficients`, output by output, and give posterior
         means. With a `root` of their covariance, the others give a root of the covariance that
-        each level's coefficients take from those above.
+        each level's coefficients take from those above. `innermost` visits those levels instead.
         """
         outputs = len(self.mean) - self.hierarchy.n_features
         targets = np.tile(np.eye(outputs), coefficients.shape[1] // outputs)
@@ -126,9 +134,8 @@ class Factorization:
             above = np.concatenate(totals)
             directions = np.pad(directions, ((0, 0), (0, above.shape[2] - directions.shape[1])))
             results.append(list(visited))
-        results.append(
-            chained(self.levels[0].map_runs(partial(_deviate, visit, directions, above)))
-        )
+        last = partial(_deviate, innermost or visit, directions, above)
+        results.append(chained(self.levels[0].map_runs(last)))
         return results[::-1]
 
     def of_innermost(self, chosen: np.ndarray) -> "Factorization":
@@ -162,7 +169,7 @@ def _map_runs(
         if prior.rotation is not None:
             some = some.transformed(_rotating(prior.rotation, random, cells.width), cells.omitted)
             some.mean[:, random] += prior.rotation[-1, :-1]
-        elimination = Elimination(some, random, prior.of_levels(batch))
+        elimination = Elimination(some, random, prior.of_levels(batch), batch.start)
         if kept is not None:
             kept[batch.start] = elimination
         return elimination
@@ -218,13 +225,8 @@ def _deviate(
 def _with_total(
     visit: Callable[[Deviations], Result], with_root: bool, found: Deviations
 ) -> tuple[Result, np.ndarray]:
-    """And what the levels hand down: their totals, and their own uncertainty as more directions."""
-    if not with_root:
-        return visit(found), found.total
-    covariances = found.elimination.covariances()
-    scale = np.sqrt(np.abs(np.einsum("tii->ti", covariances)))[:, :, None]
-    correlations = covariances / scale / scale.mT + 1e-9 * np.eye(scale.shape[1])
-    return visit(found), np.dstack([found.total, scale * np.linalg.cholesky(correlations)])
+    """And what the levels hand down."""
+    return visit(found), found.with_own_root() if with_root else found.total
 
 
 def _own(found: Deviations) -> np.ndarray:

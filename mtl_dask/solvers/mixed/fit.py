@@ -19,12 +19,14 @@ from mtl_dask.moments import Moments
 from mtl_dask.moments.statistics import Statistics
 from mtl_dask.solvers.mixed.crossed import Estimate
 from mtl_dask.solvers.mixed.design import Design, group_column
+from mtl_dask.solvers.mixed.drift import with_drift
 from mtl_dask.solvers.mixed.hierarchy import NotNestedError
 from mtl_dask.solvers.mixed.learner import Learner
 from mtl_dask.solvers.mixed.nesting import without_nesting
 from mtl_dask.solvers.mixed.noise import TaskNoise
 from mtl_dask.solvers.mixed.predictor import Predictor
 from mtl_dask.solvers.mixed.reweighting import Reweighting, Starting, Tally, Targets
+from mtl_dask.solvers.mixed.series import TooManyLevelsError
 from mtl_dask.solvers.mixed.signs import Signs
 from mtl_dask.solvers.mixed.solution import Solution, predictor_of
 from mtl_dask.solvers.mixed.standardization import Standardization
@@ -56,14 +58,18 @@ def fit(
 
     Under a link, the passes set out from the `start`, such as the predictor of an earlier fit.
     """
+    may_filter = True
     while True:
         try:
             with serial_blas():
+                own, rows = with_drift(terms, design, may_filter)
                 if family.link == "identity":
-                    return _fit_gaussian(terms, design, signs or {}, standardization, looseness)
-                iteration = _Iteration(terms, design.held(), family, looseness)
+                    return _fit_gaussian(own, rows, signs or {}, standardization, looseness)
+                iteration = _Iteration(own, rows.held(), family, looseness)
                 iteration.begin(signs or {}, standardization, start)
                 return iteration.run(most_passes)
+        except TooManyLevelsError:
+            may_filter = False
         except NotNestedError as error:
             if design.source is None:
                 raise DataError(
@@ -109,6 +115,7 @@ def _fit_gaussian(
     learner = Learner(_first_system(terms, design, standardization), GAUSSIAN, signs)
     learner.noise = noise
     tolerance, passes = _tolerance(learner, looseness), 2 * len(design.chains) - 1
+    passes += terms.is_filtered
     accuracy = min(ACCURACY * looseness**1.3, 3e-3) if learner.variances.learned.any() else EXACT
     if learner.learns:
         own_noise = terms.task_noise and learner.system.is_reweightable

@@ -12,7 +12,7 @@ from mtl_dask.solvers.mixed.evidence import Evidence
 from mtl_dask.solvers.mixed.noise import TaskNoise
 from mtl_dask.solvers.mixed.signs import Signs, solve_with_signs
 from mtl_dask.solvers.mixed.system import Factorized, Priors, System
-from mtl_dask.solvers.mixed.terms import ABSENT, FLAT, SHARED, Terms
+from mtl_dask.solvers.mixed.terms import ABSENT, FILTERED, FLAT, SHARED, Term, Terms
 from mtl_dask.solvers.mixed.variances import TermSums, Variances
 
 MOST_ROUNDS, SAMPLED_TASKS = 200, 10_000
@@ -103,6 +103,7 @@ class Learner:
         system, step = self.system, int(self.system.main.bounds[-1]) // SAMPLED_TASKS
         if (
             step < 3
+            or system.series
             or not system.is_reweightable
             or not self.terms.shrinkage
             or self.noise.variances is not None
@@ -170,6 +171,12 @@ class Learner:
             squares = np.square(estimate.deviations[name]).sum(axis=2) @ (1 / variances)
             is_task = name == self.system.main.groupings[0].name and self.priors.spread is not None
             total += (squares / self.priors.spread if is_task else squares).sum()
+        if series := self.system.series:
+            walk, transient = estimate.deviations[FILTERED].swapaxes(0, 1)
+            steps = np.diff(walk) ** 2 @ (-1 / np.diff(series.periods.ages))
+            squares = np.column_stack([steps, transient**2 @ series.periods.sizes])
+            squares = squares @ (1 / self.priors.variances[FILTERED])
+            total += (squares if self.priors.spread is None else squares / self.priors.spread).sum()
         return float(total)
 
     def _priors(self, reweighted: bool = False) -> Priors:
@@ -177,6 +184,7 @@ class Learner:
         variances = {
             group: self.variances.of_group(group) for group in (SHARED, *self.terms.groups)
         }
+        variances[FILTERED] = self.variances.of_drift(FILTERED)
         precision = self.noise.precision if reweighted else None
         pinned = self.priors.pinned if hasattr(self, "priors") else {}
         return Priors(variances, precision, self.noise.spread, pinned=pinned)
@@ -207,15 +215,19 @@ class Learner:
 
 
 def _without_idle_terms(system: System) -> Terms:
-    """A task's slope on a feature that is constant within it would only repeat its intercept."""
+    """A task's slope on a feature that is constant within it would only repeat its intercept.
+
+    And with one row in each period, a transient effect would only repeat the noise.
+    """
     terms, hierarchy = system.terms, system.main
     constant = np.append(hierarchy.constant, False)
     if not terms.shrinkage or terms.target is not None:
         constant[:-1] &= hierarchy.total.squares()[0, np.argsort(hierarchy.order)] == 0
-    inner = hierarchy.groupings[0].name
-    kept = [
-        term
-        for term in terms.terms
-        if not (term.is_learned and term.group == inner and constant[list(term.columns)].all())
-    ]
+
+    def is_idle(term: Term) -> bool:
+        if term.group_or_filter == FILTERED and system.series:
+            return term.drift == "transient" and not system.series.has_repeats
+        return term.group == hierarchy.groupings[0].name and constant[list(term.columns)].all()
+
+    kept = [term for term in terms.terms if not (term.is_learned and is_idle(term))]
     return replace(terms, terms=tuple(kept))

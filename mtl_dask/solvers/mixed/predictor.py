@@ -9,6 +9,8 @@ import numpy as np
 from mtl_dask.core.block import Block
 from mtl_dask.core.matrices import select_columns
 from mtl_dask.features.basis import Basis
+from mtl_dask.features.periods import TIME
+from mtl_dask.model.drift import Drift
 from mtl_dask.model.effects import Effects
 from mtl_dask.solvers.mixed.design import group_column
 
@@ -18,6 +20,7 @@ class Predictor:
     task: str
     #: The shared coefficients, and each grouping's deviations from those above it.
     effects: Mapping[str, Effects]
+    drifts: tuple[Drift, ...] = ()
     #: For the predictor of another fit, whose features have other columns behind them: its own.
     basis: Basis | None = None
 
@@ -37,6 +40,8 @@ class Predictor:
             eta = eta + effects.scores(block.X, codes[name])
             if name:
                 variance = variance + effects.variance.take(codes[name], axis=0)
+        for drift in self.drifts:
+            eta = eta + drift.scores(codes[drift.group], block.columns[TIME])
         return eta, variance, codes
 
     def with_labels(self, labels: Mapping[str, np.ndarray]) -> Self:
@@ -51,9 +56,11 @@ class Predictor:
     def with_codes(self, labels: Mapping[str, np.ndarray]) -> Self:
         """For rows that have codes for these labels, which need not be its own."""
         coded, own = {}, {lattice.name for lattice in self.basis.lattices} if self.basis else set()
+        drifts = list(self.drifts)
         for name in labels.keys() & self.effects.keys() - own:
             effects, count = self.effects[name], len(labels[name])
             rows = np.append(effects.codes(labels[name], Block(np.empty((count, 0)))), -1)
             coefficients, variance = effects.coefficients.of_tasks(rows), effects.variance[rows]
             coded[name] = Effects(name, np.arange(count), effects.columns, coefficients, variance)
-        return replace(self, effects={**self.effects, **coded})
+            drifts = [each.of_levels(rows) if each.group == name else each for each in drifts]
+        return replace(self, effects={**self.effects, **coded}, drifts=tuple(drifts))

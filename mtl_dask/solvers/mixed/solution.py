@@ -7,12 +7,14 @@ from functools import partial
 import numpy as np
 
 from mtl_dask.model import Coefficients, Uncertainty
+from mtl_dask.model.drift import Drift
 from mtl_dask.model.effects import Effects
 from mtl_dask.model.families import Family
 from mtl_dask.model.terms import FittedTerm, Noise
 from mtl_dask.solvers.mixed.covariance import deviance
 from mtl_dask.solvers.mixed.crossed import Estimate
 from mtl_dask.solvers.mixed.design import Design
+from mtl_dask.solvers.mixed.drift import drift_tables, given_terms
 from mtl_dask.solvers.mixed.learner import Learner
 from mtl_dask.solvers.mixed.posterior import posterior
 from mtl_dask.solvers.mixed.predictor import Predictor
@@ -22,8 +24,14 @@ from mtl_dask.solvers.mixed.terms import ABSENT, SHARED, Term
 def predictor_of(learners: Sequence[Learner], estimates: Sequence[Estimate]) -> Predictor:
     """With the learners' outputs side by side."""
     parts = list(map(_effects, learners, estimates))
+    drifts: list[list[Drift]] = [[] for _ in parts]
+    for part, own, learner, estimate in zip(parts, drifts, learners, estimates, strict=True):
+        for drift, latest in drift_tables(learner, estimate):
+            part[drift.group].coefficients.intercepts[:] += latest
+            own.append(drift)
     effects = {name: _side_by_side([part[name] for part in parts]) for name in parts[0]}
-    return Predictor(learners[0].terms.groups[0], effects)
+    joined = tuple(map(_drifts_side_by_side, zip(*drifts, strict=True)))
+    return Predictor(learners[0].terms.groups[0], effects, joined)
 
 
 @dataclass(frozen=True)
@@ -78,12 +86,12 @@ class Solution:
             np.concatenate([learner.dispersion for learner in learners]),
             inner.name,
             None if noise is None else noise[np.argsort(inner.labels)],
-            first.terms.terms,
+            given_terms(first.terms),
             variances,
             deviations,
             edf,
             {name: g.rows[np.argsort(g.labels)].astype(np.int64) for name, g in groupings.items()},
-            standardization.origin + standardization.mean,
+            (standardization.origin + standardization.mean)[: first.terms.n_given],
             first.system.main.row_weight,
             first.system.main.cells.client is not None,
             all(learner.converged and learner.warm.converged for learner in learners),
@@ -143,13 +151,13 @@ class Solution:
 
 
 def _effects(learner: Learner, estimate: Estimate) -> dict[str, Effects]:
-    system, n = learner.system, learner.terms.n_features
+    """Without the slopes of any time columns."""
+    system, n, given = learner.system, learner.terms.n_features, learner.terms.n_given
     centre, outputs = system.main.centre, estimate.shared.shape[1]
     slopes, intercept = estimate.shared[:-1].T, estimate.shared[-1] + centre[n:]
-    shared = Coefficients(slopes[None].copy(), (intercept - slopes @ centre[:n])[None])
-    found = {
-        SHARED: Effects(SHARED, np.empty(0, np.int64), np.arange(n), shared, np.zeros((1, outputs)))
-    }
+    shared = Coefficients(slopes[None, :, :given].copy(), (intercept - slopes @ centre[:n])[None])
+    no_labels, no_variance = np.empty(0, np.int64), np.zeros((1, outputs))
+    found = {SHARED: Effects(SHARED, no_labels, np.arange(given), shared, no_variance)}
     for hierarchy in system.hierarchies:
         ranks = [np.argsort(grouping.labels) for grouping in hierarchy.groupings]
         for number, grouping in enumerate(hierarchy.groupings):
@@ -175,11 +183,12 @@ def _effects(learner: Learner, estimate: Estimate) -> dict[str, Effects]:
                     variance[:-1] /= learner.priors.precision[order]
             variance[-1] = prior[columns] @ system.standardization.variance[columns] + prior[-1]
             outer = hierarchy.groupings[number + 1].name if number + 1 < len(ranks) else ""
+            kept = np.searchsorted(columns, given)
             found[name] = Effects(
                 name,
                 grouping.labels[order],
-                columns,
-                Coefficients(slopes, intercepts),
+                columns[:kept],
+                Coefficients(np.ascontiguousarray(slopes[..., :kept]), intercepts),
                 np.outer(variance, learner.dispersion),
                 outer,
                 grouping.parent[order] if outer else None,
@@ -195,9 +204,15 @@ def _side_by_side(parts: Sequence[Effects]) -> Effects:
     return replace(parts[0], coefficients=Coefficients(slopes, intercepts), variance=variance)
 
 
+def _drifts_side_by_side(parts: Sequence[Drift]) -> Drift:
+    names = ("values", "variance", "step_variance")
+    arrays = {name: np.concatenate([vars(part)[name] for part in parts], -1) for name in names}
+    return replace(parts[0], **arrays)
+
+
 def _term_figures(learner: Learner) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     variances, ones = learner.variances, np.ones(len(learner.dispersion))
-    own = variances.values * [scale.sum() / max(len(scale), 1) for scale in variances.scales]
+    own = variances.values * variances.units
     edf = np.full(len(own), np.nan) if learner.sums is None else learner.sums.edf
     return (
         np.outer(variances.values, ones),
@@ -215,7 +230,8 @@ def _uncertainty(learner: Learner, features: int, tasks: np.ndarray | None = Non
         True
     )
     root = root[np.argsort(system.main.columns)][system.hierarchies[number].columns]
-    return posterior(*learner.chains[number], root, task, features, learner.dispersion, tasks)
+    factorization, shared, _ = learner.chains[number]
+    return posterior(factorization, shared, root, task, features, learner.dispersion, tasks)
 
 
 def _task_covariance(learner: Learner) -> np.ndarray:

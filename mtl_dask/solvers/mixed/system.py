@@ -15,16 +15,19 @@ from mtl_dask.solvers.mixed.crossed import CrossedSystem, Crossing, Estimate, Wa
 from mtl_dask.solvers.mixed.design import Design
 from mtl_dask.solvers.mixed.elimination import Prior
 from mtl_dask.solvers.mixed.evidence import Evidence, gather_evidence
-from mtl_dask.solvers.mixed.factorization import Factorization
+from mtl_dask.solvers.mixed.factorization import Deviations, Factorization
 from mtl_dask.solvers.mixed.hierarchy import Grouping, Hierarchy
+from mtl_dask.solvers.mixed.series import Series
 from mtl_dask.solvers.mixed.shared import SharedRegression
 from mtl_dask.solvers.mixed.standardization import Standardization
-from mtl_dask.solvers.mixed.terms import SHARED, Terms
+from mtl_dask.solvers.mixed.terms import FILTERED, SHARED, Terms
+from mtl_dask.solvers.mixed.walks import Walks
 
 
 @dataclass(frozen=True)
 class Priors:
     #: By grouping, and for SHARED: the variance of each feature's coefficient and the intercept's.
+    #: For FILTERED: those of a step and of a transient effect.
     variances: Mapping[str, np.ndarray]
     #: These concern the innermost levels of the task's hierarchy.
     precision: np.ndarray | None = None
@@ -37,6 +40,7 @@ class Priors:
 class Factorized(NamedTuple):
     factorization: Factorization
     shared: SharedRegression
+    walks: Walks | None
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,8 @@ class System:
     hierarchies: Sequence[Hierarchy]
     crossing: Crossing | None
     standardization: Standardization
+    #: Where the innermost levels' drift is filtered.
+    series: Series | None = None
 
     @classmethod
     def of(
@@ -70,7 +76,10 @@ class System:
         crossing = None
         if len(hierarchies) > 1:
             crossing = Crossing(hierarchies, CodedRows.of(design, hierarchies))
-        return cls(terms, hierarchies, crossing, standardization)
+        series = None
+        if terms.is_filtered and terms.periods:
+            series = Series.of(design, hierarchies[0], terms.periods)
+        return cls(terms, hierarchies, crossing, standardization, series)
 
     @property
     def main(self) -> Hierarchy:
@@ -102,12 +111,16 @@ class System:
                 spread=priors.spread,
                 rotation=priors.rotation,
             )
+        walks = None
+        if self.series:
+            walks = Walks(self.series, *priors.variances[FILTERED], levels[0])
+            hierarchy = walks.hierarchy
         factorization = Factorization(hierarchy, levels, keep=self.crossing is not None)
+        factorization.log_determinant += walks.log_determinant if walks else 0.0
         pinned = priors.pinned.get(SHARED)
         shared = priors.variances[SHARED][:-1], self.terms.free_intercept
-        return Factorized(
-            factorization, factorization.shared(*shared, None if pinned is None else pinned[0])
-        )
+        regression = factorization.shared(*shared, None if pinned is None else pinned[0])
+        return Factorized(factorization, regression, walks)
 
     def evidence(
         self, priors: Priors, warm: WarmStart, tolerance: float, errors: bool = False
@@ -129,9 +142,12 @@ class System:
         chains = [self.factorize(priors, chain) for chain in range(len(self.hierarchies))]
         if self.crossing is not None:
             return self._crossed(chains).solve(warm, tolerance)[0], chains
-        factorization, shared = chains[0]
+        factorization, shared, walks = chains[0]
         names = [grouping.name for grouping in self.main.groupings]
         deviations = dict(zip(names, factorization.deviations(shared.coefficients), strict=True))
+        if walks:
+            found = factorization.descend(_nothing, shared.coefficients, innermost=walks.values)
+            deviations[FILTERED] = np.concatenate(found[0])
         coefficients = shared.coefficients[np.argsort(self.main.columns)]
         return Estimate(coefficients, deviations, shared.squares), chains
 
@@ -156,5 +172,9 @@ class System:
 
     def _crossed(self, chains: Sequence[Factorized]) -> CrossedSystem:
         assert self.crossing is not None
-        solvers = [BlockSolver(*each) for each in chains]
+        solvers = [BlockSolver(each.factorization, each.shared) for each in chains]
         return CrossedSystem(self.crossing, solvers, self.terms.restricted)
+
+
+def _nothing(_: Deviations) -> np.ndarray:
+    return np.empty(0)

@@ -4,14 +4,21 @@ A term k is some columns, with coefficients that all rows share or that each lev
 for itself. Dₖ is diagonal, and puts the columns on one scale.
 """
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
+from mtl_dask.features.periods import Periods
+from mtl_dask.solvers.mixed.time_columns import TimeColumns
+
 #: In place of a grouping: the coefficients that all rows have in common.
 SHARED = ""
+#: And the innermost levels' drift, where it is filtered and so has no columns.
+FILTERED = "(filtered)"
+#: The kinds of term that move a level over time.
+DRIFTS = ("walk", "transient")
 #: As a variance: no prior at all, and no coefficient at all. Both stay finite when multiplied.
 FLAT, ABSENT = 1e100, 1e-100
 
@@ -31,10 +38,16 @@ class Term:
     pool: str = ""
     #: Where to start learning θ.
     start: float | None = None
+    #: One of DRIFTS. Such a term is given with no columns.
+    drift: str = ""
 
     @property
     def is_learned(self) -> bool:
         return self.variance is None and self.sd is None
+
+    @property
+    def group_or_filter(self) -> str:
+        return FILTERED if self.drift and not self.columns else self.group
 
 
 @dataclass(frozen=True)
@@ -64,6 +77,19 @@ class Terms:
     #: Up to this many shared-only features keep their products for each task, so that tasks can be
     #: reweighted without a further pass.
     unpooled: int = 8
+    #: Those of any drift; and within a fit, the last features, which stand for some groups' drift.
+    periods: Periods | None = None
+    time_columns: Mapping[str, TimeColumns] = field(default_factory=dict)
+
+    @property
+    def n_given(self) -> int:
+        """The features before any time columns."""
+        firsts = (each.columns.start for each in self.time_columns.values())
+        return min(firsts, default=self.n_features)
+
+    @property
+    def is_filtered(self) -> bool:
+        return any(term.group_or_filter == FILTERED for term in self.terms)
 
     def shared_only(self, groups: Collection[str]) -> tuple[int, ...]:
         """The features on which none of these groups has coefficients."""

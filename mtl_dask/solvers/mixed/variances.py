@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mtl_dask.solvers.mixed.evidence import Evidence
-from mtl_dask.solvers.mixed.terms import ABSENT, SHARED, Term, Terms
+from mtl_dask.solvers.mixed.terms import ABSENT, DRIFTS, FILTERED, SHARED, Term, Terms
 
 #: Where learning starts: the variance that a term adds to a row, as a multiple of the noise's.
 START_SHARED, START_INTERCEPT, START_SLOPES = 0.3, 0.5, 0.02
@@ -45,7 +45,14 @@ class Variances:
         self.most = MOST * self._unit
         variance = np.append(feature_variance, 1.0)
         #: For each term, the diagonal of D.
-        self.scales = [_scale(term, variance[list(term.columns)]) for term in terms.terms]
+        self.scales = [_scale(terms, term, variance[list(term.columns)]) for term in terms.terms]
+        #: What turns θ into the variance of a typical coefficient, or of one period's drift.
+        self.units = np.array(
+            [
+                _drift_unit(terms, term) if term.drift else scale.sum() / max(len(scale), 1)
+                for term, scale in zip(terms.terms, self.scales, strict=True)
+            ]
+        )
         self.learned = np.array([term.is_learned for term in terms.terms], bool)
         self.absolute = np.array([term.sd is not None for term in terms.terms], bool)
         self.values = np.array([self._start(term) for term in terms.terms])
@@ -60,6 +67,8 @@ class Variances:
             return MOST * self._unit if term.variance == np.inf else term.variance
         if term.start is not None:
             return term.start
+        if term.drift:
+            return self._unit * START_SLOPES
         if term.group == SHARED:
             return (
                 self._unit * START_SHARED / (len(term.columns) if term.scaling == "column" else 1)
@@ -69,26 +78,38 @@ class Variances:
 
     def _set_absolute(self, dispersion: float) -> None:
         for k in np.flatnonzero(self.absolute):
-            wanted = (self.terms.terms[k].sd or 0.0) ** 2 / self.scales[k][0] / dispersion
+            wanted = (self.terms.terms[k].sd or 0.0) ** 2 / self.units[k] / dispersion
             self.values[k] = np.clip(wanted, ABSENT, MOST * self._unit)
 
     def of_group(self, group: str) -> np.ndarray:
         """The prior variance of each feature's coefficient, and of the intercept."""
-        variances = np.full(self.terms.n_features + 1, ABSENT)
-        for term, scale, value in zip(self.terms.terms, self.scales, self.values, strict=True):
-            if term.group == group:
-                variances[list(term.columns)] = np.maximum(scale * value, ABSENT)
+        return np.maximum(self._by_term(group)[1].sum(axis=0), ABSENT)
+
+    def of_drift(self, group: str) -> np.ndarray:
+        """The variance of a walk's step, and of a transient effect."""
+        variances = np.full(len(DRIFTS), ABSENT)
+        for term, variance in zip(self.terms.terms, self.values * self.units, strict=True):
+            if term.drift and group in (term.group, term.group_or_filter):
+                variances[DRIFTS.index(term.drift)] = max(variance, ABSENT)
         return variances
+
+    def _by_term(self, group: str) -> tuple[list[int], np.ndarray]:
+        """A group's terms, and what each adds to every variance. Drifts have columns in common."""
+        terms = self.terms.terms
+        own = [k for k, term in enumerate(terms) if term.group_or_filter == group]
+        if group == FILTERED:
+            return own, np.array([[terms[k].drift == kind for kind in DRIFTS] for k in own], float)
+        variances = np.zeros((len(own), self.terms.n_features + 1))
+        for row, k in zip(variances, own, strict=True):
+            row[list(terms[k].columns)] = np.maximum(self.scales[k] * self.values[k], ABSENT)
+        return own, variances
 
     def sums(self, evidence: Mapping[str, Evidence]) -> TermSums:
         count, outputs = len(self.values), evidence[SHARED].squares.shape[1]
         sums = TermSums(np.zeros((count, outputs)), np.zeros(count), np.zeros((count, count)))
         for group, found in evidence.items():
-            own = [k for k, term in enumerate(self.terms.terms) if term.group == group]
-            members = np.zeros((len(own), self.terms.n_features + 1))
-            for row, k in zip(members, own, strict=True):
-                row[list(self.terms.terms[k].columns)] = 1
-            members = members[:, found.columns]
+            own, variances = self._by_term(group)
+            members = (variances / np.maximum(variances.sum(axis=0), ABSENT))[:, found.columns]
             local = np.maximum(members @ found.local_edf, 1e-300)
             sums.squares[own] = members @ found.squares
             sums.edf[own] = np.clip(members @ found.edf, 1e-6 * local, local)
@@ -188,7 +209,17 @@ class Variances:
         return curvature
 
 
-def _scale(term: Term, variance: np.ndarray) -> np.ndarray:
+def _drift_unit(terms: Terms, term: Term) -> float:
+    """Over n periods, a walk varies about its mean by n/6 steps."""
+    assert terms.periods is not None
+    return 6 / (terms.periods.ages[0] + 1) if term.drift == "walk" else 1.0
+
+
+def _scale(terms: Terms, term: Term, variance: np.ndarray) -> np.ndarray:
+    if term.drift == "walk" and term.columns:
+        return _drift_unit(terms, term) * terms.time_columns[term.group].walk_scales
+    if term.drift:
+        return np.ones(len(variance))
     if term.scaling == "term":
         return np.ones(len(variance)) / (variance.sum() or 1)
     return 1 / variance if term.scaling == "column" else np.ones(len(variance))

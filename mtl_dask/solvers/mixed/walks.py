@@ -1,0 +1,203 @@
+"""Integrate out each innermost level's random walk and transient effects, by a Kalman filter.
+
+The walk ends at zero, so a level's intercept is its latest value. Filtering all the columns of its
+series leaves a cell of moments again: the innovations add to the scatter within periods, and the
+filtered state is the mean row. The disturbance smoother then gives the walk, and the evidence on
+its variance. Both take time in proportion to the periods.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from mtl_dask.engine.partitions import Partitions
+from mtl_dask.kernels.compilation import frozen, kernel
+from mtl_dask.model.products import Coefficients, row_scores
+from mtl_dask.solvers.mixed.elimination import Prior
+from mtl_dask.solvers.mixed.factorization import Deviations
+from mtl_dask.solvers.mixed.series import Series, with_products
+
+#: The uncertainty of other coefficients enters the traces through at least so many probes, and
+#: exactly while that takes no more than so many entries.
+PROBES, EXACT_ENTRIES = 24, 2**22
+
+
+class WalkSums(NamedTuple):
+    """For some levels. The last axis has the walk, and then the transient effects."""
+
+    #: (levels, 2): u²/τ, and the edf given all other coefficients and not given them.
+    squares: np.ndarray
+    local_edf: np.ndarray
+    edf: np.ndarray
+    #: (2, 2): σ² times twice the average information for the logs of the variances.
+    information: np.ndarray
+
+
+class Walks:
+    def __init__(self, series: Series, walk: float, transient: float, prior: Prior) -> None:
+        """`prior` is that of the levels, whose precision and spread hold for their walks too."""
+        self.series, ones = series, np.ones(len(series.bounds) - 1)
+        self._precision = ones if prior.precision is None else prior.precision
+        stretch = self._precision * (ones if prior.spread is None else prior.spread)
+        self._walk, self._transient = walk * stretch, transient * stretch
+        ages, level = series.periods.ages[series.period], series.level
+        next_ages = np.append(ages[1:], 0.0)
+        next_ages[series.bounds[1:] - 1] = 0
+        #: (2, entries): the variance of the step after each, and that of its transient effect.
+        self._variances = np.stack(
+            [
+                self._walk[level] * (ages - next_ages),
+                self._transient[level] / series.periods.sizes[series.period],
+            ]
+        )
+        self._noise = 1 / series.weight + self._variances[1]
+        self._gains, self._end_weight, self._information = _gains(
+            frozen(series.bounds), frozen(self._noise), frozen(self._variances[0])
+        )
+        innovations, state = self._filter(series.mean, slice(0, len(ones)))
+        hierarchy = with_products(series.within, innovations, level, 1.0)
+        (cells,) = hierarchy.cells.gathered()
+        cells = replace(cells, weight=self._end_weight, mean=state)
+        #: What is left for the levels' other coefficients.
+        self.hierarchy = replace(hierarchy, cells=Partitions([cells]))
+        whitening = self._gains[1][self._gains[1] > 0]
+        self.log_determinant = float(
+            np.log(series.weight).sum() - 2 * np.log(whitening).sum() - np.log(cells.weight).sum()
+        )
+
+    def sums(self, found: Deviations) -> WalkSums:
+        """The first direction is the posterior mean, and any others a root of the covariance."""
+        levels, (entries, bounds) = (
+            found.elimination.levels,
+            self._entries(found.elimination.levels),
+        )
+        total = found.with_own_root()
+        directions = np.pad(found.directions, ((0, 0), (0, total.shape[2] - found.total.shape[2])))
+        probes = _probes(total.shape[2], max(PROBES, EXACT_ENTRIES // len(self._noise)), levels)
+        residuals = self._residuals(found, directions @ probes, total @ probes)
+        scores, variances = self._smooth(residuals, levels), self._variances[:, entries]
+        precision = self._precision[self.series.level[entries]]
+
+        def by_level(values: np.ndarray) -> np.ndarray:
+            return np.add.reduceat(values * variances, bounds[:-1], axis=1).T
+
+        local = by_level(self._information[:, entries])
+        inherited = by_level(precision * np.einsum("kij,kij->ki", scores[..., 1:], scores[..., 1:]))
+        own = scores[1, :, 0]
+        fitted = np.column_stack([residuals[:, 0] - self._noise[entries] * own, variances[1] * own])
+        whitened = self._filter(fitted, levels)[0]
+        information = (whitened.T * precision) @ whitened
+        squares = by_level(precision * scores[..., 0] ** 2)
+        return WalkSums(squares, local, local - inherited, information)
+
+    def values(self, found: Deviations) -> np.ndarray:
+        """(levels, 2, periods): the posterior mean of the walk and of the transient effects."""
+        levels, periods, series = found.elimination.levels, self.series.periods, self.series
+        entries, bounds = self._entries(levels)
+        scores = np.zeros((len(bounds) - 1, len(periods)))
+        own = self._smooth(self._residuals(found, found.directions, found.total), levels)[1, :, 0]
+        scores[series.level[entries] - levels.start, series.period[entries]] = own
+        falls = scores.cumsum(axis=1) * -np.diff(periods.ages, append=0)
+        walk = self._walk[levels, None] * falls[:, ::-1].cumsum(axis=1)[:, ::-1]
+        return np.stack([walk, self._transient[levels, None] * scores / periods.sizes], axis=1)
+
+    def _entries(self, levels: slice) -> tuple[slice, np.ndarray]:
+        bounds = self.series.bounds[levels.start : levels.stop + 1]
+        return slice(bounds[0], bounds[-1]), frozen(bounds - bounds[0])
+
+    def _residuals(
+        self, found: Deviations, directions: np.ndarray, total: np.ndarray
+    ) -> np.ndarray:
+        """(entries, directions): what all other coefficients leave of each period's mean."""
+        levels, random = found.elimination.levels, found.elimination.random
+        entries, _ = self._entries(levels)
+        mean, n = self.series.mean[entries], random.stop
+        shared = mean @ np.delete(directions, n, axis=0)
+        own = Coefficients(total[:, :-1].mT.copy(), total[:, -1] - directions[n])
+        return shared - row_scores(mean[:, random], self.series.level[entries] - levels.start, own)
+
+    def _filter(self, values: np.ndarray, levels: slice) -> tuple[np.ndarray, np.ndarray]:
+        """The whitened innovations of each column, and its last state."""
+        entries, bounds = self._entries(levels)
+        innovations, state = np.empty(values.shape), np.zeros((len(bounds) - 1, values.shape[1]))
+        _filter(bounds, *map(frozen, self._gains[:, entries]), frozen(values), innovations, state)
+        return innovations, state
+
+    def _smooth(self, residuals: np.ndarray, levels: slice) -> np.ndarray:
+        """(2, entries, columns): each step and transient effect, over its variance."""
+        (entries, bounds), scores = self._entries(levels), np.empty((2, *residuals.shape))
+        innovations, state = self._filter(residuals, levels)
+        state *= -self._end_weight[levels, None]
+        _smooth(bounds, *map(frozen, self._gains[:, entries]), frozen(innovations), state, scores)
+        return scores
+
+
+def _probes(directions: int, count: int, levels: slice) -> np.ndarray:
+    """Keeps the first direction, and adds the others with random signs into `count` sums."""
+    rest = np.arange(1, directions)
+    probes = np.zeros((directions, min(directions, count + 1)))
+    probes[0, 0] = 1
+    signs = np.random.default_rng(levels.start).choice([-1.0, 1.0], len(rest))
+    probes[rest, 1 + (rest - 1) % count] = signs
+    return probes
+
+
+@kernel
+def _gains(
+    bounds: np.ndarray, noise: np.ndarray, step: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """What does not depend on the values, from a start that knows nothing.
+
+    For each entry, the Kalman gain and one over the innovation's standard deviation; each level's
+    weight at the end; and what the series tells of each step and of each transient effect.
+    """
+    gains, end_weight = np.zeros((2, len(noise))), np.empty(len(bounds) - 1)
+    information = np.empty((2, len(noise)))
+    for level in range(len(end_weight)):
+        first = bounds[level]
+        gains[0, first], variance = 1.0, noise[first] + step[first]
+        for i in range(first + 1, bounds[level + 1]):
+            precision = 1 / (variance + noise[i])
+            gains[0, i], gains[1, i] = variance * precision, np.sqrt(precision)
+            variance = gains[0, i] * noise[i] + step[i]
+        later = end_weight[level] = 1 / variance
+        for i in range(bounds[level + 1] - 1, first - 1, -1):
+            gain, precision = gains[0, i], gains[1, i] ** 2
+            information[0, i], information[1, i] = later, precision + gain**2 * later
+            later = precision + (1 - gain) ** 2 * later
+    return gains, end_weight, information
+
+
+@kernel
+def _filter(
+    bounds: np.ndarray,
+    gain: np.ndarray,
+    whitening: np.ndarray,
+    values: np.ndarray,
+    innovations: np.ndarray,
+    state: np.ndarray,
+) -> None:
+    for level in range(len(state)):
+        for i in range(bounds[level], bounds[level + 1]):
+            for j in range(values.shape[1]):
+                error = values[i, j] - state[level, j]
+                state[level, j] += gain[i] * error
+                innovations[i, j] = whitening[i] * error
+
+
+@kernel
+def _smooth(
+    bounds: np.ndarray,
+    gain: np.ndarray,
+    whitening: np.ndarray,
+    innovations: np.ndarray,
+    later: np.ndarray,
+    scores: np.ndarray,
+) -> None:
+    for level in range(len(later)):
+        for i in range(bounds[level + 1] - 1, bounds[level] - 1, -1):
+            for j in range(innovations.shape[1]):
+                own = whitening[i] * innovations[i, j] - gain[i] * later[level, j]
+                scores[0, i, j], scores[1, i, j] = later[level, j], own
+                later[level, j] += own
