@@ -16,6 +16,10 @@ class NoRowsError(DataError):
     """There are no rows to work on."""
 
 
+class MissingColumnError(DataError):
+    """The data lacks a column that was asked for."""
+
+
 class MissingValueError(DataError):
     """A number is NaN where none may be missing."""
 
@@ -46,6 +50,10 @@ class NewTaskWarning(UserWarning):
 
 class NewLevelWarning(UserWarning):
     """Rows with a level that was not in training got a category's mean, or no group effect."""
+
+
+class NoTimeWarning(UserWarning):
+    """Rows came without the model's time column, and were taken to be of the next period."""
 
 
 class StaleModelWarning(UserWarning):

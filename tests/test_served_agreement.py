@@ -44,6 +44,12 @@ MODELS = {
     ),
     "binomial": ("MultiTaskClassifier", "two", FIXED | {"groups": ["region"], "curves": ["price"]}),
     "multinomial": ("MultiTaskClassifier", "three", FIXED | {"groups": ["region"]}),
+    "drift": ("MultiTaskRegressor", "count", FIXED | {"time_column": "day", "drift": True}),
+    "drift by a number": (
+        "MultiTaskClassifier",
+        "three",
+        FIXED | {"groups": ["region"], "time_column": "size", "drift": True},
+    ),
     "combined task": (
         "MultiTaskPSVR",
         "amount",

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from mtl_dask.cli.common import Scheduler, names
+from mtl_dask.cli.common import Scheduler, names, prepare_kernels
 from mtl_dask.cli.reading import with_reading_flags
 from mtl_dask.cli.run import run_and_print
 from mtl_dask.errors import SettingsError
@@ -36,7 +36,9 @@ def fit(
     drop: Annotated[str | None, _flag("A,B", "Columns that are no features.")] = None,
     categorical: Annotated[str | None, _flag("A,B", "Numbers that are only names.")] = None,
     derive: Annotated[list[str] | None, _flag("NAME=SQL", "A further column; repeatable.")] = None,
-    time: Annotated[str | None, _flag("COL", "Dates. Scores come from the latest.")] = None,
+    time: Annotated[
+        str | None, _flag("COL", "Levels drift along it; scores are of the end.")
+    ] = None,
     weight: Annotated[str | None, _flag("COL", "The sample weights.")] = None,
     offset: Annotated[str | None, _flag("COL", "A known part of each prediction.")] = None,
     model: Annotated[str | None, _flag("TYPE", _TYPES, "Model")] = None,
@@ -56,6 +58,7 @@ def fit(
     reading: dict[str, Any],
 ) -> None:
     """Fit a model on all rows, save it, and print held-out scores."""
+    prepare_kernels()
     from mtl_dask.pipeline.loading import build_pipeline
 
     columns: dict[str, Any] = {"target": names(target), "features": names(features), "time": time}

@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any, Self
 
-from mtl_dask.errors import DataError
+from mtl_dask.errors import DataError, MissingColumnError
 from mtl_dask.formula.operations import Expression, columns_of
 
 #: What pandas and Dask call the row numbers that they save.
@@ -133,4 +133,4 @@ def require_columns(wanted: Iterable[str], present: Sequence[str], origin: str =
             close = get_close_matches(name, present, n=1)
             shown = ", ".join(present[:8]) + (", …" if len(present) > 8 else "")
             hint = f"did you mean {close[0]!r}?" if close else f"it has {shown}"
-            raise DataError(f"{origin or 'the data'} has no column {name!r}: {hint}")
+            raise MissingColumnError(f"{origin or 'the data'} has no column {name!r}: {hint}")

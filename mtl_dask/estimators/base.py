@@ -26,7 +26,7 @@ from mtl_dask.estimators.inputs import (
 from mtl_dask.estimators.outputs import of_scores, outputs, probability_in_task
 from mtl_dask.features import Encoder, FeatureSettings
 from mtl_dask.features.roles import conformed
-from mtl_dask.io.matching import as_trained
+from mtl_dask.io.matching import as_trained, open_for_model
 from mtl_dask.io.memory.arrays import as_array
 from mtl_dask.io.memory.frames import frame_source, is_frame
 from mtl_dask.metrics.scores import evaluate
@@ -159,7 +159,7 @@ class MultiTaskEstimator(BaseEstimator):
             schema = schema.for_scoring()
             if y is not None and weight is None:
                 schema = replace(schema, weight=FeatureSettings.of(self.features).weight)
-            return frame_source(X, schema, y=y, weight=weight)
+            return open_for_model(partial(frame_source, X, y=y, weight=weight), schema, self.model_)
         if not isinstance(X, Source):
             X = X if is_frame(X) or issparse(X) else as_array(X)
             if len(X.shape) == 2 and X.shape[1] != self.n_features_in_:

@@ -139,9 +139,17 @@ class Basis:
             if self.expansions:
                 if not np.isfinite(X.sum()):
                     piece.require_finite(X, [f"number {j + 1}" for j in range(X.shape[1])])
-                X = np.clip(X, self.low, self.high)
-                X = np.hstack([X, *(each.values(X) for each in self.expansions)])
+                X = self._with_columns(X)
             yield replace(piece, X=X, columns={**piece.columns, **labels})
+
+    def _with_columns(self, given: np.ndarray) -> np.ndarray:
+        X, features = np.empty((len(given), self.width)), len(self.low)
+        X[:, :features] = given
+        for j in np.flatnonzero(np.isfinite(self.low)):
+            X[:, j] = X[:, j].clip(self.low[j], self.high[j])
+        for each, columns in zip(self.expansions, self.columns, strict=True):
+            X[:, columns.start : columns.stop] = each.values(X)
+        return X
 
     def to_document(self) -> dict[str, Any]:
         return asdict(self)

@@ -1,19 +1,49 @@
 """Read a `Dataset` as a model's training rows were read, whatever its files alone suggested."""
 
+import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
 
 from mtl_dask.core.block import Block
 from mtl_dask.core.labels import normalized
+from mtl_dask.core.matrices import dense
 from mtl_dask.core.schema import Schema, is_row_number
 from mtl_dask.engine.source import Source
-from mtl_dask.errors import DataError
+from mtl_dask.errors import DataError, MissingColumnError, NoTimeWarning
 from mtl_dask.formula.levels import level_value, spelling
 from mtl_dask.io.formats.source import VERBATIM, FileSource
 from mtl_dask.model import Model
+
+Rows = TypeVar("Rows", bound=Source)
+_TIME_KINDS = ("numeric", "dates")
+
+
+def open_for_model(open_rows: Callable[[Schema], Rows], schema: Schema, model: Model) -> Rows:
+    """Rows that come without the model's time column are of the next period."""
+    time = model.encoder.time
+    try:
+        return open_rows(schema)
+    except MissingColumnError:
+        if time is None or time in dict(schema.derived):
+            raise
+    kinds = {kind: tuple(n for n in getattr(schema, kind) if n != time) for kind in _TIME_KINDS}
+    rows = open_rows(replace(schema, **kinds))  # type: ignore[arg-type]
+    message = f"there is no column {time!r}, so all rows are scored as of a typical next period"
+    warnings.warn(message, NoTimeWarning, stacklevel=4)
+    position = schema.numeric.index(time) if time in schema.numeric else None
+    kinds = {kind: getattr(schema, kind) for kind in _TIME_KINDS}
+    return rows.map(partial(_with_no_time, time, position), replace(rows.schema, **kinds))  # type: ignore[arg-type]
+
+
+def _with_no_time(time: str, position: int | None, block: Block) -> Block:
+    if position is not None:
+        return replace(block, X=np.insert(dense(block.X), position, np.nan, axis=1))
+    return replace(block, columns={**block.columns, time: np.full(len(block), "NaT", "M8[us]")})
 
 
 def as_trained(source: Source, model: Model) -> Source:

@@ -13,10 +13,10 @@ import pyarrow.compute as pc
 from mtl_dask.core.block import Block
 from mtl_dask.errors import SettingsError
 from mtl_dask.features.levels import level_texts
-from mtl_dask.io.files import ReadOptions, open_files
+from mtl_dask.io.files import FileSource, ReadOptions, open_files
 from mtl_dask.io.formats.options import DEFAULTS
 from mtl_dask.io.formats.source import VERBATIM
-from mtl_dask.io.matching import follow_labels
+from mtl_dask.io.matching import follow_labels, open_for_model
 from mtl_dask.io.output import require_room_for_output, write_output
 from mtl_dask.model import Model, intervals
 from mtl_dask.model.unseen import first_labels, new_levels
@@ -57,7 +57,7 @@ def score_files(
         scorer = replace(scorer, uncertainty=intervals.uncertainty_for_intervals(model))
     require_room_for_output(output, locations)
     kept = tuple(dict.fromkeys(name for name in keep if name != model.schema.task))
-    files = open_files(locations, model.schema.for_scoring(kept), options)
+    files = open_to_score(locations, model, options, kept)
     source, counts = follow_labels(files, model), Counter[str]()
     labels: dict[str, list[str]] = {group.name: [] for group in model.encoder.groups}
     flags = {name: _NEW_LEVEL + name for name in (*model.schema.categorical, *labels)}
@@ -75,6 +75,13 @@ def score_files(
     rows = write_output(source, compute, output, count, unwritten)
     level_rows = {name: counts[flag] for name, flag in flags.items() if counts[flag]}
     return Scored(rows, counts["new_task"], sum(files.set_aside.values()), level_rows, labels)
+
+
+def open_to_score(
+    locations: Sequence[Location], model: Model, options: ReadOptions, keep: tuple[str, ...] = ()
+) -> FileSource:
+    schema = model.schema.for_scoring(keep)
+    return open_for_model(partial(open_files, locations, options=options), schema, model)
 
 
 def _columns(

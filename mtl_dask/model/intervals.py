@@ -72,7 +72,7 @@ def outcomes(model: Model, block: Block) -> Outcomes:
 
 
 def _variances(model: Model, block: Block) -> list[np.ndarray]:
-    """Each (rows, scores): the predictor's, what drift adds ahead, and the noise's at weight one."""
+    """Each (rows, scores): the predictor's, what drift adds, and the noise's at weight one."""
     return [*map(np.concatenate, zip(*_variances_in_pieces(model, block), strict=True))]
 
 

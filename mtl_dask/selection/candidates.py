@@ -1,6 +1,6 @@
 """The terms that a model could have, how each is built, and what each would gain."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Literal, NamedTuple
@@ -167,10 +167,12 @@ class Candidates:
     def build(self, chosen: Iterable[Candidate]) -> tuple[Basis, dict[Candidate, list[Term]]]:
         """The columns that some candidates need, and each one's terms in those."""
         chosen = sorted(chosen, key=lambda each: (each.group != SHARED, each))
-        expanded = [each for each in chosen if each.kind in ("curve", "surface")]
+        # Groupings whose curves are in one feature have the same columns.
+        keys = {c: (c.name, bool(c.group)) for c in chosen if c.kind in ("curve", "surface")}
+        expanded = {key: each for each, key in keys.items()}
         lattices = [self.lattice(each) for each in chosen if each.kind == "lattice"]
-        basis = Basis.of(self.X.shape[1], [self.expansion(each) for each in expanded], lattices)
-        columns: dict[Candidate, Sequence[int]] = dict(zip(expanded, basis.columns, strict=True))
+        basis = Basis.of(self.X.shape[1], [*map(self.expansion, expanded.values())], lattices)
+        columns = dict(zip(expanded, basis.columns, strict=True))
         terms = {}
         for each in chosen:
             if each.kind == "drift":
@@ -180,6 +182,6 @@ class Candidates:
                 own = self.sources[each.sources[0]]
                 terms[each] = [Term(each.group, each.name, own, pool="slopes")]
             else:
-                own = tuple(columns.get(each, [basis.width]))
+                own = tuple(columns[keys[each]] if each in keys else [basis.width])
                 terms[each] = [Term(each.own_group, each.name, own)]
         return basis, terms

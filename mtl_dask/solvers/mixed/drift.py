@@ -30,7 +30,9 @@ def with_drift(terms: Terms, design: Design, may_filter: bool) -> tuple[Terms, D
     by_size: dict[int, TimeColumns] = {}
     width, by_group = terms.n_features, {}
     for group in sorted(groups):
-        periods = terms.periods.merged(GROUP_PERIODS if group else SHARED_PERIODS)
+        most = GROUP_PERIODS if group else SHARED_PERIODS
+        # If only a few were merged, the weekday, say, would be fitted to their contrasts.
+        periods = terms.periods.merged(most) if len(terms.periods) > 1.5 * most else terms.periods
         if len(periods) not in by_size:
             by_size[len(periods)] = TimeColumns.of(periods, width)
             width += len(periods) - 1
@@ -63,7 +65,7 @@ def given_terms(terms: Terms) -> tuple[Term, ...]:
 
 
 def drift_tables(learner: Learner, estimate: Estimate) -> Iterator[tuple[Drift, np.ndarray]]:
-    """For each term, with the latest values, which belong in the intercepts of its sorted levels."""
+    """For each term, with its sorted levels' latest values, which belong in their intercepts."""
     system = learner.system
     for term in (term for term in learner.terms.terms if term.drift):
         variances = learner.variances.of_drift(term.group)

@@ -18,6 +18,7 @@ from mtl_dask.moments import Cells
 from mtl_dask.solvers.mixed.elimination import Elimination, Prior
 from mtl_dask.solvers.mixed.hierarchy import Hierarchy, gather_cells
 from mtl_dask.solvers.mixed.shared import SharedRegression
+from mtl_dask.solvers.mixed.terms import ABSENT
 
 Result = TypeVar("Result")
 #: Each batch of levels, with their parents' codes.
@@ -45,7 +46,9 @@ class Deviations(NamedTuple):
         covariances = self.elimination.covariances()
         scale = np.sqrt(np.abs(np.einsum("tii->ti", covariances)))[:, :, None]
         correlations = covariances / scale / scale.mT + 1e-9 * np.eye(scale.shape[1])
-        return np.dstack([self.total, scale * np.linalg.cholesky(correlations)])
+        # A coefficient that the grouping lacks has no uncertainty to hand down.
+        present = self.elimination.prior.variances > ABSENT
+        return np.dstack([self.total, (scale * np.linalg.cholesky(correlations))[..., present]])
 
 
 @dataclass(frozen=True)

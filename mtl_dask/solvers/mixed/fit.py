@@ -285,8 +285,9 @@ class _Iteration:
         """Take on a new shape and new task noise, where they differ enough to matter."""
         learner, changes = self.learners[0], False
         shapes = [np.log(list(vars(each).values())) for each in (family, self.family)]
-        if self.passes > 2 and np.abs(shapes[0] - shapes[1]).sum() > 0.01:
-            self.family, changes = family, True
+        if np.abs(shapes[0] - shapes[1]).sum() > 0.01:
+            # The first residuals are too rough to set a shape by, but not to show that it is off.
+            self.family, changes = family if self.passes > 2 else self.family, True
         if self.terms.task_noise and self.learns and self.passes in NOISE_PASSES:
             noise = learner.noise_from(tally.task_errors / _precision(learner))
             if noise.distance(learner.noise) > 0.05:

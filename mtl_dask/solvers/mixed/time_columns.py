@@ -16,7 +16,7 @@ from mtl_dask.core.matrices import dense
 from mtl_dask.features.basis import PIECE_ENTRIES
 from mtl_dask.features.periods import TIME, Periods
 
-#: The most periods: of the level of all rows, and of a grouping's, where each costs a slope.
+#: The periods after merging: of the level of all rows, and of a grouping, where each costs a slope.
 SHARED_PERIODS, GROUP_PERIODS = 64, 16
 
 

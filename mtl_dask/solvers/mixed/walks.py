@@ -14,9 +14,10 @@ import numpy as np
 from mtl_dask.engine.partitions import Partitions
 from mtl_dask.kernels.compilation import frozen, kernel
 from mtl_dask.model.products import Coefficients, row_scores
+from mtl_dask.moments import Cells
 from mtl_dask.solvers.mixed.elimination import Prior
 from mtl_dask.solvers.mixed.factorization import Deviations
-from mtl_dask.solvers.mixed.series import Series, with_products
+from mtl_dask.solvers.mixed.series import Series
 
 #: The uncertainty of other coefficients enters the traces through at least so many probes, and
 #: exactly while that takes no more than so many entries.
@@ -55,12 +56,17 @@ class Walks:
         self._gains, self._end_weight, self._information = _gains(
             frozen(series.bounds), frozen(self._noise), frozen(self._variances[0])
         )
-        innovations, state = self._filter(series.mean, slice(0, len(ones)))
-        hierarchy = with_products(series.within, innovations, level, 1.0)
-        (cells,) = hierarchy.cells.gathered()
-        cells = replace(cells, weight=self._end_weight, mean=state)
+        (cells,) = series.within.cells.gathered()
+        state = np.empty(cells.mean.shape)
+
+        def innovations(levels: slice) -> np.ndarray:
+            found, state[levels] = self._filter(series.mean[series.entries(levels)], levels)
+            return found
+
+        scatter, omitted = series.with_products(innovations)
+        cells = Cells(self._end_weight, state, scatter)
         #: What is left for the levels' other coefficients.
-        self.hierarchy = replace(hierarchy, cells=Partitions([cells]))
+        self.hierarchy = replace(series.within, cells=Partitions([cells]), omitted_scatter=omitted)
         whitening = self._gains[1][self._gains[1] > 0]
         self.log_determinant = float(
             np.log(series.weight).sum() - 2 * np.log(whitening).sum() - np.log(cells.weight).sum()
@@ -103,8 +109,7 @@ class Walks:
         return np.stack([walk, self._transient[levels, None] * scores / periods.sizes], axis=1)
 
     def _entries(self, levels: slice) -> tuple[slice, np.ndarray]:
-        bounds = self.series.bounds[levels.start : levels.stop + 1]
-        return slice(bounds[0], bounds[-1]), frozen(bounds - bounds[0])
+        return self.series.entries(levels), self.series.bounds_within(levels)
 
     def _residuals(
         self, found: Deviations, directions: np.ndarray, total: np.ndarray
