@@ -20,6 +20,10 @@ class MissingColumnError(DataError):
     """The data lacks a column that was asked for."""
 
 
+class ColumnTypeError(DataError):
+    """A column holds another kind of value than a model was fitted on."""
+
+
 class MissingValueError(DataError):
     """A number is NaN where none may be missing."""
 

@@ -214,9 +214,9 @@ def _from_sample(
     held = replace(whole, source=replace(sample, blocks=blocks).as_source(rows)).held()
     blocks = list(held.rows.blocks())
     X = np.concatenate([dense(block.X) for block in blocks], dtype=np.float64)
-    periods = settings.periods and settings.periods.training_codes(
-        np.concatenate([block.columns[TIME] for block in blocks])
-    )
+    periods = None
+    if settings.periods:
+        periods = settings.periods.training_codes(np.concatenate([b.columns[TIME] for b in blocks]))
     search = _search(settings, whole, X, level_codes(blocks, settings.groups), periods)
     problem = MixedProblem(
         replace(settings, nested=whole.chains[0]),

@@ -64,7 +64,8 @@ class Encoder:
             summary.means,
             flagged=tuple(name for name in summary.columns_with_gaps if name != time),
             date_parts=tuple(
-                chosen_columns(settings.date_parts, *own, name == time) for name, *own in dates
+                chosen_columns(settings.date_parts, spans, own, name == time)
+                for name, spans, own in dates
             ),
             shared=settings.shared_only,
             time=time,

@@ -59,7 +59,7 @@ class Periods:
                 days = np.ceil((starts[-1] - starts[0]) / MOST_TIMES)
                 starts = np.arange(starts[-1], starts[0] - days, -days)[::-1]
         elif not times.is_complete:
-            starts = np.linspace(*starts, MOST_TIMES // 16)
+            starts = np.linspace(starts[0], starts[-1], MOST_TIMES // 16)
         gaps = np.diff(starts)
         length = float(np.quantile(gaps, 0.5, method="lower"))
         # A number may come back a little smaller, as from float32.

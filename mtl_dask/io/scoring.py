@@ -11,11 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mtl_dask.core.block import Block
-from mtl_dask.errors import SettingsError
+from mtl_dask.core.schema import Schema
+from mtl_dask.errors import ColumnTypeError, SettingsError
 from mtl_dask.features.levels import level_texts
 from mtl_dask.io.files import FileSource, ReadOptions, open_files
 from mtl_dask.io.formats.options import DEFAULTS
 from mtl_dask.io.formats.source import VERBATIM
+from mtl_dask.io.formats.times import with_times
 from mtl_dask.io.matching import follow_labels, open_for_model
 from mtl_dask.io.output import require_room_for_output, write_output
 from mtl_dask.model import Model, intervals
@@ -81,7 +83,23 @@ def open_to_score(
     locations: Sequence[Location], model: Model, options: ReadOptions, keep: tuple[str, ...] = ()
 ) -> FileSource:
     schema = model.schema.for_scoring(keep)
-    return open_for_model(partial(open_files, locations, options=options), schema, model)
+    return open_for_model(partial(_open, locations, options, model.encoder.time), schema, model)
+
+
+def _open(
+    locations: Sequence[Location], options: ReadOptions, time: str | None, schema: Schema
+) -> FileSource:
+    """As in training, a time column of text is parsed."""
+    try:
+        return open_files(locations, schema, options)
+    except ColumnTypeError:
+        if time is None or time not in schema.dates:
+            raise
+    dates = tuple(name for name in schema.dates if name != time)
+    as_text = replace(schema, dates=dates, categorical=(*schema.categorical, time))
+    return replace(
+        with_times(open_files(locations, as_text, options), time, options), schema=schema
+    )
 
 
 def _columns(

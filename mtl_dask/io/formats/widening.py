@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from mtl_dask.core.schema import Roles, Schema, is_row_number, require_columns
 from mtl_dask.core.zones import NAIVE, is_named, require_comparable
-from mtl_dask.errors import DataError
+from mtl_dask.errors import ColumnTypeError, DataError
 from mtl_dask.io.formats.names import essential, named
 from mtl_dask.io.tables import is_category, is_date, is_number, is_valueless, table_schema
 
@@ -58,7 +58,7 @@ def unify(files: Iterable[Columns], columns: Roles | Schema) -> tuple[Schema, Ty
         for name in names:
             for (kind, _), origin in seen[name].items():
                 if kind != pa.null() and not test(kind):
-                    raise DataError(f"column {name!r} of {origin} holds {kind}, not {what}")
+                    raise ColumnTypeError(f"column {name!r} of {origin} holds {kind}, not {what}")
     if demanded:
         _require_zones(different, schema)
     else:

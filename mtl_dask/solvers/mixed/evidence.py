@@ -121,8 +121,9 @@ def _with_walks(
 
 
 def _of_walks(parts: Sequence[WalkSums], dispersion: float) -> Evidence:
-    squares, local, edf = (sum(part[k].sum(axis=0) for part in parts) for k in range(3))
-    information, none = sum(part.information for part in parts) / dispersion, np.empty(0)
+    *by_level, each = zip(*parts, strict=True)
+    squares, local, edf = (np.concatenate(arrays).sum(axis=0) for arrays in by_level)
+    information, none = np.sum(each, axis=0) / dispersion, np.empty(0)
     return Evidence(np.arange(2), squares[:, None], edf, local, information, none, none, none, none)
 
 

@@ -227,7 +227,7 @@ def _without_idle_terms(system: System) -> Terms:
     def is_idle(term: Term) -> bool:
         if term.group_or_filter == FILTERED and system.series:
             return term.drift == "transient" and not system.series.has_repeats
-        return term.group == hierarchy.groupings[0].name and constant[list(term.columns)].all()
+        return term.group == hierarchy.groupings[0].name and all(constant[list(term.columns)])
 
     kept = [term for term in terms.terms if not (term.is_learned and is_idle(term))]
     return replace(terms, terms=tuple(kept))

@@ -16,6 +16,7 @@ from mtl_dask.engine.scan import scan
 from mtl_dask.engine.source import chained
 from mtl_dask.features.periods import TIME, Periods
 from mtl_dask.kernels.compilation import frozen, kernel
+from mtl_dask.moments import Cells
 from mtl_dask.moments.kernel import add_rows
 from mtl_dask.solvers.mixed.design import Design, group_column
 from mtl_dask.solvers.mixed.hierarchy import Hierarchy
@@ -68,7 +69,7 @@ class Series:
         mean /= weight[:, None]
         bounds = np.searchsorted(level, np.arange(len(levels.labels) + 1))
         (cells,) = hierarchy.cells.gathered()
-        zeros = Partitions([replace(cells, scatter=np.zeros(cells.scatter.shape))])
+        zeros = Partitions[Cells]([replace(cells, scatter=np.zeros(cells.scatter.shape))])
         empty = replace(hierarchy, cells=zeros, omitted_scatter=0 * hierarchy.omitted_scatter)
         series = cls(periods, bounds, level, period, weight, mean, empty)
         if len(keys) == levels.rows.sum():
@@ -79,7 +80,7 @@ class Series:
             return (mean[own] - cells.mean[level[own]]) * np.sqrt(weight[own, None])
 
         between, omitted = series.with_products(gaps)
-        within = Partitions([replace(cells, scatter=cells.scatter - between)])
+        within = Partitions[Cells]([replace(cells, scatter=cells.scatter - between)])
         omitted = hierarchy.omitted_scatter - omitted
         return replace(series, within=replace(hierarchy, cells=within, omitted_scatter=omitted))
 

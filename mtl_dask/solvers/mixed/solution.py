@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -206,7 +207,9 @@ def _side_by_side(parts: Sequence[Effects]) -> Effects:
 
 def _drifts_side_by_side(parts: Sequence[Drift]) -> Drift:
     names = ("values", "variance", "step_variance")
-    arrays = {name: np.concatenate([vars(part)[name] for part in parts], -1) for name in names}
+    arrays: dict[str, Any] = {
+        name: np.concatenate([vars(part)[name] for part in parts], -1) for name in names
+    }
     return replace(parts[0], **arrays)
 
 

@@ -113,7 +113,7 @@ class System:
             )
         walks = None
         if self.series:
-            walks = Walks(self.series, *priors.variances[FILTERED], levels[0])
+            walks = Walks(self.series, priors.variances[FILTERED], levels[0])
             hierarchy = walks.hierarchy
         factorization = Factorization(hierarchy, levels, keep=self.crossing is not None)
         factorization.log_determinant += walks.log_determinant if walks else 0.0

@@ -36,12 +36,12 @@ class WalkSums(NamedTuple):
 
 
 class Walks:
-    def __init__(self, series: Series, walk: float, transient: float, prior: Prior) -> None:
-        """`prior` is that of the levels, whose precision and spread hold for their walks too."""
+    def __init__(self, series: Series, variances: np.ndarray, prior: Prior) -> None:
+        """Given the variances of a step and of a transient effect, and the levels' own prior."""
         self.series, ones = series, np.ones(len(series.bounds) - 1)
         self._precision = ones if prior.precision is None else prior.precision
         stretch = self._precision * (ones if prior.spread is None else prior.spread)
-        self._walk, self._transient = walk * stretch, transient * stretch
+        self._walk, self._transient = np.outer(variances, stretch)
         ages, level = series.periods.ages[series.period], series.level
         next_ages = np.append(ages[1:], 0.0)
         next_ages[series.bounds[1:] - 1] = 0
@@ -53,7 +53,7 @@ class Walks:
             ]
         )
         self._noise = 1 / series.weight + self._variances[1]
-        self._gains, self._end_weight, self._information = _gains(
+        (self._gain, self._whitening), self._end_weight, self._information = _gains(
             frozen(series.bounds), frozen(self._noise), frozen(self._variances[0])
         )
         (cells,) = series.within.cells.gathered()
@@ -67,7 +67,7 @@ class Walks:
         cells = Cells(self._end_weight, state, scatter)
         #: What is left for the levels' other coefficients.
         self.hierarchy = replace(series.within, cells=Partitions([cells]), omitted_scatter=omitted)
-        whitening = self._gains[1][self._gains[1] > 0]
+        whitening = self._whitening[self._whitening > 0]
         self.log_determinant = float(
             np.log(series.weight).sum() - 2 * np.log(whitening).sum() - np.log(cells.weight).sum()
         )
@@ -126,7 +126,14 @@ class Walks:
         """The whitened innovations of each column, and its last state."""
         entries, bounds = self._entries(levels)
         innovations, state = np.empty(values.shape), np.zeros((len(bounds) - 1, values.shape[1]))
-        _filter(bounds, *map(frozen, self._gains[:, entries]), frozen(values), innovations, state)
+        _filter(
+            bounds,
+            frozen(self._gain[entries]),
+            frozen(self._whitening[entries]),
+            frozen(values),
+            innovations,
+            state,
+        )
         return innovations, state
 
     def _smooth(self, residuals: np.ndarray, levels: slice) -> np.ndarray:
@@ -134,7 +141,14 @@ class Walks:
         (entries, bounds), scores = self._entries(levels), np.empty((2, *residuals.shape))
         innovations, state = self._filter(residuals, levels)
         state *= -self._end_weight[levels, None]
-        _smooth(bounds, *map(frozen, self._gains[:, entries]), frozen(innovations), state, scores)
+        _smooth(
+            bounds,
+            frozen(self._gain[entries]),
+            frozen(self._whitening[entries]),
+            frozen(innovations),
+            state,
+            scores,
+        )
         return scores
 
 
