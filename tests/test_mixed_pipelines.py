@@ -101,7 +101,7 @@ def test_the_task_mean_of_counts_is_a_rate_per_exposure(tmp_path):
 
 
 def test_a_night_from_cached_moments_is_a_plain_fit(tmp_path):
-    model = LINEAR | {"groups": ["region"], "slopes": ["price"]}
+    model = LINEAR | {"groups": ["region"], "slopes": ["price"], "drift": False}
     chain = Chain(tmp_path, {"features": ["price"]}, model=model, window={"days": 2})
     for number in range(3):
         chain.drop(number, sales(number))
