@@ -33,13 +33,13 @@ def feeds():
     rows = pd.read_csv(path).dropna(subset="arr_delay")
     rows = rows.assign(date=pd.to_datetime(rows[["year", "month", "day"]]), task=rows.carrier)
     arrivals = rows.assign(y=rows.arr_delay)[["date", "task", "y", "dep_delay", "hour", "origin"]]
-    yield "arrival delay", arrivals, 14, {}, ["dep_delay"]
+    yield "arrival delay", arrivals[rows.month <= 8], 14, {}, ["dep_delay"]
     late = rows.assign(y=rows.dep_delay > 15)[["date", "task", "y", "hour", "origin"]]
-    yield "late or not", late[rows.month.between(3, 9)], 14, {}, ["hour"]
+    yield "late or not", late[rows.month.between(5, 9)], 14, {}, ["hour"]
     data, offers = load_grocery(), ["rel_price", "discount", "display", "mailer"]
     rows = data.X.assign(task=data.X.product_id, y=data.y)[["date", "task", "y", *offers]]
     for part, family in enumerate(["poisson", "gaussian"]):
-        some = rows[rows.task.factorize()[0] % 8 == part]
+        some = rows[rows.task.factorize()[0] % 16 == part]
         yield f"grocery, {family}", some, 91, {"family": family}, offers
 
 
