@@ -209,7 +209,11 @@ def test_rows_that_the_champion_cannot_score_do_not_fail_the_night(tmp_path):
     assert (result.code, "version 1 cannot be scored on the new rows" in result.err) == (0, True)
     chain.land(2)
     chain.run(2)
-    assert counted(chain) == [(2, 2, 400)]
+    # One that it does not know is no obstacle.
+    chain.land(3)
+    chain.configure(data=chain.settings["data"] | {"features": ["price", "visits"]})
+    chain.run(3)
+    assert counted(chain) == [(2, 2, 400), (3, 3, 400)]
 
 
 @pytest.mark.parametrize("data", [{}, UNDATED], ids=["dated", "undated"])
@@ -217,7 +221,8 @@ def test_a_damaged_history_costs_no_night_and_counts_no_fitted_row(tmp_path, dat
     chain = Chain(tmp_path, data)
     chain.land(0, 1)
     chain.run()
-    (tmp_path / "work/history/0000000001.json").write_text("{")
+    entry = tmp_path / "work/history/0000000001.json"
+    entry.write_text(entry.read_text().replace("totals", "total") if data else "{")
     chain.land(2)
     result = command("run", chain.file)
     assert (result.code, "0000000001.json is damaged" in result.err) == (0, True)
@@ -226,7 +231,9 @@ def test_a_damaged_history_costs_no_night_and_counts_no_fitted_row(tmp_path, dat
     assert counted(chain) == ([(2, None, 400)] if data else [(1, 2, 400), (2, 3, 400)])
 
 
-@pytest.mark.parametrize("fixture", sorted(ROOT.glob("tests/fixtures/format-*")), ids=str)
+@pytest.mark.parametrize(
+    "fixture", sorted(ROOT.glob("tests/fixtures/format-*")), ids=lambda p: p.name
+)
 def test_an_earlier_work_directory_carries_on(tmp_path, fixture):
     stored = shutil.copytree(fixture, tmp_path / "stored")
     pipeline, rows = load_pipeline(stored / "pipeline.yaml"), pd.read_csv(stored / "rows.csv")

@@ -74,6 +74,7 @@ def show(
         return
     hidden = {"format", "format_version", "scores", "search", "gate", "segments", "checksums"}
     hidden |= {"held_out_period", *(f"{name}_sha256" for name in DOCUMENTS)}
+    facts["drifted_features"] = facts.pop("drift", {})
     facts["files"] = [file["address"] for file in facts["files"]]
     for name, value in flattened({name: v for name, v in facts.items() if name not in hidden}):
         if value is not None:

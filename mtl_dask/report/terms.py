@@ -30,6 +30,8 @@ def variation_sections(model: Model) -> Iterator[Section]:
         f"{variation_summary(model)} SD is that of a term's coefficients, in the feature's own "
         "units; SD in a row is that of what the term adds to a typical row."
     )
+    if model.drifts:
+        text += " For a drift, SD is that of the step from one period to the next."
     if len(rows) < len(table):
         text += f" These are the largest {len(rows)} of {len(table):,} terms."
     yield Section("Where the variation lies", text, rows)

@@ -4,6 +4,7 @@ An entry is a create-only write, and names the document of what has been seen up
 counted and marked as seen in one step, and of two runs at once only one counts them.
 """
 
+import json
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,11 +14,11 @@ from uuid import uuid4
 import pandas as pd
 
 from mtl_dask.core.threads import thread_map
-from mtl_dask.errors import LockedError, StorageError
+from mtl_dask.errors import LockedError, StorageError, require_intact
 from mtl_dask.pipeline.registry.record import now
-from mtl_dask.pipeline.registry.workdir import write_document
+from mtl_dask.pipeline.registry.workdir import as_json, write_document
 from mtl_dask.storage.folder import Folder
-from mtl_dask.storage.model_files import read_document
+from mtl_dask.storage.model_files import digest, read_document
 
 log = logging.getLogger(__name__)
 
@@ -54,13 +55,12 @@ class History:
 
     def seen(self, entry: Entry) -> dict[str, Any] | None:
         """Only the latest entry's is kept."""
-        return (self._document(_seen_name(entry)) or {}).get("seen")
+        return self._read(_seen_name(entry))
 
     def add(self, entry: Entry, seen: Mapping[str, Any]) -> None:
-        write_document(self.folder, _seen_name(entry), "seen rows", {"seen": seen})
+        self._write(_seen_name(entry), "seen rows", seen)
         try:
-            fields = {"entry": vars(entry)}
-            write_document(self.folder, _name(entry.number), "accuracy", fields, replace=False)
+            self._write(_name(entry.number), "accuracy", vars(entry))
         except FileExistsError:
             raise LockedError(f"another run is at work in {self.folder.split()[0]}") from None
         # Also those that a killed run left behind.
@@ -83,22 +83,25 @@ class History:
         return [int(name) for name in names if name.isdecimal()]
 
     def _entry(self, number: int) -> Entry | None:
-        if (document := self._document(_name(number))) is None:
-            return None
-        try:
-            return Entry(**document["entry"])
-        except (KeyError, TypeError):
-            log.warning("%s is damaged, and is left out", self.folder / _name(number))
-            return None
+        fields = self._read(_name(number))
+        return None if fields is None else Entry(**fields)
 
-    def _document(self, name: str) -> dict[str, Any] | None:
+    def _write(self, name: str, kind: str, content: Mapping[str, Any]) -> None:
+        fields = {"content": content, "sha256": digest(json.loads(as_json(content)))}
+        write_document(self.folder, name, kind, fields, replace=False)
+
+    def _read(self, name: str) -> dict[str, Any] | None:
         try:
-            return read_document(self.folder, name)
+            fields = read_document(self.folder, name)
+            require_intact(
+                self.folder / name, digest(fields.get("content")), fields.get("sha256", "")
+            )
         except FileNotFoundError:
             return None
         except StorageError as error:
             log.warning("%s, and is left out", error)
             return None
+        return dict(fields["content"])
 
 
 def sums_in(entries: Sequence[Entry], part: str = "totals") -> pd.DataFrame:

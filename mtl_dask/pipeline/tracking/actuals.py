@@ -12,7 +12,7 @@ import pandas as pd
 
 from mtl_dask.core.block import Block
 from mtl_dask.engine.source import Source
-from mtl_dask.errors import DataError
+from mtl_dask.errors import DataError, StorageError
 from mtl_dask.model import Model
 from mtl_dask.pipeline.config.spec import Pipeline
 from mtl_dask.pipeline.registry.history import RECENT, Entry, History
@@ -68,7 +68,12 @@ class Tracking:
             entry = Entry(head + 1, record.id, subject, excluded=excluded)
             plotted = {row["task"] for each in entries[-3:] for row in each.tasks}
             for served, rows in new:
-                self._score(served, rows, plotted, entry)
+                try:
+                    self._score(served, rows, plotted, entry)
+                except (DataError, StorageError, FileNotFoundError) as error:
+                    # Or the same rows would fail every night to come.
+                    number = served.version.number
+                    log.warning("version %s cannot be scored on the new rows: %s", number, error)
             confirm()
             history.add(entry, seen)
             entries.append(entry)
@@ -84,20 +89,16 @@ class Tracking:
         for version in self._registry.champions(LOOK_BACK):
             try:
                 yield _Served(version, self._registry.lineage(version))
-            except FileNotFoundError:
+            except (FileNotFoundError, StorageError):
                 return
 
     def _dated(
         self, before: dict[str, Any] | None
     ) -> tuple[SeenTimes, list[tuple[_Served, Source]]]:
-        if before:
-            seen = SeenTimes.from_document(before)
-        else:
+        seen = SeenTimes.from_document(before) if before else SeenTimes()
+        if not before and (champion := next(self._champions(), None)):
             # With no word of what was seen, only rows after the champion's are surely new.
-            champion = next(self._champions(), None)
-            seen = (
-                SeenTimes.up_to(champion.last_day or self.window.as_of) if champion else SeenTimes()
-            )
+            seen = SeenTimes.up_to(champion.last_day or max(p.last for p in self.window.pieces))
         seen, new = seen.after(self.window)
         return seen, list(self._by_champion(new))
 
@@ -125,17 +126,12 @@ class Tracking:
 
     def _score(self, served: _Served, rows: Source, plotted: set[str], entry: Entry) -> None:
         model, number, time = self.model_of(served.version), served.version.number, self.window.time
+        if [model.schema.task, *model.schema.target] != entry.subject:
+            raise DataError("its task or target is another column")
         document = self._registry.document(served.version, "means")
         means = document and as_forecasts(document)
         tasks = plotted_tasks(model, means, self.pipeline.report_tasks, plotted) if time else {}
-        try:
-            if [model.schema.task, *model.schema.target] != entry.subject:
-                raise DataError("its task or target is another column")
-            sums = sums_by_time(rows, model, means, partial(_days, time), list(tasks))
-        except DataError as error:
-            # The gate is the judge of rows like these.
-            log.warning("version %s cannot be scored on the new rows: %s", number, error)
-            return
+        sums = sums_by_time(rows, model, means, partial(_days, time), list(tasks))
         if sums is None:
             return
         for day, row in sums.totals.to_dict("index").items():

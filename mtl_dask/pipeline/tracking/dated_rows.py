@@ -51,6 +51,8 @@ class SeenTimes:
             first, last = spans[piece.content]
             if old := self.segments.get(piece.content):
                 spans[piece.content] = min(first, old[0]), max(last, old[1])
+                if last <= old[1]:
+                    continue
             seen = _merged([*closed, (_EVER, old[1])]) if old else closed
             if not any(start <= first and last <= stop for start, stop in seen):
                 # A copy of a file has the same content, and counts once.
