@@ -54,13 +54,13 @@ class Comparison:
     def row(self):
         ratio, verdict = self.ours / self.theirs, ""
         shown = f"{ratio:.2f}× as much"
-        if self.faster or (ratio < 1 and not self.within):
+        if self.faster or (ratio < 1 and not self.within and self.unit == "s"):
             shown = f"{1 / ratio:,.{1 if ratio > 0.01 else 0}f}× faster"
         if self.faster:
             verdict = f"≥ {self.faster:g}×: {'met' if ratio * self.faster <= 1 else 'MISSED'}"
         if self.within:
             verdict = f"≤ {self.within:g}×: {'met' if ratio <= self.within else 'MISSED'}"
-        figures = [f"{value:.3g} {self.unit}" for value in (self.ours, self.theirs)]
+        figures = [f"{float(f'{value:.3g}'):g} {self.unit}" for value in (self.ours, self.theirs)]
         return f"| {' | '.join([self.work, self.against, *figures, shown, verdict, self.note])} |"
 
 

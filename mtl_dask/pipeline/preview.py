@@ -9,21 +9,26 @@ import numpy as np
 from sklearn.base import is_classifier
 
 from mtl_dask.core import labels
-from mtl_dask.core.block import BLOCK_BYTES, Block
+from mtl_dask.core.block import Block
 from mtl_dask.core.schema import Schema
 from mtl_dask.engine import executor
 from mtl_dask.engine.scan import scan
-from mtl_dask.features.fitting import fit_encoder
+from mtl_dask.engine.source import Source
+from mtl_dask.estimators.grouping import group_names, level_codes
+from mtl_dask.estimators.mixed import MixedEstimator
+from mtl_dask.features.fitting import encoded, fit_encoder
 from mtl_dask.features.groups import Group
 from mtl_dask.io.files import InputFile, list_files, open_files
 from mtl_dask.io.store import read_manifest
-from mtl_dask.moments import Cells
 from mtl_dask.pipeline.config import inputs
 from mtl_dask.pipeline.config.spec import Pipeline
+from mtl_dask.pipeline.footprint import Footprint
 from mtl_dask.pipeline.registry.workdir import Workdir, require_room_for_workdir
 from mtl_dask.pipeline.runner import require_runnable
 from mtl_dask.pipeline.training.intake import given_store, pending
 from mtl_dask.pipeline.training.window import first_day
+from mtl_dask.solvers.mixed import design
+from mtl_dask.solvers.mixed.nesting import find_chains
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,8 @@ def preview(pipeline: Pipeline, as_of: date | None) -> Preview:
         to_read = pending(pipeline, manifest, files)
         dropped = sorted(manifest.files.keys() - set(map(str, files)))
 
-    source = inputs.training_rows(pipeline, open_files(locations, inputs.roles(pipeline), options))
+    opened = open_files(locations, inputs.roles(pipeline), options)
+    source = inputs.training_rows(pipeline, opened)
     head, schema = replace(source, parts=source.parts[:1]), source.schema
     estimator = inputs.estimator_for(pipeline, source)
     encoder = fit_encoder(head, estimator.feature_settings())
@@ -66,20 +72,36 @@ def preview(pipeline: Pipeline, as_of: date | None) -> Preview:
     tasks, levels = len(schema.target), list[int]()
     if schema.task:
         tasks, *levels = map(len, scan(rows, partial(_levels, schema.task, groups), _union))
-    # Each task has a cell for its held-out rows and one for the rest, for each of two classes.
-    cells = 2 * tasks * (1 + is_classifier(estimator))
-    # Each thread accumulates moments of its own, and merging them takes two more sets.
-    threads = executor.parallelism(executor.current_client())
-    memory = (threads + 2) * Cells.projected_bytes(cells, features + 1) + 4 * threads * BLOCK_BYTES
+    by_name = {group.name: count for group, count in zip(groups, levels, strict=False)}
+    footprint = Footprint(
+        opened.n_rows or 0,
+        features,
+        len(encoder.shared_only),
+        _innermost_levels(encoded(head, encoder), group_names(encoder), tasks, by_name),
+        (1 + bool(pipeline.holdout)) * (1 + is_classifier(estimator)),
+        min(executor.parallelism(executor.current_client()), len(source.parts)),
+        isinstance(estimator, MixedEstimator),
+        bool(pipeline.report),
+    )
 
     days, day = None, as_of or datetime.now(pipeline.zone).date()
     if pipeline.data.time and pipeline.workdir:
         first = first_day(pipeline, day)
         days = date.fromordinal(first) if first > 1 else None, day
     unchanged = len(files) - len(to_read)
-    sizes = source.n_rows or 0, tasks, features, memory
-    by_name = {group.name: count for group, count in zip(groups, levels, strict=False)}
+    sizes = footprint.rows, tasks, features, footprint.nbytes
     return Preview(to_read, unchanged, dropped, days, *sizes, type(estimator).__name__, by_name)
+
+
+def _innermost_levels(
+    head: Source, names: Sequence[str], tasks: int, counted: dict[str, int]
+) -> list[int]:
+    """Of each chain of groups, nested as the first rows show."""
+    if len(names) == 1:
+        return [tasks]
+    codes = level_codes(design.head(head), names)
+    levels = {name: len(np.unique(codes[name])) for name in names} | counted | {names[0]: tasks}
+    return [max(levels[name] for name in chain) for chain in find_chains(codes)]
 
 
 def _levels(task: str, groups: Sequence[Group], blocks: Iterator[Block]) -> list[np.ndarray]:
