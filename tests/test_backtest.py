@@ -165,13 +165,14 @@ def test_a_class_may_first_appear_after_an_origin(sales):
     [
         MultiTaskRegressor("store", ["region"], features=NO_DATE),
         MultiTaskRegressor("store", ["region"], family="poisson"),
+        MultiTaskRegressor("store", ["region"], time_column="date", drift=["store", "(shared)"]),
         MultiTaskPSVR("store", features=NO_DATE | {"map": {"type": "pca", "components": 2}}),
         MultiTaskSearchCV(
             MultiTaskPSVR("store"), {"nu": [0.1, 9], "lam": [1, 99]}, time_column="date"
         ),
         DirtyRegressor("store", features=NO_DATE),
     ],
-    ids=["terms", "poisson", "map", "search", "dirty"],
+    ids=["terms", "poisson", "drift", "map", "search", "dirty"],
 )
 def test_nothing_after_an_origin_reaches_its_model(sales, estimator):
     (X, y), rng = sales, np.random.default_rng(1)
@@ -199,6 +200,17 @@ def test_a_trend_is_not_held_at_the_knots_of_the_first_origin(sales, trend):
     estimator = MultiTaskRegressor("store", ["region"], features=features)
     expected = [errors(own)[2] for _, own in by_loop(estimator, X, y).groupby("origin")]
     assert_allclose(run(estimator, X, y).by_origin.rmse["multi-task"], expected, rtol=1e-3)
+
+
+@pytest.mark.parametrize("moves", ["all", "each store"])
+def test_levels_that_start_to_move_after_the_first_origin_drift_as_in_a_fresh_fit(sales, moves):
+    (X, y), shift = sales, 4 if moves == "all" else sales[0].store % 5 * 3 - 6
+    y = y + shift * (X.date > ORIGINS[0])
+    estimator = MultiTaskRegressor("store", ["region"], time_column="date")
+    found = backtest(estimator, X, y, origins=3, horizon=5).by_origin.rmse["multi-task"]
+    expected = [errors(own)[2] for _, own in by_loop(estimator, X, y).groupby("origin")]
+    assert_allclose(found, expected, rtol=0.02)
+    assert found.iloc[2] < 0.75 * found.iloc[0]
 
 
 def test_a_category_or_a_gap_that_comes_later_is_encoded_from_then_on(sales):

@@ -7,7 +7,7 @@ import pandas as pd
 
 from benchmarks.cases.groups import as_frame
 from benchmarks.harness import Comparison, case
-from benchmarks.workloads import MANY, TALL
+from benchmarks.workloads import MANY, TALL, Workload
 from mtl_dask import MultiTaskRegressor, backtest
 
 
@@ -22,12 +22,27 @@ def dated_rows(workload):
 
 @case
 def backtests(settings):
-    model = MultiTaskRegressor("task", ["region", "country"], features={"drop": ["date"]})
-    for workload in (each.sized(settings.rows(each.rows)) for each in (TALL, MANY)):
+    model = MultiTaskRegressor("task", ["region", "country"], time_column="date")
+    for workload in TALL, Workload("stores", 2_000_000, 8, 3000), MANY:
+        workload = workload.sized(settings.rows(workload.rows))
         X, y = dated_rows(workload)
-        fit, _ = settings.time(partial(model.fit, X, y), repeats=3)
-        weekly = partial(backtest, model, X, y, time_column="date", origins=8, horizon=7)
-        ours, result = settings.time(weekly, repeats=3)
-        note = f"90% intervals cover {result.overall.coverage.iloc[0]:.1%}"
-        work = f"Backtest of 8 origins, {workload}"
-        yield Comparison(work, "one fit", ours, fit, within=2, note=note)
+        yield against_one_fit(settings, model, X, y, f"Backtest of 8 origins, {workload}", 2)
+
+
+@case(slow=True)
+def backtests_with_drift(settings):
+    """No moments can stand for such rows, so each origin reads them."""
+    workload = Workload("stores", settings.rows(1_000_000), 8, 3000)
+    X, y = dated_rows(workload)
+    walks = np.random.default_rng(1).normal(0, 0.05, (workload.tasks, 366)).cumsum(axis=1)
+    y = y + walks[X.task, X.date.dt.day_of_year]
+    model = MultiTaskRegressor("task", ["region", "country"], time_column="date")
+    yield against_one_fit(settings, model, X, y, f"Backtest of 8 origins, drifting {workload}")
+
+
+def against_one_fit(settings, model, X, y, work, within=None):
+    fit, _ = settings.time(partial(model.fit, X, y), min(settings.repeats, 3))
+    weekly = partial(backtest, model, X, y, origins=8, horizon=7)
+    ours, result = settings.time(weekly, min(settings.repeats, 3))
+    note = f"90% intervals cover {result.overall.coverage.iloc[0]:.1%}"
+    return Comparison(work, "one fit", ours, fit, within=within, note=note)

@@ -94,14 +94,14 @@ def backtest_rows(
     has_log_link = getattr(estimator, "family", "gaussian") != "gaussian"
     outcome = Outcome(source.schema.target, is_classifier(estimator), has_log_link, ROW_TIME)
     surveys = RunningTotal(history, partial(_survey, outcome), _Survey.merge, _Survey.scaled)
-    fit, errors = RollingFit(estimator, history, time, search), None
+    fit, latest, errors = RollingFit(estimator, history, time, search), None, None
     with progress.track("Backtesting", len(origins)) as advance, progress.silenced():
         for origin in origins:
             summary, baselines = surveys.at(origin.time)
             require_rows(baselines.rows)
-            model = fit.at(origin.time, summary)
-            found = scan_errors(history.ahead_of(origin), model, baselines, outcome)
-            errors = Errors.merge([errors, found])
+            model = fit.at(origin.time, summary, latest)
+            latest = scan_errors(history.ahead_of(origin), model, baselines, outcome)
+            errors = Errors.merge([errors, latest])
             advance(1)
     require_rows(errors is not None)
     assert errors is not None

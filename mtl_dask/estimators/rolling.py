@@ -20,14 +20,18 @@ from mtl_dask.estimators.warm_start import NEW_SHARE, chooses_terms, has_same_fe
 from mtl_dask.features import Encoder, Summary
 from mtl_dask.features.basis import Basis
 from mtl_dask.features.fitting import encoded, fit_encoder
+from mtl_dask.metrics.forecast_errors import Errors, share_in_common
 from mtl_dask.model import Model
 from mtl_dask.moments.merging import merge_statistics
 from mtl_dask.moments.statistics import Statistics
 from mtl_dask.selection.history import History, RunningTotal
 from mtl_dask.selection.settings import SearchSettings
+from mtl_dask.solvers.mixed.terms import SHARED
 
 #: Terms are chosen anew once this share of the new rows lie beyond the knots of their curves.
 BEYOND_SHARE = 0.02
+#: Or once the rows of a date, task or level have this share of their squared error in common.
+DRIFT_SHARE = 0.03
 
 
 class RollingFit:
@@ -40,10 +44,11 @@ class RollingFit:
         self._origin = self._settled = -np.inf
         self._moments: tuple[OnePass, RunningTotal[Statistics]] | None = None
 
-    def at(self, origin: float, summary: Summary | None) -> Model:
-        """Given that of the origin's rows, unless they are an array."""
+    def at(self, origin: float, summary: Summary | None, errors: Errors | None) -> Model:
+        """Given that of the origin's rows, unless they are an array; and the last fit's errors."""
         estimator, rows, earlier = self._estimator, self._history.at(origin), self._model
-        if earlier and self._keeps_terms(earlier, origin, summary):
+        lacks_drift = earlier and errors and _lacks_drift(earlier, errors)
+        if earlier and not lacks_drift and self._keeps_terms(earlier, origin, summary):
             encoder = earlier.encoder
         else:
             encoder = fit_encoder(rows, estimator.feature_settings(), summary)
@@ -73,7 +78,8 @@ class RollingFit:
             new = Encoder.from_summary(summary, self._estimator.feature_settings())
             if not has_same_features(replace(old, map=None), new):
                 return False
-        if chooses_terms(earlier) and (old.schema.dates or self._time in old.schema.numeric):
+        trends = {self._time, *(f"{name} (days)" for name in old.schema.dates)}
+        if chooses_terms(earlier) and not trends.isdisjoint(old.names):
             # Each new stretch may bend the trend, whether or not it has a curve so far.
             return False
         new_rows = encoded(timeline.between(self._origin, origin), old)
@@ -87,6 +93,18 @@ class RollingFit:
             total = RunningTotal(self._history, one_pass.statistics, merge, _reweighted)
             self._moments = one_pass, total
         return self._moments[1]
+
+
+def _lacks_drift(model: Model, errors: Errors) -> bool:
+    """Whether levels that it holds fixed, and could let drift, have moved since it was fitted."""
+    if model.encoder.time is None or model.parameters["drift"] != "auto":
+        return False
+    levels = {SHARED: errors.by_time, model.task_group: errors.by_task, **errors.by_group}
+    walks = {drift.group for drift in model.drifts if drift.step_variance.any()}
+    is_class = model.classes is not None
+    shares = (share_in_common(levels[name], is_class) for name in levels.keys() - walks)
+    # Beyond two classes there is no telling.
+    return not all(share <= DRIFT_SHARE for share in shares)
 
 
 def _reweighted(statistics: Statistics, factor: float) -> Statistics:

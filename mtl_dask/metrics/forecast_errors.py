@@ -46,6 +46,15 @@ class Errors(NamedTuple):
         return cls(LevelSums.merge(times), LevelSums.merge(tasks), by_group)
 
 
+def share_in_common(level: LevelSums, is_class: bool) -> float:
+    """The share of the model's squared error that is its labels' mean errors, beyond chance."""
+    names = ROW_SUMS + (CLASS_SUMS if is_class else NUMBER_SUMS)
+    sums = dict(zip(names, level.values.T, strict=False))
+    squares = sums["brier" if is_class else "squared_error"]
+    common = np.square(sums["forecast"] - sums["actual"]) / sums["weight"] - squares / sums["rows"]
+    return float(common.sum() / (squares.sum() or 1))
+
+
 def scan_errors(
     source: Source, model: Model, baselines: Baselines, outcome: Outcome
 ) -> Errors | None:
