@@ -4,7 +4,8 @@ Turning a large block at once costs more than scoring it. So scoring reads the c
 and accumulating turns a piece at a time, which stays in cache.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numba
@@ -35,9 +36,26 @@ class ByColumn(NDArrayOperatorsMixin):
 
         A tuple of the arrays would be compiled anew for each length.
         """
+        with self._addresses() as addresses:
+            run(addresses, self.dtype, *arguments)
+
+    def in_pieces(self, cuts: Sequence[slice]) -> Iterator[np.ndarray]:
+        """The rows of each cut. A piece is overwritten by the next, and so stays in cache."""
+        if self._rows is not None:
+            yield from (self._rows[cut] for cut in cuts)
+            return
+        rows = np.empty((max(cut.stop - cut.start for cut in cuts), self.shape[1]), self.dtype)
+        with self._addresses() as addresses:
+            for cut in cuts:
+                piece = rows[: cut.stop - cut.start]
+                _interleave(addresses + cut.start * self.dtype.itemsize, self.dtype, piece)
+                yield piece
+
+    @contextmanager
+    def _addresses(self) -> Iterator[np.ndarray]:
+        """Columns that had to be converted last as long as the context."""
         columns = [np.ascontiguousarray(column, self.dtype) for column in self.columns]
-        addresses = [column.ctypes.data for column in columns + columns[-1:] * GROUP]
-        run(np.array(addresses, np.uintp), self.dtype, *arguments)
+        yield np.array([column.ctypes.data for column in columns + columns[-1:] * GROUP], np.uintp)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if self._rows is None:

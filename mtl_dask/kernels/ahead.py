@@ -21,7 +21,7 @@ from mtl_dask.kernels.vectors import aligned_zeros
 
 def compile_ahead() -> bool:
     """Start that process if nothing has been fitted yet, and say whether that is so."""
-    # This one is compiled with the kernel that adds up rows, and needs no other library.
+    # Nearly every fit compiles this one, and importing it needs no other library.
     if not awaits_compiling(aligned_zeros):
         return False
     if CPU_COUNT > 1:

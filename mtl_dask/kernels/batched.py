@@ -6,7 +6,7 @@ import numpy as np
 
 from mtl_dask.kernels.compilation import frozen, inlined, kernel
 from mtl_dask.kernels.lapack import cholesky_solve
-from mtl_dask.kernels.vectors import ALL, LANES, Vector, load, repeated, store
+from mtl_dask.kernels.vectors import ALL, LANES, Vector, aligned_zeros, load, repeated, store
 
 #: Up to this size, LAPACK's overhead per call outweighs its speed.
 LARGEST_COMPILED = 128
@@ -68,7 +68,7 @@ def _by_lanes(*arrays: np.ndarray) -> None:
     entries, positions, ridges, sides, solutions, pivots, inverses = arrays
     count, size, columns = sides.shape
     # The lower triangle of A, and under it a row for each right-hand side.
-    work, spare = np.zeros((size + columns, size * LANES)), np.zeros((2, size * LANES))
+    work, spare = aligned_zeros(size + columns, size * LANES), aligned_zeros(2, size * LANES)
     for first in range(0, count, LANES):
         for lane in range(LANES):
             # Spare lanes repeat the last system.

@@ -151,7 +151,10 @@ class Accumulator:
         if isinstance(X, ByColumn):
             # Each piece is turned into rows just before the kernel reads it.
             cuts = self._pieces(len(X), max(2**19 // self._width, 2**12))
-            pieces = (_Coded(X[cut], Y[cut], weight[cut], cell[cut]) for cut in cuts)
+            pieces = (
+                _Coded(some, Y[cut], weight[cut], cell[cut])
+                for cut, some in zip(cuts, X.in_pieces(cuts), strict=True)
+            )
         if not all(self._add_rows(*piece) for piece in pieces):
             for block, coded in waiting:
                 block.require_finite(block.X, self._features)
