@@ -27,6 +27,9 @@ def backtests(settings):
         workload = workload.sized(settings.rows(workload.rows))
         X, y = dated_rows(workload)
         yield against_one_fit(settings, model, X, y, f"Backtest of 8 origins, {workload}", 2)
+    # Without weekdays the fit is quicker, and small enough to keep its uncertainty for intervals.
+    model.set_params(time_column=None, features={"drop": ["date"]})
+    yield against_one_fit(settings, model, X, y, f"The same with no time column, {workload}", 2)
 
 
 @case(slow=True)
@@ -42,7 +45,7 @@ def backtests_with_drift(settings):
 
 def against_one_fit(settings, model, X, y, work, within=None):
     fit, _ = settings.time(partial(model.fit, X, y), min(settings.repeats, 3))
-    weekly = partial(backtest, model, X, y, origins=8, horizon=7)
+    weekly = partial(backtest, model, X, y, time_column="date", origins=8, horizon=7)
     ours, result = settings.time(weekly, min(settings.repeats, 3))
     note = f"90% intervals cover {result.overall.coverage.iloc[0]:.1%}"
     return Comparison(work, "one fit", ours, fit, within=within, note=note)
