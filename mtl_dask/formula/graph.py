@@ -4,7 +4,7 @@ It adds these operations, whose first argument is a position in one of its lists
 
     ("step", n)                   the value of a step
     ("find", index, key)          the row that an index has for a key
-    ("rank", table, value)        how many of a table's sorted numbers it has reached; a gap, all
+    ("rank", table, value)        how many of a table's sorted numbers a value has reached
     ("dot", table, row, *terms)   the sum of a table's row times the terms
 """
 

@@ -100,7 +100,8 @@ class ModelFormula:
 
     def _drift(self, drift: Document, level: Expression) -> list[Expression]:
         values, name = drift["values"], f"{drift['group']} {drift['name']}"
-        period = self.formula.rank(name, drift["periods"]["bounds"][1:], self._encoding.time)
+        time = ("coalesce", self._encoding.time, float(drift["periods"]["bounds"][-1]))
+        period = self.formula.rank(name, drift["starts"], time)
         cell = ("+", ("*", level, float(values.shape[1])), period)
         return self._cells(name, values.reshape(-1, values.shape[2]), cell)
 

@@ -19,7 +19,9 @@ class Drift:
     group: str
     name: str
     periods: Periods
-    #: (rows, periods + 1, outputs). The last column is for later times, and is zero.
+    #: Where each column of the values starts, but for the first: the periods, then times ahead.
+    starts: np.ndarray
+    #: (rows, columns, outputs). Ahead they are zero, unless the walk reverts toward its mean.
     values: np.ndarray
     #: (rows, outputs): the variance of a forecast, and what each period ahead adds to it.
     variance: np.ndarray
@@ -30,7 +32,8 @@ class Drift:
         return replace(self, **arrays)
 
     def scores(self, codes: np.ndarray, times: np.ndarray) -> np.ndarray:
-        return self.values[codes, self.periods.codes(times)]
+        times = np.nan_to_num(times, nan=self.periods.bounds[-1])
+        return self.values[codes, np.searchsorted(self.starts, times, side="right")]
 
     def forecast_variance(self, codes: np.ndarray, times: np.ndarray) -> np.ndarray:
         """Zero within the history. A row with no time is one period ahead."""

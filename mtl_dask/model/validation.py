@@ -44,8 +44,11 @@ def validate(model: Model) -> None:
     for drift in model.drifts:
         if drift.group not in rows_of or model.encoder.time is None:
             raise ValueError(f"{drift.name} needs a time column and the group {drift.group!r}")
-        shape, periods = (rows_of[drift.group], outputs), len(drift.periods) + 1
-        _require_floats(f"the periods of {drift.name}", drift.periods.bounds, periods)
+        shape, periods = (rows_of[drift.group], outputs), len(drift.starts) + 1
+        _require_floats(
+            f"the periods of {drift.name}", drift.periods.bounds, len(drift.periods) + 1
+        )
+        _require_floats(f"the starts of {drift.name}", drift.starts, periods - 1)
         _require_floats(f"the values of {drift.name}", drift.values, shape[0], periods, outputs)
         _require_floats(f"the variance of {drift.name}", drift.variance, *shape)
         _require_floats(f"the step variance of {drift.name}", drift.step_variance, *shape)

@@ -12,11 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from mtl_dask.engine.partitions import Partitions
-from mtl_dask.kernels.compilation import frozen, kernel
+from mtl_dask.kernels.compilation import frozen
 from mtl_dask.model.products import Coefficients, row_scores
 from mtl_dask.moments import Cells
 from mtl_dask.solvers.mixed.elimination import Prior
 from mtl_dask.solvers.mixed.factorization import Deviations
+from mtl_dask.solvers.mixed.kalman import filter_columns, gains_of, smooth_columns
 from mtl_dask.solvers.mixed.series import Series
 
 #: The uncertainty of other coefficients enters the traces through at least so many probes, and
@@ -53,7 +54,7 @@ class Walks:
             ]
         )
         self._noise = 1 / series.weight + self._variances[1]
-        (self._gain, self._whitening), self._end_weight, self._information = _gains(
+        (self._gain, self._whitening), self._end_weight, self._information = gains_of(
             frozen(series.bounds), frozen(self._noise), frozen(self._variances[0])
         )
         (cells,) = series.within.cells.gathered()
@@ -126,7 +127,7 @@ class Walks:
         """The whitened innovations of each column, and its last state."""
         entries, bounds = self._entries(levels)
         innovations, state = np.empty(values.shape), np.zeros((len(bounds) - 1, values.shape[1]))
-        _filter(
+        filter_columns(
             bounds,
             frozen(self._gain[entries]),
             frozen(self._whitening[entries]),
@@ -141,7 +142,7 @@ class Walks:
         (entries, bounds), scores = self._entries(levels), np.empty((2, *residuals.shape))
         innovations, state = self._filter(residuals, levels)
         state *= -self._end_weight[levels, None]
-        _smooth(
+        smooth_columns(
             bounds,
             frozen(self._gain[entries]),
             frozen(self._whitening[entries]),
@@ -160,63 +161,3 @@ def _probes(directions: int, count: int, levels: slice) -> np.ndarray:
     signs = np.random.default_rng(levels.start).choice([-1.0, 1.0], len(rest))
     probes[rest, 1 + (rest - 1) % count] = signs
     return probes
-
-
-@kernel
-def _gains(
-    bounds: np.ndarray, noise: np.ndarray, step: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """What does not depend on the values, from a start that knows nothing.
-
-    For each entry, the Kalman gain and one over the innovation's standard deviation; each level's
-    weight at the end; and what the series tells of each step and of each transient effect.
-    """
-    gains, end_weight = np.zeros((2, len(noise))), np.empty(len(bounds) - 1)
-    information = np.empty((2, len(noise)))
-    for level in range(len(end_weight)):
-        first = bounds[level]
-        gains[0, first], variance = 1.0, noise[first] + step[first]
-        for i in range(first + 1, bounds[level + 1]):
-            precision = 1 / (variance + noise[i])
-            gains[0, i], gains[1, i] = variance * precision, np.sqrt(precision)
-            variance = gains[0, i] * noise[i] + step[i]
-        later = end_weight[level] = 1 / variance
-        for i in range(bounds[level + 1] - 1, first - 1, -1):
-            gain, precision = gains[0, i], gains[1, i] ** 2
-            information[0, i], information[1, i] = later, precision + gain**2 * later
-            later = precision + (1 - gain) ** 2 * later
-    return gains, end_weight, information
-
-
-@kernel
-def _filter(
-    bounds: np.ndarray,
-    gain: np.ndarray,
-    whitening: np.ndarray,
-    values: np.ndarray,
-    innovations: np.ndarray,
-    state: np.ndarray,
-) -> None:
-    for level in range(len(state)):
-        for i in range(bounds[level], bounds[level + 1]):
-            for j in range(values.shape[1]):
-                error = values[i, j] - state[level, j]
-                state[level, j] += gain[i] * error
-                innovations[i, j] = whitening[i] * error
-
-
-@kernel
-def _smooth(
-    bounds: np.ndarray,
-    gain: np.ndarray,
-    whitening: np.ndarray,
-    innovations: np.ndarray,
-    later: np.ndarray,
-    scores: np.ndarray,
-) -> None:
-    for level in range(len(later)):
-        for i in range(bounds[level + 1] - 1, bounds[level] - 1, -1):
-            for j in range(innovations.shape[1]):
-                own = whitening[i] * innovations[i, j] - gain[i] * later[level, j]
-                scores[0, i, j], scores[1, i, j] = later[level, j], own
-                later[level, j] += own
