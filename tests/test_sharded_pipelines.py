@@ -65,7 +65,7 @@ def test_in_memory_on_threads_and_sharded(tmp_path, small_workers, monkeypatch):
     rows, parameters = threads.rows(), threads.model().get_params()
     weight = 0.5 ** ((rows.day.max() - rows.day).dt.days / 2)
     in_memory = MultiTaskRegressor(**parameters)
-    in_memory.fit(rows.drop(columns=["day", "units"]), rows.units, weight)
+    in_memory.fit(rows.drop(columns="units"), rows.units, weight)
     for chain in (threads, sharded):
         assert_same_model(chain.model(), in_memory)
     np.testing.assert_allclose(

@@ -35,8 +35,8 @@ from mtl_dask.selection.screening import Residuals, working_residuals
 from mtl_dask.selection.terms import Choice, TermSearch
 from mtl_dask.solvers.mixed.design import Design
 from mtl_dask.solvers.mixed.fit import fit
+from mtl_dask.solvers.mixed.forecasts import with_forecasts
 from mtl_dask.solvers.mixed.predictor import Predictor
-from mtl_dask.solvers.mixed.reversion import with_reversion
 from mtl_dask.solvers.mixed.reweighting import Targets
 from mtl_dask.solvers.mixed.solution import Solution
 from mtl_dask.solvers.mixed.targets import regression_statistics
@@ -121,7 +121,7 @@ class MixedProblem:
         solution = self.fit(design, CHOSEN_LOOSENESS if self.settings.chooses else 1.0)
         named = [group.name for group in self.settings.encoder.groups if not group.is_category]
         require_useful_groups(solution, named, self.family.link == "identity")
-        return with_reversion(solution, design)
+        return with_forecasts(solution, design)
 
     def expanded(self) -> Design:
         design, basis = self.design, self.choice.basis

@@ -15,7 +15,11 @@ from mtl_dask.formula.dates import DATE_PARTS
 from mtl_dask.model import Model
 from mtl_dask.model.terms import ALL_ROWS, INTERCEPT, NOISE
 from mtl_dask.selection.candidates import Candidate
-from mtl_dask.solvers.mixed.terms import SHARED, Term, source_columns
+from mtl_dask.solvers.mixed.terms import DRIFTS, SHARED, Term, source_columns
+
+CYCLE_DAYS = {"hour": 1.0, "weekday": 7.0, "season": 365.0}
+#: With fewer cycles than these, a group's slope or a surface on one would learn single events.
+CYCLES_FOR_SLOPES, CYCLES_FOR_SURFACES = 3, 8
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,12 @@ class TermSettings:
         }
         pairs = zip(self.encoder.names, origins, strict=True)
         return source_columns([parts[name] if origin == time else origin for name, origin in pairs])
+
+    @cached_property
+    def _cycles(self) -> dict[str, float]:
+        """How often the history repeats each part of the calendar."""
+        days = np.ptp(self.periods.bounds) if self.periods else 0.0
+        return {f"{part}({self.encoder.time})": days / each for part, each in CYCLE_DAYS.items()}
 
     @property
     def drifts(self) -> list[Candidate]:
@@ -87,6 +97,9 @@ class TermSettings:
         curves = "task_curves" if candidate.group else "curves"
         kind = {"slope": "slopes", "curve": curves, "drift": "drift"}
         if not self._is_auto(kind.get(candidate.kind, "interactions")):
+            return False
+        cycles = min(self._cycles.get(name, np.inf) for name in candidate.sources)
+        if cycles < (CYCLES_FOR_SURFACES if candidate.kind == "surface" else CYCLES_FOR_SLOPES):
             return False
         forbidden = self.parameters["forbid"] or ()
         return candidate.label not in forbidden and not self._objection(candidate)
@@ -169,20 +182,24 @@ class TermSettings:
         """Every model's terms. With no shrinkage, or given variances, shared slopes are free."""
         flat = not self.parameters["shrinkage"] or self.parameters["variances"]
         shared = [
-            Term(SHARED, name, columns, np.inf if flat else None, pool="slopes")
+            Term(SHARED, name, columns, np.inf if flat else None, pool=self._pool(name))
             for name, columns in self.sources.items()
         ]
         return [*shared, *(Term(group, INTERCEPT, (intercept,)) for group in self.varying)]
+
+    def _pool(self, source: str) -> str:
+        """Other features' effects are no reason to expect any of the calendar."""
+        return "" if source in self._cycles else "slopes"
 
     def terms_of(self, model: Model, intercept: int) -> tuple[Term, ...]:
         """Those of an earlier fit with these settings, which start at the variances it learned."""
         assert model.noise is not None
         terms = {(term.group, term.name): term for term in self.base(intercept)}
+        drifts = {(each.group, each.name): DRIFTS[each.is_transient] for each in model.drifts}
         for each in model.terms:
-            pool = "slopes" if each.name in self.sources else ""
+            pool = self._pool(each.name) if each.name in self.sources else ""
             own = Term(each.group, each.name, tuple(each.columns), pool=pool)
-            if not each.columns:
-                own = replace(own, drift="walk" if each.name.startswith("drift(") else "transient")
+            own = replace(own, drift=drifts.get((each.group, each.name), ""))
             start = float(np.mean(each.effect_sd**2 / model.noise.dispersion))
             key = each.group, each.name
             terms[key] = replace(terms.get(key, own), start=start)

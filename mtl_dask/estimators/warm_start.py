@@ -19,7 +19,8 @@ def has_same_features(old: Encoder, new: Encoder) -> bool:
 
 def chooses_terms(model: Model) -> bool:
     kinds = ("slopes", "curves", "task_curves", "interactions")
-    return bool(model.encoder.names) and "auto" in map(model.parameters.get, kinds)
+    may_drift = model.encoder.time is not None and model.parameters["drift"] == "auto"
+    return may_drift or (bool(model.encoder.names) and "auto" in map(model.parameters.get, kinds))
 
 
 def carried_over(

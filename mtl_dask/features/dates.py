@@ -38,14 +38,14 @@ def chosen_columns(
     """Positions in DATE_COLUMNS, given their means and the ranges of the days and the hours.
 
     A cycle that the data does not span would be mistaken for the trend, and extrapolated. Where
-    levels drift there is no trend, and a season has to come again to be told from their walk.
+    levels drift there is no trend, and a cycle needs more repeats to be told from their moves.
     """
     if parts == "auto":
         days, hours = spans
         weekdays = np.count_nonzero(means[np.isin(DATE_COLUMNS, DATE_PARTS["weekday"])])
         spanned = {
             "trend": not drifts,
-            "weekday": days >= 13 and (weekdays > 1 or not drifts),
+            "weekday": (days >= 20 and weekdays > 1) if drifts else days >= 13,
             "season": days >= (540 if drifts else 360),
             "hour": hours > 1,
         }

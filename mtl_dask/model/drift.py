@@ -18,10 +18,11 @@ class Drift:
     #: Those of its term.
     group: str
     name: str
+    is_transient: bool
     periods: Periods
     #: Where each column of the values starts, but for the first: the periods, then times ahead.
     starts: np.ndarray
-    #: (rows, columns, outputs). Ahead they are zero, unless the walk reverts toward its mean.
+    #: (rows, columns, outputs). Ahead, a walk is zero unless it reverts toward its mean.
     values: np.ndarray
     #: (rows, outputs): the variance of a forecast, and what each period ahead adds to it.
     variance: np.ndarray
@@ -36,8 +37,11 @@ class Drift:
         return self.values[codes, np.searchsorted(self.starts, times, side="right")]
 
     def forecast_variance(self, codes: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """Zero within the history. A row with no time is one period ahead."""
+        """Zero where rows have shown the value. A row with no time is one period ahead."""
         periods = self.periods
         ahead = np.fmax((times - periods.bounds[-2]) / periods.length, 1)[:, None]
         is_forecast = periods.codes(times)[:, None] == len(periods)
+        if self.is_transient:
+            # A period in which a level had no rows has the same value as those ahead.
+            is_forecast = self.scores(codes, times) == self.values[codes, -1]
         return is_forecast * (self.variance[codes] + ahead * self.step_variance[codes])

@@ -113,9 +113,11 @@ class Candidates:
             return residuals.gain(self.X[:, self.sources[first]], codes=codes)
         if kind == "drift":
             assert self.periods is not None
+            shapes = self._time_cosines, cosine_prior(self._time_cosines.shape[1])
+            if self.levels.get(group, 1) == 1:
+                return max(residuals.gain(*shapes), residuals.gain_of_levels(self.periods))
             # What all rows have in common would speak for every grouping's drift.
-            own = residuals.less_means(self.periods) if self.levels.get(group, 1) > 1 else residuals
-            return own.gain(self._time_cosines, cosine_prior(self._time_cosines.shape[1]), codes)
+            return residuals.less_means(self.periods).gain(*shapes, codes)
         if kind == "lattice":
             cells = np.unique(self.lattice(candidate).labels(self.X), return_inverse=True)[1]
             return residuals.gain_of_levels(cells)

@@ -91,7 +91,8 @@ class TermSearch:
             for each in set(chosen) - self.required:
                 # However many rows there are, a few degrees of freedom may hold their latest level.
                 scale = 1 if (each.kind, each.group) == ("drift", SHARED) else 1 + rows / 1e4
-                if edf.get((each.own_group, each.name), 0) < LEAST_EDF * scale:
+                names = each.name, each.transient_name * (each.kind == "drift")
+                if sum(edf.get((each.own_group, name), 0) for name in names) < LEAST_EDF * scale:
                     del chosen[each]
             others = [each for each in self._all(self._strongest(solution)) if each not in tried]
             gains = {each: self.candidates.gain(each, residuals) for each in others}

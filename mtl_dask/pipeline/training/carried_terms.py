@@ -5,13 +5,12 @@ from collections.abc import Mapping
 from datetime import date
 from typing import Any
 
+from mtl_dask.estimators.warm_start import NEW_SHARE, chooses_terms, has_same_features
 from mtl_dask.features import Encoder
 from mtl_dask.model import Model
 from mtl_dask.pipeline.config.spec import Pipeline
 from mtl_dask.pipeline.training.window import WindowRows
 
-#: Terms are chosen anew once more than this share of the window has come since they were.
-NEW_SHARE = 0.5
 #: On fewer rows than this, terms that were chosen with the held-out ones would flatter a score.
 FEW_ROWS = 20_000
 
@@ -35,24 +34,13 @@ def rows_since_terms(
 
 def can_carry(model: Model, encoder: Encoder) -> bool:
     """Whether the model's features are still the ones that tonight's rows call for."""
-    old = model.encoder
-    same = (old.schema, set(old.names), old.groups) == (
-        encoder.schema,
-        set(encoder.names),
-        encoder.groups,
-    )
-    return same and not _bends_in_time(model)
+    return has_same_features(model.encoder, encoder) and not _bends_in_time(model)
 
 
 def could_flatter(model: Model, is_forecast: bool) -> bool:
     """Whether a trial has to choose terms of its own, for its score to be fair."""
     few = model.details["task_rows"].sum() < FEW_ROWS
-    return bool(_chooses_terms(model) and few) or (is_forecast and _bends_in_time(model))
-
-
-def _chooses_terms(model: Model) -> bool:
-    kinds = ("slopes", "curves", "task_curves", "interactions")
-    return bool(model.encoder.names) and "auto" in map(model.parameters.get, kinds)
+    return bool(chooses_terms(model) and few) or (is_forecast and _bends_in_time(model))
 
 
 def _bends_in_time(model: Model) -> bool:

@@ -95,7 +95,8 @@ def drift_tables(learner: Learner, estimate: Estimate) -> Iterator[tuple[Drift, 
             known, step = scale * latest[np.append(order, -1)][rows, None], scale * variances[0]
         else:
             known, step = scale * variances[1], 0 * scale
-        yield Drift(term.group, term.name, periods, periods.bounds[1:], values, known, step), last
+        names = term.group, term.name, term.drift == "transient"
+        yield Drift(*names, periods, periods.bounds[1:], values, known, step), last
 
 
 def _time_slopes(learner: Learner, estimate: Estimate, term: Term) -> np.ndarray:

@@ -89,6 +89,9 @@ def _tolerance(learner: Learner, looseness: float) -> float:
         return looseness * (1e-6 if learner.system.crossing and levels > 100 else 1e-13 * levels)
     # A loose fit is for prediction, to which only a share of the whole deviance matters.
     share = min(5e-6 * (looseness - 1), 3e-3)
+    if looseness < 100 and any(term.drift for term in learner.terms.terms):
+        # Forecasts hang on variances that hardly change the fit to the past.
+        share = 0.0
     return max(looseness * max(1e-4, 2e-5 * levels), share * learner.system.main.observations)
 
 

@@ -27,7 +27,7 @@ OVERDISPERSED = 1.25
 class Learner:
     def __init__(self, system: System, family: Family, signs: Signs) -> None:
         self.system, self.signs, self.warm = system, signs, WarmStart()
-        self.terms = terms = _without_idle_terms(system)
+        self.terms = terms = _without_idle_terms(system, family)
         self._least_dispersion = family.least_dispersion
         #: σ², where it is not to be learned.
         self._known = terms.dispersion or (None if family.has_dispersion else 1.0)
@@ -214,10 +214,11 @@ class Learner:
         return max(dof, 1) if (found >= self._least_dispersion).all() else None
 
 
-def _without_idle_terms(system: System) -> Terms:
+def _without_idle_terms(system: System, family: Family) -> Terms:
     """A task's slope on a feature that is constant within it would only repeat its intercept.
 
-    And with one row in each period, a transient effect would only repeat the noise.
+    And with one row in each period, a transient effect would only repeat the noise, unless that is
+    Poisson's, which grows more slowly with the mean.
     """
     terms, hierarchy = system.terms, system.main
     constant = np.append(hierarchy.constant, False)
@@ -226,7 +227,8 @@ def _without_idle_terms(system: System) -> Terms:
 
     def is_idle(term: Term) -> bool:
         if term.group_or_filter == FILTERED and system.series:
-            return term.drift == "transient" and not system.series.has_repeats
+            is_noise = not system.series.has_repeats and family.name != "poisson"
+            return term.drift == "transient" and is_noise
         return term.group == hierarchy.groupings[0].name and all(constant[list(term.columns)])
 
     kept = [term for term in terms.terms if not (term.is_learned and is_idle(term))]

@@ -1,8 +1,10 @@
-"""How far forecasts should return from a level's latest value toward its mean.
+"""What forecasts add to the latest levels.
 
 Under a random walk, what follows a filtered level has nothing to do with how far that level stands
 from the mean so far. Real levels often come part of the way back. So the errors of forecasts from
 every period of the history are regressed on that distance, with the slope a (1 − ρʰ) at horizon h.
+
+Under a log link, transient effects that are yet to come raise the mean as those of the past did.
 """
 
 from collections.abc import Iterator, Sequence
@@ -27,9 +29,11 @@ from mtl_dask.solvers.mixed.solution import Solution
 HORIZONS = np.array([1.0, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64])
 #: The candidates for a and ρ.
 SHARES, PERSISTENCES = np.linspace(0, 1, 21), np.array([0, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.98])
+#: What keeping the distance may gain by chance, in deviance. It is kept as far as it gains more.
+CHANCE = 4.0
 
 
-def with_reversion(solution: Solution, design: Design) -> Solution:
+def with_forecasts(solution: Solution, design: Design) -> Solution:
     """One pass, for the walks whose variances were learned."""
     terms = [term for term in solution.terms if term.drift]
     places = [k for k, term in enumerate(terms) if term.drift == "walk" and term.is_learned]
@@ -51,6 +55,8 @@ def with_reversion(solution: Solution, design: Design) -> Solution:
             for output, dispersion in enumerate(solution.dispersion)
         ]
         drifts[place] = _reverting(walk, np.column_stack(shares))
+        if len(own) > 1 and solution.family.link == "log":
+            drifts[place + 1] = _smeared(own[1], weight > 0)
     predictor = replace(solution.predictor, drifts=tuple(drifts))
     return replace(solution, predictor=predictor, passes=solution.passes + 1)
 
@@ -123,7 +129,8 @@ def _shares(
     tried = np.multiply.outer(SHARES, 1 - PERSISTENCES[:, None] ** HORIZONS).reshape(
         -1, len(HORIZONS)
     )
-    return tried[np.argmin(tried**2 @ squares - 2 * tried @ products)]
+    kept = 1 - tried[np.argmin(tried**2 @ squares - 2 * tried @ products)]
+    return 1 - kept * max(1 - CHANCE / max(kept**2 @ squares, CHANCE), 0)
 
 
 def _reverting(walk: Drift, shares: np.ndarray) -> Drift:
@@ -135,3 +142,11 @@ def _reverting(walk: Drift, shares: np.ndarray) -> Drift:
     later = periods.bounds[-2] + (HORIZONS[1:] - 0.5) * periods.length
     values = np.concatenate([history, mean[:, None] * shares], axis=1)
     return replace(walk, starts=np.append(walk.starts, later), values=values)
+
+
+def _smeared(transient: Drift, is_seen: np.ndarray) -> Drift:
+    """Duan's estimate, for each level, in every period in which it had no rows."""
+    total = (np.exp(transient.values) * is_seen).sum(axis=1, keepdims=True)
+    count = is_seen.sum(axis=1, keepdims=True)
+    mean = np.log(np.divide(total, count, out=np.ones(total.shape), where=count > 0))
+    return replace(transient, values=np.where(is_seen, transient.values, mean))
