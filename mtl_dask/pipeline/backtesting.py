@@ -42,7 +42,11 @@ def backtest_pipeline(
     try:
         return backtest_rows(estimator, source, time, origins, horizon, window, pipeline.search)
     except NoRowsError as error:
-        raise NoRowsError(f"{error}, as of {today}") if pipeline.workdir else error from None
+        if not pipeline.workdir:
+            raise
+        raise NoRowsError(
+            f"{error}. Excluded days, and those after {today}, do not count"
+        ) from None
 
 
 def on_its_cluster(pipeline: Pipeline, scheduler: str | None) -> AbstractContextManager[Any]:
