@@ -132,7 +132,12 @@ class Candidates:
             return gain
         (left, left_prior), (right, right_prior) = map(self._shapes, (first, *second))
         products = (left[:, :, None] * right[:, None]).reshape(len(left), -1)
-        return residuals.gain(products, np.outer(left_prior, right_prior).ravel())
+        gain = residuals.gain(products, np.outer(left_prior, right_prior).ravel())
+        if gain.deviance <= 0:
+            return gain
+        # Groupings that differ in their slopes can make it seem that two features interact.
+        effects = (residuals.design_effect(products, codes) for codes in self.codes.values())
+        return gain._replace(deviance=gain.deviance / max(effects, default=1))
 
     def _shapes(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         if self.can_bend(name):

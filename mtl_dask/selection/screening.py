@@ -39,6 +39,13 @@ class Residuals:
         scores, information, own = _level_sums(*rows, int(codes.max()) + 1)
         return self._best(scores, information, own, prior)
 
+    def design_effect(self, Z: np.ndarray, codes: np.ndarray) -> float:
+        """By how many times levels disagree about a shared effect more than their rows would."""
+        rows = frozen(codes, np.intp), frozen(self.weight), frozen(self.residual), frozen(Z, float)
+        scores, information, own = _level_sums(*rows, int(codes.max()) + 1)
+        common = scores.sum(axis=0) / np.maximum(information.sum(axis=0), 1e-200)
+        return max(float(np.square(scores - information * common).sum() / (own.sum() or 1)), 1.0)
+
     def less_means(self, codes: np.ndarray) -> "Residuals":
         sums, totals = (np.bincount(codes, v) for v in (self.weight * self.residual, self.weight))
         return Residuals(self.weight, self.residual - sums[codes] / totals[codes])
