@@ -66,6 +66,7 @@ def _panels(count: int, height: float = 3.1) -> tuple[Any, Any]:
     # Fixed margins, since an automatic layout draws everything twice.
     figure = matplotlib.figure.Figure((9.4, height))
     margins = {"left": 0.085, "right": 0.985, "bottom": 0.5 / height, "top": 1 - 0.28 / height}
+    margins["wspace"] = 0.1 * count
     return figure, figure.subplots(1, count, squeeze=False, gridspec_kw=margins)[0]
 
 

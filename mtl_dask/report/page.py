@@ -68,7 +68,7 @@ def render_report(
         *(section for section in sections if not section.tone),
         *([_time(seconds)] if seconds else []),
     ]
-    family = f", {model.family.name.replace('_', ' ')}" if model.family else ""
+    family = f" · {model.family.name.replace('_', ' ').capitalize()}" if model.family else ""
     return render_page(name, model.estimator + family, _facts(model, scores, period), parts)
 
 

@@ -96,10 +96,8 @@ def _gains(model: Model, scores: Mapping[str, Scores], metric: str) -> Section:
         if metric in LOSSES
         else f"{METRIC_NAMES[metric]} higher by, points"
     )
-    shares = ", and ".join(
-        f"{name} in {(gain > 0).sum():,} of {gain.notna().sum():,} tasks"
-        for name, gain in gains.items()
-    )
+    *first, last = (f"{name} in {(gain > 0).sum():,}" for name, gain in gains.items())
+    shares = f"{', '.join(first)}{' and ' * bool(first)}{last} of {ours.notna().sum():,} tasks"
     if np.quantile(rows, 0.95) < 2 * np.quantile(rows, 0.05):
         text = f"The model beats {shares}. The outermost bars include all beyond them."
         return Section("Gain by task", text, figure=figures.gain_spread(gains, y_label))
