@@ -127,7 +127,7 @@ class MixedProblem:
         design, basis = self.design, self.choice.basis
         chains = (*design.chains, *((lattice.name,) for lattice in basis.lattices))
         design = replace(design, source=basis.expanded(design.rows), chains=chains)
-        return design.materialised() if design.labels else design
+        return design.materialised()
 
     def fit(self, design: Design, looseness: float) -> Solution:
         signs = self.settings.signs

@@ -34,6 +34,13 @@ class Times:
         return cls(values if is_complete else values[[0, -1]], is_complete)
 
 
+def reached(starts: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """How many of the sorted starts each time has reached. A gap has reached them all."""
+    # Times repeat, and hashing them is several times as fast as searching for each.
+    codes, distinct = pd.factorize(times, use_na_sentinel=False)
+    return np.searchsorted(starts, distinct, side="right").take(codes)
+
+
 NO_TIMES = Times(np.empty(0))
 
 
@@ -71,7 +78,7 @@ class Periods:
 
     def codes(self, times: np.ndarray) -> np.ndarray:
         """Each time's period. A later time, or a gap, has the code after the last."""
-        return np.searchsorted(self.bounds[1:], times, side="right")
+        return reached(self.bounds[1:], times)
 
     def training_codes(self, times: np.ndarray) -> np.ndarray:
         """A row with no time is taken to be of the last period."""

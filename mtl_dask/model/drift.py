@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from mtl_dask.features.periods import Periods
+from mtl_dask.features.periods import Periods, reached
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,8 +33,9 @@ class Drift:
         return replace(self, **arrays)
 
     def scores(self, codes: np.ndarray, times: np.ndarray) -> np.ndarray:
-        times = np.nan_to_num(times, nan=self.periods.bounds[-1])
-        return self.values[codes, np.searchsorted(self.starts, times, side="right")]
+        columns = reached(self.starts, np.where(np.isnan(times), self.periods.bounds[-1], times))
+        cells = self.values.reshape(-1, self.values.shape[2])
+        return cells.take(codes * self.values.shape[1] + columns, axis=0)
 
     def forecast_variance(self, codes: np.ndarray, times: np.ndarray) -> np.ndarray:
         """Zero where rows have shown the value. A row with no time is one period ahead."""

@@ -123,10 +123,10 @@ class Candidates:
             return residuals.gain_of_levels(cells)
         if kind == "curve":
             # The slope is a term of its own.
-            shapes, x = self._cosines(first)[:, : 4 if group else None], self._x(first)
+            bends, x = self._cosines(first)[:, : 4 if group else None], self._x(first)
             x = x - x.mean()
-            shapes = shapes - np.outer(x, x @ shapes / (x @ x))
-            gain = residuals.gain(shapes, cosine_prior(shapes.shape[1]), codes)
+            bends = bends - np.outer(x, x @ bends / (x @ x))
+            gain = residuals.gain(bends, cosine_prior(bends.shape[1]), codes)
             if not group:
                 self._curve_gains[first] = max(gain.deviance, 0.0)
             return gain

@@ -42,7 +42,10 @@ class Estimate(NamedTuple):
 
 @dataclass
 class WarmStart:
-    """The last solution. That for the probes is relative to their scale."""
+    """The last solution, and what the crossing added to the probes', each over its usual size.
+
+    A variance may fall thirtyfold in a round, and iterations would not notice what it left behind.
+    """
 
     means: np.ndarray | None = None
     probes: np.ndarray | None = None
@@ -79,6 +82,7 @@ class CrossedSystem:
         own_y, shared_y = self._main.posterior_means()
         size, k = self._bounds[-1], own_y.shape[1]
         scale = np.sqrt(np.concatenate([s.local_variances for s in self._others]))[:, None]
+        edf = np.maximum(1 - scale**2 / self._variances, 1e-9)
         signs = _probes(size, k) if evidence else np.empty((size, 0))
         count = signs.shape[1]
         probes, left = slice(k, k + count), slice(k + count, k + 2 * count)
@@ -91,10 +95,10 @@ class CrossedSystem:
         # One product gives the first residual, b for the targets, and the probes' own images.
         alone = self._precondition(sides, moves[solving]) if count else sides
         block, targets = np.zeros((size, len(moves))), slice(left.stop, left.stop + k)
-        block[:, :k] = 0.0 if warm.means is None else warm.means
+        block[:, :k] = 0.0 if warm.means is None else warm.means * edf
         block[:, probes] = alone[:, probes]
         if count and warm.probes is not None:
-            block[:, probes] = warm.probes * scale
+            block[:, probes] += warm.probes * scale * edf
         block[:, left] = signs * scale
         own, shared = self._eliminate(block, moves)
         own[:, targets], shared[:, targets] = own_y, shared_y
@@ -112,7 +116,8 @@ class CrossedSystem:
         norms = np.einsum("ij,ij,i->j", sides, sides, scale[:, 0] ** 2)
         warm.converged = self._iterate(state, residual, moves[solving], tolerances**2 * norms)
         solution, own_x, shared_x = state
-        warm.means = means = solution[:, :k]
+        means = solution[:, :k]
+        warm.means = means / edf
         squares = self._main.shared.squares - ((sides + residual)[:, :k] * means).sum(axis=0)
         estimate = Estimate(
             shared_y + shared_x[:, :k],
@@ -121,7 +126,7 @@ class CrossedSystem:
         )
         if not evidence:
             return estimate, {}
-        warm.probes = solution[:, probes] / scale
+        warm.probes = (solution[:, probes] - alone[:, probes]) / (scale * edf)
         extra = self._by_grouping(
             _mean_product(own_x[:, probes], own[:, left]) / self._main.prior_variances[:, None],
             _mean_product(solution[:, probes] - alone[:, probes], block[:, left]) / self._variances,

@@ -73,7 +73,7 @@ class Design:
         source = self.rows.map(change, replace(self.rows.schema, target=targets))
         design = replace(self, source=source, statistics=None, classes=False)
         is_reread = self.is_reread or len(self.chains) > 1
-        return design.materialised() if self.labels and is_reread else design
+        return design.materialised() if is_reread else design
 
     def scale(self) -> tuple[Standardization, float]:
         """The features' mean and variance, and the mean weight, from a light pass."""
@@ -85,10 +85,14 @@ class Design:
         return Standardization.from_deviation(origin, mean, deviation), float(weight / rows)
 
     def materialised(self) -> "Design":
-        """With the steps of rows in memory applied once and for all."""
-        return replace(
-            self, source=_in_memory(self.rows, scan(self.rows, list, chained, "Loading"))
-        )
+        """With the steps of held rows applied once and for all, unless that takes much memory."""
+        if (
+            not self.labels
+            or 8 * (self.rows.n_rows or 0) * len(self.rows.schema.numeric) > HELD_BYTES
+        ):
+            return self
+        blocks = scan(self.rows, list, chained, "Loading")
+        return replace(self, source=_in_memory(self.rows, blocks))
 
     def held(self) -> "Design":
         """The same, read and coded once, if the rows are small enough."""

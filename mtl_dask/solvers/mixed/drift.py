@@ -51,7 +51,7 @@ def with_drift(terms: Terms, design: Design, may_filter: bool) -> tuple[Terms, D
     design = replace(design, source=rows)
     own = tuple(map(placed, terms.terms))
     terms = replace(terms, n_features=width, terms=own, time_columns=by_group)
-    return terms, design.materialised() if design.labels else design
+    return terms, design.materialised()
 
 
 def given_terms(terms: Terms) -> tuple[Term, ...]:
