@@ -26,6 +26,7 @@ from mtl_dask.engine.executor import current_client
 from mtl_dask.engine.scan import scan
 from mtl_dask.engine.source import Part, Source
 from mtl_dask.errors import ClusterError, DataError
+from mtl_dask.io.streaming import computed_tables
 from mtl_dask.storage.folder import Folder
 from tests.clusters import (
     PATIENCE,
@@ -236,6 +237,14 @@ def test_a_scan_rides_out_a_network_file_system_but_not_bad_data(monkeypatch):
     for errors in ([stale] * 3, [OSError(errno.EACCES, "Permission denied")], [ValueError()]):
         with pytest.raises(DataError):
             rows(failing(source, errors))
+
+
+def test_batch_scoring_rides_out_a_network_file_system_too(monkeypatch):
+    monkeypatch.setattr(retry, "PAUSES", (0,))
+    source = Dataset.from_arrays(np.arange(5.0)[:, None])
+    stale = failing(source, [OSError(errno.ESTALE, "Stale file handle")])
+    tables = computed_tables(stale, lambda block: {"x": block.X[:, 0]})
+    assert [x for table in tables for x in table["x"].to_pylist()] == [0, 1, 2, 3, 4] * 2
 
 
 def test_a_missing_object_is_missing_even_if_the_answer_is_cut_off(s3_url, s3_options):

@@ -68,9 +68,8 @@ def _is_there(place: Folder | Path) -> bool | str:
     if isinstance(place, Path):
         return place.exists() and (os.access(place.parent, os.W_OK) or "it may not write there")
     if not place.is_local:
-        above, name = place.split()
         listing = obstore.list(place.store, chunk_size=1)
-        return bool(above.fingerprint(name) or next(listing, None))
+        return place.is_file() or bool(next(listing, None))
     path = Path(place.address)
     if path.is_dir():
         # An empty folder is what a volume that is not mounted looks like.

@@ -114,7 +114,7 @@ def make_tasks(
     given = locals()
     recipe = _Recipe.checked({name: given[name] for name in _Recipe.model_fields})
     folder = Folder.at(location, storage_options)
-    if folder.children() or folder.fingerprint(""):
+    if folder.children() or folder.is_file():
         raise StorageError(f"{folder} is not empty: give a new folder")
     shared, own = recipe.parts()
     layout = {"X": ((features,), "f4"), "y": ((), "i1" if classes else "f4"), "task": ((), "i4")}

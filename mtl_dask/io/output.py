@@ -29,9 +29,9 @@ def require_apart(output: Folder, inputs: Iterable[Location]) -> None:
 def require_room_for_output(output: Folder, inputs: Iterable[Location] = ()) -> None:
     """Refuse an output of no known format, or one that would harm what is there."""
     require_apart(output, inputs)
-    (above, name), others = output.split(), output.children()
-    if writer_for(name) is write_zarr:
-        if above.fingerprint(name):
+    others = output.children()
+    if writer_for(output.split()[1]) is write_zarr:
+        if output.is_file():
             raise StorageError(f"{output} is a file, but zarr is written as a folder")
         with suppress(FileNotFoundError, ValueError, KeyError):
             attributes = json.loads(output.read("zarr.json"))["attributes"]

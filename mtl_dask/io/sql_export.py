@@ -22,8 +22,7 @@ _TABLE = re.compile(r"mtl_[0-9a-f]{8}_\d+\w*\.parquet")
 
 def require_room_for_export(folder: Folder) -> list[str]:
     """Refuse a place that holds anything but an export. Returns the files that are there."""
-    above, own = folder.split()
-    if above.fingerprint(own):
+    if folder.is_file():
         raise StorageError(f"{folder} is a file, but SQL is exported as a folder")
     names = folder.names()
     is_ours = QUERY in names and folder.read(QUERY).startswith(_FIRST_LINE.encode())

@@ -14,6 +14,7 @@ from mtl_dask.core import progress
 from mtl_dask.core.block import BLOCK_BYTES, Block
 from mtl_dask.core.threads import serial_blas
 from mtl_dask.engine import executor
+from mtl_dask.engine.retry import retrying
 from mtl_dask.engine.source import Part, Source, Step, read_part
 from mtl_dask.engine.waiting import gather
 from mtl_dask.io.formats.writers import as_arrow
@@ -38,7 +39,7 @@ class _Job:
 
     def run(self, run: Sequence[Part], inputs: Sequence[Any]) -> list[pa.Table]:
         with serial_blas():
-            return list(self.stream(run, inputs))
+            return retrying(lambda: list(self.stream(run, inputs)))
 
 
 def computed_tables(source: Source, compute: Compute) -> Generator[pa.Table, None, None]:

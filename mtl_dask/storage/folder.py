@@ -107,6 +107,11 @@ class Folder:
         """That of an object, or None where there is none."""
         return self._backend.fingerprint(name)
 
+    def is_file(self) -> bool:
+        """Whether an object has this very address."""
+        above, name = self.split()
+        return above.fingerprint(name) is not None
+
     def fingerprints(self) -> dict[str, Fingerprint]:
         """The objects below this folder, at any depth, sorted. Never cached."""
         return dict(sorted(self._backend.fingerprints().items()))

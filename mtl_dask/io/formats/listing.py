@@ -76,8 +76,7 @@ def would_list(place: Folder, address: str) -> bool:
 def _files_at(place: Folder, options: ReadOptions) -> list[InputFile]:
     above, name = place.split()
     if fingerprint := fingerprint_of(above, name):
-        is_file = above.fingerprint(name) is not None
-        form = options.format or _format(name, plain="csv") if is_file else "zarr"
+        form = (options.format or _format(name, plain="csv")) if place.is_file() else "zarr"
         file = InputFile(above, name, fingerprint, form or "parquet")
         if form is None and not _is_parquet(file):
             raise DataError(f"{place} is not named as a Parquet, CSV or svmlight file: set format")

@@ -73,13 +73,8 @@ def update_store(
 
     Either all of it happens or none does. Other writers may be at work meanwhile.
     """
-    above, name = store.split()
     # Asked again at the end, because another writer may have just created the store.
-    if (
-        not is_store(store)
-        and (store.children() or above.fingerprint(name))
-        and not is_store(store)
-    ):
+    if not is_store(store) and (store.children() or store.is_file()) and not is_store(store):
         raise StorageError(f"{store} holds something that is not a store")
     began, base = clock.time_ns() // 1000, read_manifest(store)
     pending = pending_files(base, files, roles, options, time)
@@ -166,8 +161,8 @@ def _vacated(
     for file in pending:
         arrivals[file.name.rpartition("/")[2], file.size].append(file)
     for old in unlisted:
-        folder, name = Folder(old.address, options.storage_options).split()
-        if (alike := arrivals.get((name, old.fingerprint.size))) and not folder.fingerprint(name):
+        alike = arrivals.get((old.address.rpartition("/")[2], old.fingerprint.size))
+        if alike and not Folder(old.address, options.storage_options).is_file():
             pairs += [(old, new) for new in alike]
     return pairs
 

@@ -129,9 +129,8 @@ def create_store(folder: Folder) -> None:
     """Mark the folder as ours before anything else is in it. Any number of writers may."""
     root = json.loads(GROUP) | {"attributes": {"format": FORMAT}}
     groups = {"zarr.json": json.dumps(root).encode()}
-    for name, data in (
-        groups | {"manifests/zarr.json": GROUP, "segments/zarr.json": GROUP}
-    ).items():
+    groups |= {"manifests/zarr.json": GROUP, "segments/zarr.json": GROUP}
+    for name, data in groups.items():
         if not folder.fingerprint(name):
             folder.write(name, data)
 
@@ -143,8 +142,9 @@ def manifest_name(number: int) -> str:
 def manifest_numbers(folder: Folder) -> list[int]:
     """Those that can be read, in order. Pruning leaves an empty object in place of the others."""
     found = (folder / "manifests").fingerprints()
-    numbers = {int(name[:-5]): found[name].size for name in found if _NAME.fullmatch(name)}
-    return [number for number, size in numbers.items() if size or number == max(numbers)]
+    sizes = {int(name[:-5]): found[name].size for name in found if _NAME.fullmatch(name)}
+    latest = max(sizes, default=0)
+    return [number for number, size in sizes.items() if size or number == latest]
 
 
 def read_manifest(folder: Folder, number: int | None = None) -> Manifest:
