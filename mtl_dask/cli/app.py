@@ -25,25 +25,11 @@ from mtl_dask.errors import LockedError, MtlDaskError, one_line
 from mtl_dask.pipeline.jobs.termination import Terminated, raise_on_sigterm
 from mtl_dask.pipeline.registry.record import Outcome
 
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-app.command()(fit)
-app.command()(predict)
-app.command()(run)
-app.command()(backtest)
-app.command()(ingest)
-app.command()(explain)
-app.command()(export)
-app.command()(info)
-app.command()(init)
-app.command()(schedule)
-app.command()(submit)
-app.command()(status)
-app.command()(logs)
-app.command()(cancel)
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (fit, predict, run, backtest, ingest, explain, export, info, init, schedule):
+    app.command()(command)
+for job_command in (submit, status, logs, cancel):
+    app.command()(job_command)
 app.add_typer(models)
 
 

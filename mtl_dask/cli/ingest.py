@@ -43,9 +43,10 @@ def ingest(
 
     options, store = ReadOptions(**reading), Folder.at(out)
     groups = [name for each in group or () for name in names(each) or () if name != task]
-    levels, kept = tuple(dict.fromkeys([*(names(categorical) or ()), *groups])), names(keep) or ()
-    named = (given := names(features)) and tuple(dict.fromkeys([*given, *groups]))
-    roles = Roles(task, names(target) or (), named, levels, weight, offset, kept)
+    levels = tuple(dict.fromkeys([*(names(categorical) or ()), *groups]))
+    if chosen := names(features):
+        chosen = tuple(dict.fromkeys([*chosen, *groups]))
+    roles = Roles(task, names(target) or (), chosen, levels, weight, offset, names(keep) or ())
     require_apart(store, sources)
     files = list_files(sources, options)
     with working(scheduler, sources, [out]):

@@ -33,9 +33,10 @@ def list_versions(where: Where, as_json: Json = False) -> None:
     workdir = _workdir(where)
     registry, realised = Registry(workdir.registry), _realised(workdir)
     state, rows = registry.state(), []
+    champion_role = "champion, pinned" if state.pinned else "champion"
     for number, version in registry.versions().items():
         lineage = registry.lineage(version)
-        role = "champion" + ", pinned" * state.pinned if version == state.champion else ""
+        role = champion_role if version == state.champion else ""
         facts = {name: lineage[name] for name in ("created", "as_of", "rows", "tasks")}
         score = list(lineage["scores"].get(OURS, {}).items())[:1]
         row = {"version": number, "role": role, "outcome": version.outcome, **facts} | dict(score)
@@ -144,11 +145,10 @@ def log(where: Where, as_json: Json = False) -> None:
         _print_json(entries)
         return
     for entry in entries:
-        added = entry.state.latest if entry.action == "add" else None
-        action = f"{entry.action} {in_brief(entry.versions)}" + (
-            f": {added.outcome}" if added else ""
-        )
-        print(f"{entry.at}  {entry.by}  {action}" + (f" ({entry.reason})" if entry.reason else ""))
+        line = f"{entry.at}  {entry.by}  {entry.action} {in_brief(entry.versions)}"
+        if entry.action == "add" and entry.state.latest:
+            line += f": {entry.state.latest.outcome}"
+        print(f"{line} ({entry.reason})" if entry.reason else line)
 
 
 @models.command()

@@ -50,7 +50,7 @@ def predict(
     if scored.set_aside:
         print(f"Set aside {scored.set_aside:,} rows without a task")
     if rows := scored.new_task_rows:
-        got = "the shared model" + " and their groups' effects" * bool(fitted.encoder.groups)
+        got = "the shared model" + (" and their groups' effects" if fitted.encoder.groups else "")
         message = f"{rows:,} row(s) of new tasks got {got}: see the column new_task"
         warnings.warn(message, NewTaskWarning, stacklevel=1)
     Unseen(0, Counter(scored.new_level_rows), scored.new_labels).warn()

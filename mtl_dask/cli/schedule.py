@@ -39,7 +39,8 @@ def schedule(
         return
     from mtl_dask.pipeline.runner import claim_workdir
 
-    flags = [*(["--scheduler", scheduler] if scheduler else []), *["--json-logs"] * json_logs]
+    flags = ["--scheduler", scheduler] if scheduler else []
+    flags += ["--json-logs"] if json_logs else []
     fire = partial(_run, [sys.executable, "-m", "mtl_dask", "run", str(file.absolute()), *flags])
     if once:
         log.info("The next run is at %s", fire_if_due(times, claim_workdir(pipeline), fire, now))

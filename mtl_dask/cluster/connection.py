@@ -61,7 +61,7 @@ class _Health:
         self._scheduler = f"the scheduler at {client.scheduler.address}"
         self._stream = client.scheduler_comm
         self._checked: set[str] = set()
-        self._staffed, self._pauses = time.monotonic(), PauseTimer(client)
+        self._had_workers, self._pauses = time.monotonic(), PauseTimer(client)
         # An adaptive cluster starts a worker only for a task, and keeps one that holds a result.
         self._demand = client.submit(int, pure=False)
 
@@ -86,20 +86,20 @@ class _Health:
             ) from error
 
     def _workers(self, timeout: str, lack: str) -> list[str]:
-        patience = self._settings.timeout("recovery")
+        limit = self._settings.timeout("recovery")
         try:
             # A client that has reconnected has lost its futures all the same.
             if self._client.scheduler_comm is not self._stream or self._stream.closed():
                 raise ConnectionError
-            workers = list(self._client.nthreads(callback_timeout=patience))
+            workers = list(self._client.nthreads(callback_timeout=limit))
             self._pauses.check()
         except TimeoutError:
-            raise ClusterError(f"{self._scheduler} has not answered for {patience:g} s") from None
+            raise ClusterError(f"{self._scheduler} has not answered for {limit:g} s") from None
         except OSError:
             raise ClusterError(f"the connection to {self._scheduler} was lost") from None
         if workers:
-            self._staffed = time.monotonic()
-        elif time.monotonic() - self._staffed > (seconds := self._settings.timeout(timeout)):
+            self._had_workers = time.monotonic()
+        elif time.monotonic() - self._had_workers > (seconds := self._settings.timeout(timeout)):
             remedy = f"start one, or raise cluster.{timeout}_timeout"
             raise ClusterError(f"{self._scheduler} {lack} {seconds:g} s: {remedy}")
         return workers
@@ -123,16 +123,16 @@ def _address(settings: ClusterSettings) -> str:
 def _require_answer(address: str, seconds: float) -> None:
     """A client would wait for ever on a port that is open and silent, such as a dashboard's."""
     tls = "distributed.comm.tls"
-    for key in ("ca-file", "client.cert") if address.startswith("tls://") else ():
-        if not dask.config.get(f"{tls}.{key}"):
+    for key in ("ca-file", "client.cert"):
+        if address.startswith("tls://") and not dask.config.get(f"{tls}.{key}"):
             raise ClusterError(f"{address} needs a certificate: set Dask's {tls}.{key}")
 
-    async def greet() -> None:
+    async def handshake() -> None:
         arguments = Security().get_connection_args("client")
         await (await asyncio.wait_for(connect(address, seconds, **arguments), seconds)).close()
 
     try:
-        asyncio.run(greet())
+        asyncio.run(handshake())
     except OSError as error:
         cause = error.__cause__ or error
         if isinstance(cause, ssl.SSLError | FileNotFoundError | PermissionError):

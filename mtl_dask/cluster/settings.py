@@ -5,13 +5,7 @@ import re
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import (
-    Field,
-    PositiveFloat,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, PositiveFloat, ValidationInfo, field_validator, model_validator
 
 from mtl_dask.core.settings import Section
 from mtl_dask.errors import SettingsError
@@ -82,7 +76,8 @@ class ClusterSettings(Section):
     def timeout(self, kind: str) -> float:
         """In seconds: from the section, else from the environment, else the default."""
         variable = f"MTL_DASK_{kind.upper()}_TIMEOUT"
-        default = _TIMEOUTS[kind][self.type != LOCAL]
+        running, queueing = _TIMEOUTS[kind]
+        default = running if self.type == LOCAL else queueing
         try:
             return float(getattr(self, f"{kind}_timeout") or os.environ.get(variable) or default)
         except ValueError:

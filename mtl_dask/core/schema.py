@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any, Self
 
 from mtl_dask.errors import DataError, MissingColumnError
-from mtl_dask.formula.operations import Expression, columns_of
+from mtl_dask.formula.operations import Expression, as_tuples, columns_of
 
 #: What pandas and Dask call the row numbers that they save.
 _ROW_NUMBER = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_index__")
@@ -27,6 +27,18 @@ class Roles:
     offset: str | None = None
     #: Carried beside the rows without being features: keys, time, groups.
     keep: tuple[str, ...] = ()
+
+    @property
+    def required(self) -> tuple[str, ...]:
+        """The columns that every file must have. Where one lacks another, that is all gaps."""
+        single = (self.task, self.weight, self.offset)
+        return (*(name for name in single if name is not None), *self.target)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """Every column that is asked for by name, once each."""
+        names = (*self.required, *(self.features or ()), *self.categorical, *self.keep)
+        return tuple(dict.fromkeys(names))
 
 
 @dataclass(frozen=True)
@@ -82,6 +94,11 @@ class Schema:
         names = (*self.features, *self.target, *self.keep, *(r for r in roles if r is not None))
         return tuple(dict.fromkeys(names))
 
+    @property
+    def required(self) -> tuple[str, ...]:
+        """Unlike `Roles`, a schema demands all its columns of every file."""
+        return self.columns
+
     def for_scoring(self, keep: tuple[str, ...] = ()) -> Self:
         """The columns that a model trained on this schema needs in order to predict."""
         return replace(self, target=(), weight=None, keep=keep)
@@ -108,10 +125,7 @@ class Schema:
 def with_tuples(fields: Mapping[str, Any]) -> dict[str, Any]:
     """Fields from JSON, with tuples in the place of lists."""
 
-    def frozen(value: Any) -> Any:
-        return tuple(map(frozen, value)) if isinstance(value, list) else value
-
-    return {name: frozen(value) for name, value in fields.items()}
+    return {name: as_tuples(value) for name, value in fields.items()}
 
 
 def is_row_number(name: str) -> bool:

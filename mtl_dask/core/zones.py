@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from mtl_dask.core.block import Block
 from mtl_dask.errors import DataError
-from mtl_dask.formula.inputs import LOCAL, NAIVE
+from mtl_dask.formula.inputs import LOCAL, NAIVE, is_named
 
 UTC = "UTC"
 
@@ -22,11 +22,6 @@ def zone_of(kind: pa.DataType) -> str | None:
     if not pa.types.is_timestamp(kind):
         return None
     return UTC if kind.tz in ("+00:00", "Etc/UTC", "utc") else kind.tz or NAIVE
-
-
-def is_named(zone: str | None) -> bool:
-    """Whether times can be converted to it."""
-    return zone not in (None, NAIVE, LOCAL)
 
 
 def require_comparable(
@@ -55,8 +50,11 @@ def _in_words(zone: str) -> str:
 
 def conversions(given: Mapping[str, str], wanted: Mapping[str, str]) -> dict[str, tuple[str, str]]:
     """The columns whose clock has to change, each with its present and its wanted zone."""
-    pairs = {name: (given[name], wanted[name]) for name in given.keys() & wanted.keys()}
-    return {name: pair for name, pair in pairs.items() if len(set(filter(is_named, pair))) == 2}
+    return {
+        name: (given[name], wanted[name])
+        for name in given.keys() & wanted.keys()
+        if given[name] != wanted[name] and is_named(given[name]) and is_named(wanted[name])
+    }
 
 
 def convert_clocks(changes: Mapping[str, tuple[str, str]], block: Block) -> Block:

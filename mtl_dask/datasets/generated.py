@@ -7,12 +7,7 @@ from typing import Annotated, Any, Literal
 import dask
 import numpy as np
 import zarr
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveInt,
-)
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from zarr.codecs import Crc32cCodec
 
 from mtl_dask.core.limits import require_memory

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 from uuid import uuid4
 
 import dask.base
@@ -15,6 +15,8 @@ from dask.typing import Key
 from mtl_dask.core.progress import Advance
 from mtl_dask.core.threads import in_worker_task, thread_count
 from mtl_dask.engine.waiting import as_done
+
+Value = TypeVar("Value")
 
 
 class Graph(dict[Any, Any]):
@@ -45,6 +47,18 @@ def current_client() -> Any:
 def parallelism(client: Any) -> int:
     """The number of tasks that run at once."""
     return max(1, sum(client.nthreads().values())) if client else thread_count()
+
+
+def share(client: Any, value: Any) -> Any:
+    """A future of a value that many tasks need, which then reaches each worker once.
+
+    Scattered instead, as Dask advises, it would be lost with a worker, and the work with it.
+    """
+    return client.submit(identity, value, pure=False)
+
+
+def identity(value: Value) -> Value:
+    return value
 
 
 def compute(

@@ -12,14 +12,10 @@ from mtl_dask.engine.scan import scan
 from mtl_dask.engine.source import Part, Source, chained
 
 
-def row_limit(features: int, targets: int) -> int:
-    """Data with fewer rows than this is wide. Each target column repeats the rows, as a task."""
-    return -(-features // targets)
-
-
 def if_wide(source: Source) -> Source | None:
     """The encoded source read into memory, if it is wide and not empty."""
-    limit = row_limit(len(source.schema.numeric), len(source.schema.target))
+    # Data with fewer rows is wide. Each target column repeats the rows, as a task.
+    limit = -(-len(source.schema.numeric) // len(source.schema.target))
     if (source.n_rows or 0) >= limit:
         return None
     if source.n_rows is not None:

@@ -11,12 +11,12 @@ import dask.config
 from mtl_dask.core import progress
 from mtl_dask.core.block import Block
 from mtl_dask.core.threads import serial_blas, thread_map
-from mtl_dask.engine.executor import current_client
+from mtl_dask.engine.executor import current_client, identity, share
 from mtl_dask.engine.scan import Summarise, plan_runs, run_graph, scan
 from mtl_dask.engine.source import Source, chained
 from mtl_dask.engine.waiting import as_done, gather
 
-Part = TypeVar("Part")
+Value = TypeVar("Value")
 Result = TypeVar("Result")
 
 #: The most that is read for one partition, which a worker must hold whole.
@@ -24,7 +24,7 @@ RUN_BYTES = 2**27
 
 
 @dataclass(frozen=True)
-class Partitions(Generic[Part]):
+class Partitions(Generic[Value]):
     #: The values, or with a client, futures of them.
     parts: Sequence[Any]
     client: Any = None
@@ -33,8 +33,8 @@ class Partitions(Generic[Part]):
 
     @classmethod
     def of_runs(
-        cls, source: Source, summarise: Summarise[Part], description: str
-    ) -> "Partitions[Part]":
+        cls, source: Source, summarise: Summarise[Value], description: str
+    ) -> "Partitions[Value]":
         """As `scan`, but each run's summary stays where it was made."""
         if source.in_memory or not (client := current_client()):
             return cls(scan(source, partial(_listed, summarise), chained, description))
@@ -48,7 +48,7 @@ class Partitions(Generic[Part]):
     def __len__(self) -> int:
         return len(self.parts)
 
-    def view(self, step: Callable[[Part], Result]) -> "Partitions[Result]":
+    def view(self, step: Callable[[Value], Result]) -> "Partitions[Result]":
         """Each part after a step. Workers, whose memory is what runs out, do not keep it."""
         if self.client is None and not self.steps:
             return Partitions(self.map(step))
@@ -59,15 +59,14 @@ class Partitions(Generic[Part]):
         run = partial(_work_on, self.steps, work)
         if self.client is None:
             return thread_map(lambda each: run(*each), list(zip(self.parts, *aligned, strict=True)))
-        # Tables that every task needs travel once, and in the graph, which Dask warns of. Had they
-        # been scattered, as it advises, they would be lost with a worker, and the fit with them.
+        # Tables that every task needs travel in the graph, which Dask would warn of.
         with dask.config.set({"distributed.admin.large-graph-warning-threshold": sys.maxsize}):
-            job = self.client.submit(_itself, run, pure=False)
+            job = share(self.client, run)
             futures = self.client.map(_call, [job] * len(self), self.parts, *aligned, pure=False)
         return gather(self.client, futures)
 
-    def gathered(self) -> list[Part]:
-        return self.map(_itself)
+    def gathered(self) -> list[Value]:
+        return self.map(identity)
 
 
 def _work_on(
@@ -81,10 +80,6 @@ def _work_on(
 
 def _call(function: Callable[..., Result], *arguments: Any) -> Result:
     return function(*arguments)
-
-
-def _itself(value: Result) -> Result:
-    return value
 
 
 def _listed(summarise: Summarise[Result], blocks: Iterator[Block]) -> list[Result]:

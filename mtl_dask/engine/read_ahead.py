@@ -15,11 +15,10 @@ SMALL_BYTES = 2**30
 
 def exceeds_memory(source: Source, client: Any) -> bool:
     """That of all the machines that read it, which are taken to be like this one."""
-    nbytes = sum(part.nbytes for part in source.parts)
-    if source.in_memory or source.graph or nbytes <= SMALL_BYTES:
+    if source.in_memory or source.graph or source.nbytes <= SMALL_BYTES:
         return False
     workers = client.scheduler_info(n_workers=-1)["workers"].values() if client else ()
-    return nbytes > machine_memory() * max(1, len({worker["host"] for worker in workers}))
+    return source.nbytes > machine_memory() * max(1, len({worker["host"] for worker in workers}))
 
 
 def read_ahead(blocks: Iterator[Block]) -> Iterator[Block]:

@@ -43,6 +43,10 @@ class Source:
         counts = [part.rows for part in self.parts]
         return None if None in counts else sum(filter(None, counts))
 
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
     def map(self, change: Callable[[Block], Block], schema: Schema | None = None) -> Self:
         """Change each block's columns."""
         return self.flat_map(partial(_as_step, change), schema)

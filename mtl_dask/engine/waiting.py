@@ -52,10 +52,13 @@ def as_done(client: Any, futures: Sequence[Any]) -> Iterator[Any]:
         yield future
 
 
-def gather(client: Any, futures: Sequence[Any]) -> list[Any]:
-    """`client.gather`, with the wait of `as_done`."""
+def wait(client: Any, futures: Sequence[Any]) -> None:
     for _ in as_done(client, futures):
         pass
+
+
+def gather(client: Any, futures: Sequence[Any]) -> list[Any]:
+    wait(client, futures)
     return list(client.gather(futures))
 
 

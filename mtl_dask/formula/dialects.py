@@ -23,7 +23,7 @@ class Dialect(NamedTuple):
     replace_all: str = "REGEXP_REPLACE({0}, {1}, {2})"
     group_mark: str = "\\"
     #: Leaves columns out of a star. Without it, the input's row is carried as one value.
-    without: str | None = "EXCEPT"
+    exclude: str | None = "EXCEPT"
     #: Whether the result is put back in the order in which the input was read.
     keeps_order: bool = False
     #: Stops the planner from writing a subquery's expressions out at each of their uses.
@@ -37,7 +37,7 @@ DIALECTS = {
         "(CAST({0} AS TIMESTAMPTZ) AT TIME ZONE {1})",
         composed="NFC_NORMALIZE({0})",
         replace_all="REGEXP_REPLACE({0}, {1}, {2}, 'g')",
-        without="EXCLUDE",
+        exclude="EXCLUDE",
         keeps_order=True,
     ),
     "postgres": Dialect(
@@ -47,7 +47,7 @@ DIALECTS = {
         composed="NORMALIZE({0}, NFC)",
         spaces=r"[\t-\r\u001c-\u0020\u0085\u00a0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000]+",
         replace_all="REGEXP_REPLACE({0}, {1}, {2}, 'g')",
-        without=None,
+        exclude=None,
         keeps_order=True,
         fence="\n  OFFSET 0",
         most_columns=1600,
@@ -71,7 +71,7 @@ DIALECTS = {
         iso_week="WEEKISO",
         day_of_year="DAYOFYEAR",
         spaces=r"\s+",
-        without="EXCLUDE",
+        exclude="EXCLUDE",
     ),
     "databricks": Dialect(
         "CAST(TIMESTAMPDIFF(MICROSECOND, TIMESTAMP_NTZ '1970-01-01', {0}) AS DOUBLE)",

@@ -10,9 +10,9 @@ import numpy as np
 
 from mtl_dask.formula.dates import DATE_COLUMNS, date_features
 from mtl_dask.formula.graph import Formula, combined
-from mtl_dask.formula.inputs import DAY, Clock
+from mtl_dask.formula.inputs import DAY, Clock, is_named
 from mtl_dask.formula.levels import MISSING_MARKERS, value_spelling
-from mtl_dask.formula.operations import READERS, Expression, is_text, require_known
+from mtl_dask.formula.operations import READERS, Expression, as_tuples, is_text, require_known
 
 Document = dict[str, Any]
 #: scikit-learn's sampling intervals for the χ² map, by its number of steps.
@@ -38,7 +38,7 @@ class Encoding:
         formula.clocks = {n: Clock(zones.get(n), formats.get(n)) for n in {*zones, *formats}}
         formula.booleans = tuple(schema.get("booleans", ()))
         self.exact = formula.exact_labels = schema.get("exact_labels", True)
-        self._derived = {name: _tuples(each) for name, each in schema.get("derived", ())}
+        self._derived = {name: as_tuples(each) for name, each in schema.get("derived", ())}
         for expression in self._derived.values():
             require_known(expression)
 
@@ -69,7 +69,7 @@ class Encoding:
         if name in self._derived:
             value = self.number(name)
             return value if is_text(self._derived[name]) else step(("number_label", value))
-        if self._formula.clocks.get(name, Clock()).converts:
+        if is_named(self._formula.clocks.get(name, Clock()).zone):
             return step(("time_label", ("time", name)))
         return step(("verbatim" if self.exact else "label", name))
 
@@ -117,8 +117,9 @@ class Encoding:
     def _add_category(self, vocabulary: Document) -> Category:
         name, shares, levels = vocabulary["name"], vocabulary["shares"], vocabulary["levels"]
         means, key = len(shares), self.label(name)
-        other = len(levels) if vocabulary["has_rare"] else means + self.exact
-        gap = means - vocabulary["has_gaps"]
+        unseen = means + 1 if self.exact else means
+        other = len(levels) if vocabulary["has_rare"] else unseen
+        gap = means - 1 if vocabulary["has_gaps"] else means
         rows = {level: row for row, level in enumerate(levels)}
         if not self.exact:
             rows, key = self._by_value(rows, key)
@@ -135,13 +136,13 @@ class Encoding:
         """Levels that stand for one value, such as 1.1 and 1.10, go by their text after a space."""
         values = {level: value_spelling(level) or level for level in rows}
         counts = Counter(values.values())
-        twins = [level for level in rows if counts[values[level]] > 1]
+        synonyms = [level for level in rows if counts[values[level]] > 1]
         by_value = rows | {values[level]: row for level, row in rows.items()}
         key: Expression = ("value_spelling", label)
-        if twins:
-            is_other = combined("and", [("not", ("same_text", label, twin)) for twin in twins])
+        if synonyms:
+            is_other = combined("and", [("not", ("same_text", label, level)) for level in synonyms])
             key = ("case", is_other, key, ("concat", " ", label))
-        return by_value | {f" {twin}": rows[twin] for twin in twins}, self._formula.step(key)
+        return by_value | {f" {level}": rows[level] for level in synonyms}, self._formula.step(key)
 
     def lattice_label(self, lattice: Document) -> Expression:
         """Negative where either value is new. For the features as they are before `expand`."""
@@ -172,7 +173,3 @@ class Encoding:
             ("ramp", columns[0], knots[j], 1 / (knots[j + 1] - knots[j]), centre[j], slope[j])
             for j in range(len(centre))
         ]
-
-
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list | tuple) else value

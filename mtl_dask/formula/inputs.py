@@ -17,6 +17,11 @@ DAY = 86_400e6
 EPOCH, _MICROSECOND = datetime(1970, 1, 1), timedelta(microseconds=1)
 
 
+def is_named(zone: str | None) -> bool:
+    """Whether times can be converted to it."""
+    return zone not in (None, NAIVE, LOCAL)
+
+
 def _is_blank(value: Any) -> bool:
     return value.strip() in MISSING_MARKERS if isinstance(value, str) else is_gap(value)
 
@@ -35,10 +40,6 @@ class Clock(NamedTuple):
     zone: str | None = None
     #: For text that is not ISO 8601.
     date_format: str | None = None
-
-    @property
-    def converts(self) -> bool:
-        return self.zone not in (None, NAIVE, LOCAL)
 
     def tzinfo(self) -> tzinfo | None:
         from zoneinfo import ZoneInfo
@@ -65,7 +66,7 @@ class Clock(NamedTuple):
                 raise ValueError("which has a time zone, though training had none")
             if self.zone == LOCAL and not value.utcoffset():
                 raise ValueError("which is in UTC, though training had local offsets")
-            value = value.astimezone(self.tzinfo()) if self.converts else value
+            value = value.astimezone(self.tzinfo()) if is_named(self.zone) else value
             value = value.replace(tzinfo=None)
         return float((value - EPOCH) // _MICROSECOND)
 

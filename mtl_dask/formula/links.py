@@ -47,18 +47,19 @@ def averaged(
 ) -> list[Expression]:
     """The link of the mean, over predictors that have these posterior variances."""
     if link == "softmax":
-        spread = ("/", combined("+", variances), float(len(variances)))
-        flattening = formula.step(("sqrt", ("+", 1.0, ("*", pi / 4, spread))))
-        return [("/", eta, flattening) for eta in etas]
+        mean_variance = ("/", combined("+", variances), float(len(variances)))
+        attenuation = formula.step(("sqrt", ("+", 1.0, ("*", pi / 4, mean_variance))))
+        return [("/", eta, attenuation) for eta in etas]
     (eta,), (variance,) = etas, variances
     if link == "log":
         return [("+", eta, ("/", ("least", variance, MOST_LOG_VARIANCE), 2.0))]
-    reach = formula.step(("exp", ("sqrt", ("*", 3.0, ("clip", variance, 0.0, 100.0)))))
+    node_odds = formula.step(("exp", ("sqrt", ("*", 3.0, ("clip", variance, 0.0, 100.0)))))
 
-    def chance(odds: Expression) -> Expression:
+    def probability(odds: Expression) -> Expression:
         """Six times Gauss-Hermite quadrature on three points."""
         odds = formula.step(odds)
-        low, high = ("/", reach, ("+", reach, odds)), ("/", 1.0, ("+", 1.0, ("*", odds, reach)))
+        low = ("/", node_odds, ("+", node_odds, odds))
+        high = ("/", 1.0, ("+", 1.0, ("*", odds, node_odds)))
         return combined("+", [("/", 4.0, ("+", 1.0, odds)), low, high])
 
-    return [("ln", ("/", chance(bounded_exp(("-", 0.0, eta))), chance(bounded_exp(eta))))]
+    return [("ln", ("/", probability(bounded_exp(("-", 0.0, eta))), probability(bounded_exp(eta))))]

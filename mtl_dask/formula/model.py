@@ -50,9 +50,9 @@ class ModelFormula:
 
     def _find_id(self, name: str, labels: np.ndarray, key: Expression) -> Expression:
         if labels.dtype.kind in "iu":
-            texts = map(str, labels.tolist())
+            texts = list(map(str, labels.tolist()))
         else:
-            texts = (spelling(label(each)) or "" for each in labels)  # type: ignore[assignment]
+            texts = [spelling(label(each)) or "" for each in labels]
         rows = dict(zip(texts, range(len(labels)), strict=True))
         return self.formula.find(name, rows, len(labels), key)
 

@@ -35,7 +35,8 @@ class Operation(NamedTuple):
 
 
 def _arithmetic(sign: str, arrays: Callable[..., Any]) -> Operation:
-    return Operation(f"({{0}} {sign} {{1}})", arrays, f"({{0}} {sign} {{1}})", False, sign == "/")
+    template = f"({{0}} {sign} {{1}})"
+    return Operation(template, arrays, template, is_partial=sign == "/")
 
 
 def _function(row: Callable[..., Any], arrays: Any, name: str, partial: bool = False) -> Operation:
@@ -135,6 +136,11 @@ OPERATIONS = {
 }
 
 
+def as_tuples(value: Any) -> Any:
+    """A value from JSON, such as an expression, with tuples in the place of its lists."""
+    return tuple(map(as_tuples, value)) if isinstance(value, list | tuple) else value
+
+
 def nodes(expression: Expression) -> Iterator[tuple[Any, ...]]:
     """All its operations, itself included."""
     if isinstance(expression, tuple):
@@ -153,9 +159,9 @@ def is_text(expression: Expression) -> bool:
         return isinstance(expression, str)
     if expression[0] in READERS:
         return expression[0] in ("label", "verbatim")
-    return (
-        is_text(expression[2]) if expression[0] == "case" else OPERATIONS[expression[0]].gives_text
-    )
+    if expression[0] == "case":
+        return is_text(expression[2])
+    return OPERATIONS[expression[0]].gives_text
 
 
 def modulo(value: Expression, period: float) -> Expression:

@@ -18,10 +18,10 @@ from mtl_dask.errors import SettingsError
 from mtl_dask.formula import levels
 from mtl_dask.formula.dialects import DIALECTS
 from mtl_dask.formula.graph import Formula, combined, steps_in
-from mtl_dask.formula.inputs import LOCAL, Clock
+from mtl_dask.formula.inputs import LOCAL, Clock, is_named
 from mtl_dask.formula.operations import OPERATIONS, READERS, Expression, nodes
 
-Columns = dict[str, np.ndarray]
+Arrays = dict[str, np.ndarray]
 #: Begins the name of every working column, to keep those apart from the input's.
 _OWN = "_mtl_"
 
@@ -54,7 +54,7 @@ class Query:
         require_dialect(dialect)
         self._formula, self._name, self._prefix = formula, dialect, prefix
         self._dialect = DIALECTS[dialect]
-        self.tables: dict[str, Columns] = {}
+        self.tables: dict[str, Arrays] = {}
         self._joins: list[str] = []
         conditions = [each.condition for each in formula.requirements] or [("=", 0.0, 0.0)]
         valid, final = formula.step(combined("and", conditions)), list(outputs.values())
@@ -77,19 +77,18 @@ class Query:
             # PostgreSQL cuts names at 63 bytes, and the others ignore their case.
             fold = (lambda n: n.encode()[:63]) if self._name == "postgres" else str.lower
             counts = Counter(map(fold, names))
-            if twins := sorted(name for name in names if counts[fold(name)] > 1):
-                raise self._refusal(f"the columns {twins[0]!r} and {twins[1]!r} as different ones")
+            if clashing := sorted(name for name in names if counts[fold(name)] > 1):
+                raise self._refusal(
+                    f"the columns {clashing[0]!r} and {clashing[1]!r} as different ones"
+                )
 
     def _refusal(self, what: str) -> SettingsError:
         return SettingsError(f"SQL for {self._name} cannot express {what}")
 
     def _stages(self, needed: list[int], final: set[int]) -> list[tuple[list[str], list[str]]]:
         """The columns and the joins of each."""
-        stage, last_use, members = (
-            dict[int, int](),
-            dict.fromkeys(final, math.inf),
-            defaultdict(list),
-        )
+        stage: dict[int, int] = {}
+        last_use, members = dict.fromkeys(final, math.inf), defaultdict(list)
         for step in needed:
             used = steps_in([self._formula.steps[step]])
             stage[step] = 1 + max((stage[each] for each in used), default=-1)
@@ -100,13 +99,14 @@ class Query:
             self._joins = []
             carried = [step for step in carried if last_use[step] > number]
             # A star passes every column on, where one can be left out again at the end.
-            is_named = bool(carried) and not self._dialect.without
-            columns = [", ".join(f"{_OWN}{step}" for step in carried)] * is_named
+            columns = []
+            if carried and not self._dialect.exclude:
+                columns.append(", ".join(f"{_OWN}{step}" for step in carried))
             columns += [
                 f"{self._sql(self._formula.steps[n])} AS {_OWN}{n}" for n in members[number]
             ]
             carried += members[number]
-            self._require_narrow(len(needed if self._dialect.without else carried) + 2)
+            self._require_narrow(len(needed if self._dialect.exclude else carried) + 2)
             stages.append((columns, self._joins))
         return stages
 
@@ -118,20 +118,21 @@ class Query:
         self, stages: list[tuple[list[str], list[str]]], results: list[str], needed: list[int]
     ) -> str:
         dialect, source, parts = self._dialect, f"input AS {_OWN}input", []
-        order = [f"{_OWN}order"] * dialect.keeps_order
+        order = [f"{_OWN}order"] if dialect.keeps_order else []
         for number, (columns, joins) in enumerate(stages):
-            if dialect.without:
+            if dialect.exclude:
                 passed = [f"{source.split()[-1]}.*"]
             else:
-                passed = [f"{_OWN}input", *order * bool(number)]
-            passed += [f"ROW_NUMBER() OVER () AS {each}" for each in order if not number]
+                passed = [f"{_OWN}input", *order] if number else [f"{_OWN}input"]
+            if order and not number:
+                passed.append(f"ROW_NUMBER() OVER () AS {order[0]}")
             listed, joined = ",\n    ".join(passed + columns), "\n  ".join([source, *joins])
             source = f"{_OWN}stage{number}"
             parts.append(
                 f"{source} AS (\n  SELECT\n    {listed}\n  FROM {joined}{dialect.fence}\n)"
             )
         own = ", ".join([*order, *(f"{_OWN}{step}" for step in needed)])
-        given = f"* {dialect.without} ({own})" if dialect.without else f"({_OWN}input).*"
+        given = f"* {dialect.exclude} ({own})" if dialect.exclude else f"({_OWN}input).*"
         listed, ordered = ",\n  ".join([given, *results]), "".join(f"\nORDER BY {o}" for o in order)
         return f"WITH {', '.join(parts)}\nSELECT\n  {listed}\nFROM {source}{ordered}\n"
 
@@ -197,7 +198,7 @@ class Query:
         dialect = self._dialect
         if clock.zone == LOCAL:
             raise self._refusal(f"the times in {name!r}, which had offsets but no time zone")
-        if not clock.converts:
+        if not is_named(clock.zone):
             return dialect.microseconds.format(f"CAST({column} AS {dialect.timestamp})")
         # Databases disagree about the sign of a zone such as +02:00.
         is_fixed = str(clock.zone)[0] in "+-"
@@ -211,12 +212,14 @@ class Query:
 
     def _spelling(self, text: str, by_value: bool = False) -> str:
         respelled = text
-        for rule in (*levels.RESPELLINGS, *[levels.TRAILING_ZEROS] * by_value):
+        for rule in levels.RESPELLINGS:
             respelled = self._replaced(respelled, *rule)
+        if by_value:
+            respelled = self._replaced(respelled, *levels.TRAILING_ZEROS)
         cases = " ".join(f"WHEN '{word}' THEN '{n}'" for word, n in levels.BOOLEANS.items())
         return f"CASE LOWER({text}) WHEN '' THEN NULL {cases} ELSE {respelled} END"
 
-    def _join(self, about: str, columns: Columns, value: str) -> str:
+    def _join(self, about: str, columns: Arrays, value: str) -> str:
         """Join a table on its first column, and give its alias."""
         self._require_narrow(len(columns))
         alias, words = f"t{len(self.tables)}", re.findall("[a-z0-9]+", about.lower()[:32])

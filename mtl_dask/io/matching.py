@@ -20,7 +20,6 @@ from mtl_dask.io.formats.source import VERBATIM, FileSource
 from mtl_dask.model import Model
 
 Rows = TypeVar("Rows", bound=Source)
-_TIME_KINDS = ("numeric", "dates")
 
 
 def open_for_model(open_rows: Callable[[Schema], Rows], schema: Schema, model: Model) -> Rows:
@@ -31,13 +30,14 @@ def open_for_model(open_rows: Callable[[Schema], Rows], schema: Schema, model: M
     except MissingColumnError:
         if time is None or time in dict(schema.derived):
             raise
-    kinds = {kind: tuple(n for n in getattr(schema, kind) if n != time) for kind in _TIME_KINDS}
-    rows = open_rows(replace(schema, **kinds))  # type: ignore[arg-type]
+    numeric = tuple(name for name in schema.numeric if name != time)
+    dates = tuple(name for name in schema.dates if name != time)
+    rows = open_rows(replace(schema, numeric=numeric, dates=dates))
     message = f"there is no column {time!r}, so all rows are scored as of a typical next period"
     warnings.warn(message, NoTimeWarning, stacklevel=4)
     position = schema.numeric.index(time) if time in schema.numeric else None
-    kinds = {kind: getattr(schema, kind) for kind in _TIME_KINDS}
-    return rows.map(partial(_with_no_time, time, position), replace(rows.schema, **kinds))  # type: ignore[arg-type]
+    with_time = replace(rows.schema, numeric=schema.numeric, dates=schema.dates)
+    return rows.map(partial(_with_no_time, time, position), with_time)
 
 
 def _with_no_time(time: str, position: int | None, block: Block) -> Block:
@@ -69,11 +69,11 @@ def _schema_for(source: FileSource, trained: Schema) -> Schema | None:
         numeric = (*sorted(absent), *own.numeric)
         as_before = replace(own, numeric=numeric, zones=(), exact_labels=True)
         return as_before if absent or own.zones else None
-    roles = {
-        role: name if name in own.features and getattr(own, role) is None else getattr(own, role)
-        for role in ("task", "weight", "offset")
-        for name in [getattr(trained, role)]
-    }
+    roles = {role: getattr(own, role) for role in ("task", "weight", "offset")}
+    for role, name in roles.items():
+        # The source took the column for a feature, since nobody had said what it is.
+        if name is None and getattr(trained, role) in own.features:
+            roles[role] = getattr(trained, role)
     schema = replace(trained, target=own.target, keep=own.keep, **roles)
     depends_on_text = trained.categorical or trained.dates or trained.read_options
     is_text = any(columns.untyped for columns in source.contents.values())

@@ -51,9 +51,7 @@ def computed_tables(source: Source, compute: Compute) -> Generator[pa.Table, Non
         advance = stack.enter_context(progress.track("Scoring", len(source.parts)))
         submit: Callable[..., Any]
         if client:
-            # As a task's result, the job reaches each worker once, and survives the loss of one.
-            shared = client.submit(_identity, job, pure=False)
-            submit = partial(client.submit, _Job.run, shared, pure=False)
+            submit = partial(client.submit, _Job.run, executor.share(client, job), pure=False)
         else:
             pool: Any = stack.enter_context(ThreadPoolExecutor(width))
             submit = partial(pool.submit, job.run)
@@ -67,8 +65,7 @@ def computed_tables(source: Source, compute: Compute) -> Generator[pa.Table, Non
         for run in _runs(source):
             keys = run[0].inputs
             inputs = executor.compute(source.graph, keys, client, {}, advance) if keys else ()
-            streamed = max(part.rows or 0 for part in run) > HELD_ROWS
-            if streamed:
+            if max(part.rows or 0 for part in run) > HELD_ROWS:
                 result: Any = partial(job.stream, run, inputs)
             else:
                 result = partial(_result, client, submit(run, inputs))
@@ -92,7 +89,3 @@ def _runs(source: Source) -> Iterator[list[Part]]:
 
 def _result(client: Any, future: Any) -> list[pa.Table]:
     return gather(client, [future])[0] if client else future.result()
-
-
-def _identity(job: _Job) -> _Job:
-    return job

@@ -13,8 +13,9 @@ from mtl_dask.core.block import Block, Column
 from mtl_dask.core.by_column import SHORT_ROWS, ByColumn
 from mtl_dask.core.matrices import Matrix
 from mtl_dask.core.schema import Roles, Schema, is_row_number, require_columns
-from mtl_dask.core.zones import is_named, zone_of
+from mtl_dask.core.zones import zone_of
 from mtl_dask.errors import DataError
+from mtl_dask.formula.inputs import is_named
 
 _FLOATS = (pa.float32(), pa.float64())
 _FLOAT_IDS = {kind.id for kind in _FLOATS}
@@ -49,18 +50,15 @@ def is_category(kind: pa.DataType) -> bool:
 
 def table_schema(fields: pa.Schema, roles: Roles, origin: str = "") -> Schema:
     """Sort a table's feature columns into numbers, categories and dates by their types."""
-    single = [name for name in (roles.task, roles.weight, roles.offset) if name is not None]
-    taken = {*single, *roles.target}
     features = roles.features
     if features is None:
-        others = taken | (set(roles.keep) - set(roles.categorical))
+        others = set(roles.required) | (set(roles.keep) - set(roles.categorical))
         others |= set(filter(is_row_number, fields.names)) - set(roles.categorical)
         features = tuple(name for name in fields.names if name not in others)
-    named = [*single, *roles.target, *roles.keep, *roles.categorical, *features]
-    require_columns(named, fields.names, origin)
+    require_columns([*roles.columns, *features], fields.names, origin)
     if roles.task in roles.target:
         raise DataError(f"column {roles.task!r} cannot be both the task and the target")
-    for name in (*single, *roles.target, *roles.categorical):
+    for name in (*roles.required, *roles.categorical):
         if pa.types.is_nested(kind := fields.field(name).type):
             raise DataError(f"column {name!r} holds {kind}, not one value for each row")
     zones = {name: zone_of(fields.field(name).type) for name in features}

@@ -59,10 +59,9 @@ class Accumulator:
             self._order = shared_only_first(shared_only, len(features))
             features = [features[j] for j in self._order]
         self._features, self._targets, self._budget = features, targets, budget
-        self._width, self._omitted = (
-            len(features) + len(targets),
-            len(shared_only) * pooled // BAND * BAND,
-        )
+        self._width = len(features) + len(targets)
+        # The kernel omits whole bands of rows.
+        self._omitted = len(shared_only) // BAND * BAND if pooled else 0
         self._directory = Directory(folds, parents)
         self._frequency_weights = frequency_weights
         self._shared = Accumulator(features[: self._omitted], (), folds) if self._omitted else None
@@ -124,11 +123,8 @@ class Accumulator:
 
     def _coded(self, block: Block) -> _Coded:
         require_width(block.X, len(self._features))
-        Y, weight, known = (
-            self._target_columns(block),
-            block.checked_weight(),
-            self._directory.count,
-        )
+        Y, weight = self._target_columns(block), block.checked_weight()
+        known = self._directory.count
         cell = self._directory.cells_of(block, None if self._targets else block.y)
         if (count := self._directory.count) > known:
             self._require_room(count)
@@ -167,8 +163,10 @@ class Accumulator:
         X = self._sparse.dense_part(sparse_X) if self._sparse else frozen_rows(dense(X))
         count = self._directory.count
         order, bounds = sort_by_cell(cell, count)
-        counts = np.bincount(cell[weight > 0], None, count) if len(weight) else np.diff(bounds)
-        self._rows[:count] += counts
+        if len(weight):
+            self._rows[:count] += np.bincount(cell[weight > 0], minlength=count)
+        else:
+            self._rows[:count] += np.diff(bounds)
         if self._origin is None:
             row = weight.argmax() if len(weight) else 0
             self._origin = np.concatenate([X[row], Y[row]])

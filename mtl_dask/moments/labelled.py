@@ -65,14 +65,17 @@ class Moments:
             start += len(part.cells)
         rows = _sum_rows(target, np.concatenate([part.rows for part in parts]))
         shared = [part.shared for part in parts if part.shared]
-        return cls(
-            *(tasks, classes, task, fold, label, rows, cells),
-            first.origin,
-            first.n_features,
-            first.frequency_weights,
-            Moments.merge(shared) if shared else None,
-            merge_parents([part.parents for part in parts], task_codes, len(tasks)),
-            first.shared_only,
+        return replace(
+            first,
+            tasks=tasks,
+            classes=classes,
+            task=task,
+            fold=fold,
+            label=label,
+            rows=rows,
+            cells=cells,
+            shared=Moments.merge(shared) if shared else None,
+            parents=merge_parents([part.parents for part in parts], task_codes, len(tasks)),
         )
 
     @property
@@ -213,10 +216,10 @@ class Moments:
         """All rows as one cell that omits nothing."""
         total = self.cells.pooled()
         if self.shared is None:
-            return replace(
-                total, scatter=np.pad(total.scatter, ((0, 0), (packed_size(total.omitted), 0)))
-            )
-        return replace(total, scatter=np.hstack([self.shared.total().scatter, total.scatter]))
+            omitted = np.zeros((1, packed_size(total.omitted)))
+        else:
+            omitted = self.shared.total().scatter
+        return replace(total, scatter=np.hstack([omitted, total.scatter]))
 
     def to_document(self) -> dict[str, Any]:
         """JSON values and arrays."""

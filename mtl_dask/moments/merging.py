@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mtl_dask.engine.executor import current_client
+from mtl_dask.engine.executor import current_client, parallelism
 from mtl_dask.engine.partitions import Partitions
 from mtl_dask.moments.labelled import Moments
 from mtl_dask.moments.scanning import whole_budget
@@ -27,7 +27,7 @@ def merge_statistics(parts: Sequence[Statistics], may_shard: bool = True) -> Sta
             return merged
         parts = [merged]
     futures = [future for part in parts for future in _on_workers(client, part.partitions)]
-    count = SHARDS_PER_THREAD * sum(client.nthreads().values())
+    count = SHARDS_PER_THREAD * parallelism(client)
     # The shards of a scan hash tasks alike, so each has tasks of only a few of the new ones.
     found = Partitions[Moments](futures, client).map(partial(_shards_in, count))
     inputs: dict[int, list[Any]] = {}

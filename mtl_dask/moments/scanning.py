@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -38,12 +37,8 @@ def scan_statistics(
     Nothing tells the number of tasks beforehand, so a plain scan goes first and gives up as soon
     as it passes its budget. Rows in mixed order show that within their first blocks.
     """
-    if (
-        not shard
-        or source.in_memory
-        or source.schema.task is None
-        or not (client := current_client())
-    ):
+    may_shard = shard and not source.in_memory and source.schema.task is not None
+    if not (client := current_client() if may_shard else None):
         return Statistics.whole(scan_moments(source, classes=classes, **layout))
     budget, start = whole_budget(client), _accumulator(source, classes, layout)
     source, within = source.in_any_order(), partial(_within, budget, start)
@@ -81,10 +76,10 @@ def _within(budget: float, start: Start, blocks: Iterator[Block]) -> Moments | N
 
 
 def _merged_within(budget: float, parts: Sequence[Moments | None]) -> Moments | None:
-    with suppress(LimitError):
-        if (
-            all(parts)
-            and (merged := Moments.merge(list(filter(None, parts)))).cells.nbytes <= budget
-        ):
-            return merged
-    return None
+    if None in parts:
+        return None
+    try:
+        merged = Moments.merge(list(filter(None, parts)))
+    except LimitError:
+        return None
+    return merged if merged.cells.nbytes <= budget else None

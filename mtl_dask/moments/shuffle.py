@@ -13,7 +13,7 @@ from mtl_dask.core.block import Block
 from mtl_dask.core.threads import even_slices
 from mtl_dask.engine.scan import plan_runs, run_graph
 from mtl_dask.engine.source import Source, chained
-from mtl_dask.engine.waiting import as_done
+from mtl_dask.engine.waiting import wait
 from mtl_dask.errors import ClusterError
 from mtl_dask.moments import Accumulator, Moments
 from mtl_dask.moments.hashing import label_hashes
@@ -31,9 +31,9 @@ def shard_moments(
 ) -> list[Any]:
     """Futures of moments with no task in common. A thread has `budget` bytes for passing rows."""
     threads = client.nthreads()
+    # For each thread, its worker's address.
     homes = [worker for worker in sorted(threads) for _ in range(threads[worker])]
-    nbytes = sum(part.nbytes for part in source.parts)
-    per_home = int(np.clip(nbytes // (LEAST_BYTES * len(homes)), 1, SHARDS_PER_THREAD))
+    per_home = int(np.clip(source.nbytes // (LEAST_BYTES * len(homes)), 1, SHARDS_PER_THREAD))
     split = partial(_split, len(homes), per_home)
     # A wave is held as it is read, as it is sent and as it arrives, and freed memory lingers.
     runs = plan_runs(source, client, max(LEAST_BYTES, int(budget) // (3 * WAVE_RUNS)))
@@ -60,8 +60,7 @@ def shard_moments(
                 for home, own, rows in zip(homes, shards, zip(*pieces, strict=True), strict=True)
             ]
             del pieces
-            for _ in as_done(client, chained(shards)):
-                pass
+            wait(client, chained(shards))
             advance(sum(map(len, wave)))
     return [
         submit(home, _Shard.moments, shard)
@@ -115,7 +114,8 @@ def _split(homes: int, per_home: int, blocks: Iterator[Block]) -> list[list[list
     pieces: list[list[Block]] = [[] for _ in range(count)]
     for block in blocks:
         shard = (label_hashes(block.task, block, "task") % count).astype(np.min_scalar_type(count))
-        order, stops = np.argsort(shard, kind="stable"), np.bincount(shard, None, count).cumsum()
+        order = np.argsort(shard, kind="stable")
+        stops = np.bincount(shard, minlength=count).cumsum()
         for piece, (start, stop) in zip(pieces, pairwise([0, *stops]), strict=True):
             piece.append(block.take(order[start:stop]))
     return [pieces[at : at + per_home] for at in range(0, count, per_home)]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from mtl_dask.errors import StorageError
 from mtl_dask.formula.model import ModelFormula
 from mtl_dask.storage import documents
-from mtl_dask.storage.model_files import HEADER, Header, Read, blaming, read_files
+from mtl_dask.storage.model_files import HEADER, Header, ReadableFolder, blaming, read_files
 
 
 class LocalFolder(NamedTuple):
@@ -31,7 +31,9 @@ class LocalFolder(NamedTuple):
         return [child.name for child in self.path.iterdir()] if self.path.is_dir() else []
 
 
-def folder_at(location: str | os.PathLike[str], options: Mapping[str, Any] | None) -> Read:
+def folder_at(
+    location: str | os.PathLike[str], options: Mapping[str, Any] | None
+) -> ReadableFolder:
     address = os.fspath(location).removeprefix("file://")
     if "://" not in address:
         return LocalFolder(Path(address).expanduser().absolute())
@@ -43,7 +45,7 @@ def folder_at(location: str | os.PathLike[str], options: Mapping[str, Any] | Non
         ) from error
 
 
-def read_formula(folder: Read) -> tuple[ModelFormula, Header]:
+def read_formula(folder: ReadableFolder) -> tuple[ModelFormula, Header]:
     with blaming(folder / HEADER):
         header, arrays = read_files(folder)
         return ModelFormula(documents.restore(header["model"], io.BytesIO(arrays))), header

@@ -14,13 +14,13 @@ import numpy as np
 from mtl_dask.errors import SettingsError, StaleModelWarning, one_line
 from mtl_dask.serving.outputs import Output, Rows
 from mtl_dask.serving.places import folder_at, read_formula
-from mtl_dask.storage.model_files import HEADER, Read, blaming, champion, read_header
+from mtl_dask.storage.model_files import HEADER, ReadableFolder, blaming, champion, read_header
 
 
 class _Loaded:
     """All that belongs to one model, so that a call never sees parts of two."""
 
-    def __init__(self, folder: Read, version: int | None) -> None:
+    def __init__(self, folder: ReadableFolder, version: int | None) -> None:
         self.model, header = read_formula(folder)
         self.version, self.arrays = version, header["arrays"]
         with blaming(folder / HEADER):
@@ -48,7 +48,7 @@ class Scorer:
     array. A gap is None or NaN, and columns that the model does not use are ignored.
     """
 
-    def __init__(self, folder: Read, follow: float = inf) -> None:
+    def __init__(self, folder: ReadableFolder, follow: float = inf) -> None:
         self._folder, self._interval = folder, follow
         self._loaded, self._refreshing = _Loaded(*champion(folder)), threading.Lock()
         self._due = time.monotonic() + follow

@@ -88,7 +88,10 @@ def _make_folder(path: Path) -> None:
 
 def remove_path(path: Path) -> None:
     with suppress(FileNotFoundError):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
 
 
 def flush_path(path: Path, *, deep: bool = False) -> None:

@@ -1,6 +1,6 @@
 """Find a model's two files, in its own folder or in a work directory, and read them intact.
 
-Only NumPy is needed, so a folder here is anything that can be `Read`.
+Only NumPy is needed, so a folder here is any `ReadableFolder`.
 """
 
 import hashlib
@@ -24,16 +24,16 @@ _LOAD_ATTEMPTS = 100
 Header = dict[str, Any]
 
 
-class Read(Protocol):
+class ReadableFolder(Protocol):
     def __truediv__(self, name: str) -> Self: ...
     def read(self, name: str) -> bytes: ...
     def children(self) -> list[str]: ...
 
 
-Place = TypeVar("Place", bound=Read)
+Place = TypeVar("Place", bound=ReadableFolder)
 
 
-def read_header(folder: Read) -> Header | None:
+def read_header(folder: ReadableFolder) -> Header | None:
     with suppress(FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
         header: Header = json.loads(folder.read(HEADER))
         if header["format"] == FORMAT:
@@ -41,7 +41,7 @@ def read_header(folder: Read) -> Header | None:
     return None
 
 
-def read_files(folder: Read) -> tuple[Header, bytes]:
+def read_files(folder: ReadableFolder) -> tuple[Header, bytes]:
     """A model.json and its arrays, both intact. A save between the two reads means a new try."""
     missing = None
     for _ in range(_LOAD_ATTEMPTS):
@@ -99,14 +99,14 @@ def champion(folder: Place) -> tuple[Place, int | None]:
         raise StorageError(f"{registry} is damaged: it lacks {error}") from error
 
 
-def read_checked(folder: Read, name: str, checksum: str | None) -> bytes:
+def read_checked(folder: ReadableFolder, name: str, checksum: str | None) -> bytes:
     data = folder.read(name)
     if checksum is not None:
         require_intact(folder / name, hashlib.sha256(data).hexdigest(), checksum)
     return data
 
 
-def read_document(folder: Read, name: str, checksum: str | None = None) -> dict[str, Any]:
+def read_document(folder: ReadableFolder, name: str, checksum: str | None = None) -> dict[str, Any]:
     """The fields of a work directory's document, or FileNotFoundError."""
     data = read_checked(folder, name, checksum)
     try:

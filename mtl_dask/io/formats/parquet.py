@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
+from math import ceil
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -61,7 +62,7 @@ def _survey(
     for stop, group in enumerate(groups, 1):
         rows += group.num_rows
         if rows and (stop == len(groups) or rows + groups[stop].num_rows > batch):
-            even = -(-rows // -(-rows // batch))
+            even = ceil(rows / ceil(rows / batch))
             # Without a buffer a whole row group is held, however large, but is copied less.
             buffer = (0 if rows <= batch else 2**18) if file.folder.is_local else 2**21
             read = partial(_read, file, range(first, stop), even, buffer, text)

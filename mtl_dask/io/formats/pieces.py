@@ -81,7 +81,7 @@ def read_lines(raw: pa.NativeFile, span: slice) -> pa.Buffer:
     return raw.read_buffer(stop - start)
 
 
-def spread(
+def parallel_map(
     function: Callable[[Item], Result], items: Sequence[Item], description: str, here: bool
 ) -> list[Result]:
     """`map`, on the cluster if there is one, unless the work is to stay here."""

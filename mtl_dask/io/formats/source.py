@@ -40,7 +40,9 @@ class FileSource(Source):
 def in_schema_zones(source: FileSource) -> FileSource:
     """For a store, which holds each file's times on the clock of the day it was ingested."""
     wanted, changes = dict(source.schema.zones), {}
-    for address, columns in source.contents.items() if wanted else ():
+    if not wanted:
+        return source
+    for address, columns in source.contents.items():
         if change := conversions(dict(columns.zones), wanted):
             changes[address] = change
     return source.map(partial(_convert_clocks, changes)) if changes else source

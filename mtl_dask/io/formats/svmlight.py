@@ -43,7 +43,7 @@ def svmlight_source(
     for file in files:
         plain = file.codec is None and options.encoding == "utf-8"
         spans += [(file, span) for span in pieces.line_ranges(file)] if plain else [(file, None)]
-    extents = pieces.spread(partial(_measure, options, small), spans, "Surveying", small)
+    extents = pieces.parallel_map(partial(_measure, options, small), spans, "Surveying", small)
     schema = columns if isinstance(columns, Schema) else _schema(columns, extents)
     first = first_index(schema)
     whole = all(extent.whole_labels for extent in extents)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
+from itertools import compress
 from pathlib import PurePosixPath
 
 from mtl_dask.errors import DataError, StorageError
@@ -36,9 +37,11 @@ def delta_tables(root: Folder, data: Collection[str], listed: Iterable[str] | No
         with suppress(StorageError, PermissionError, FileNotFoundError):
             for log in _LOG_FOLDERS:
                 addresses += [f"{folder}/{log}/{name}" for name in (folder / log).children()]
-    # A Delta table may also publish Iceberg's or Hudi's metadata, so its sign comes last, to win.
-    signs = sorted(filter(None, map(_SIGN.search, addresses)), key=lambda sign: sign.lastindex == 1)
-    kinds = {sign.string[: sign.start()]: list(_SIGNS)[(sign.lastindex or 0) - 1] for sign in signs}
+    kinds: dict[str, str] = {}
+    for sign in filter(None, map(_SIGN.search, addresses)):
+        # A Delta table may also publish Iceberg's or Hudi's metadata.
+        if kinds.get(table := sign.string[: sign.start()]) != _DELTA:
+            kinds[table] = next(compress(_SIGNS, sign.groups()))
     tables = []
     for table, kind in kinds.items():
         inside = (f"{root}/{name}".startswith(f"{table}/") for name in data)

@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mtl_dask.core.schema import Schema
-from mtl_dask.core.zones import UTC, is_named
+from mtl_dask.core.zones import UTC
 from mtl_dask.errors import DataError
+from mtl_dask.formula.inputs import is_named
 from mtl_dask.formula.levels import MISSING_MARKERS
 from mtl_dask.io.formats.options import ReadOptions
 from mtl_dask.io.formats.text_dates import (
@@ -41,14 +42,16 @@ _BOOLEAN = r"(?i)^(true|false)$"
 
 
 @dataclass(frozen=True)
-class Kind:
+class TextType:
+    """How the cells of a column are to be read."""
+
     type: pa.DataType
     date_format: str | None = None
     #: Ids such as NA, which is North America, are not missing unless `null_values` says so.
     literal: bool = False
     zone: str | None = None
     #: Why it cannot be read. That is an error only on reading, since a model may yet settle it.
-    doubt: str | None = None
+    ambiguity: str | None = None
 
 
 def tally(cells: pa.ChunkedArray, use: Use, options: ReadOptions) -> Counter[str]:
@@ -68,10 +71,8 @@ def tally(cells: pa.ChunkedArray, use: Use, options: ReadOptions) -> Counter[str
     found = Counter(cells=filled, filled=count(values.is_valid()))
     if use in ("id", "level"):
         found["whole"] = count(matching(_WHOLE))
-    integers, is_integer = matching(_INTEGER), False
-    with suppress(pa.ArrowInvalid):
-        if pc.all(integers, min_count=0).as_py():
-            is_integer = values.cast(pa.int64()) is not None
+    integers = matching(_INTEGER)
+    is_integer = pc.all(integers, min_count=0).as_py() and _fit_int64(values)
     if use in ("feature", "kept", "date") and (options.date_format or not is_integer):
         found += tally_dates(values, count, options.date_format)
     if use in ("feature", "target"):
@@ -93,6 +94,14 @@ def tally(cells: pa.ChunkedArray, use: Use, options: ReadOptions) -> Counter[str
         measured=numbers.true_count - integers.true_count,
     )
     return found
+
+
+def _fit_int64(integers: pa.Array) -> bool:
+    try:
+        integers.cast(pa.int64())
+    except pa.ArrowInvalid:
+        return False
+    return True
 
 
 def _few_integers(integers: pa.Array) -> Counter[str]:
@@ -127,7 +136,7 @@ def _are_measurements(numbers: np.ndarray, use: Use) -> bool:
 
 def decide(
     name: str, use: Use, found: Counter[str], options: ReadOptions, known: Schema, scoring: bool
-) -> Kind:
+) -> TextType:
     """The type that a column's tally calls for. Most cells decide, and the others are errors.
 
     `known` is the schema of the model that is `scoring`, or else that of the files read before.
@@ -136,30 +145,32 @@ def decide(
     # A model knows which of its levels are called NA, and that 1.0 is its level 1.
     as_written = use == "level" and scoring and not known.exact_labels
     literal = (use in ("id", "kept") or as_written) and options.null_values is None
-    text = Kind(pa.string(), literal=literal)
+    text = TextType(pa.string(), literal=literal)
     if not filled:
-        return text if use != "kept" and literal and found["cells"] else Kind(pa.null())
+        return text if use != "kept" and literal and found["cells"] else TextType(pa.null())
     if use == "number":
-        return Kind(pa.float64())
+        return TextType(pa.float64())
     if use == "date" or (2 * best_forms(found)[1] >= filled and use in ("feature", "kept")):
-        return _date_kind(name, found, options, known)
+        return _date_type(name, found, options, known)
     if as_written:
-        return Kind(pa.int64()) if found["integer"] == found["cells"] > 0 else text
+        return TextType(pa.int64()) if found["integer"] == found["cells"] > 0 else text
     if use == "feature" and name in known.categorical:
-        return Kind(pa.int64()) if found["integer"] == filled else text
+        return TextType(pa.int64()) if found["integer"] == filled else text
     if found["integer"] == filled and use != "feature":
-        return Kind(pa.int64())
+        return TextType(pa.int64())
     if use in ("id", "level"):
-        return Kind(pa.float64()) if found["whole"] == filled and options.decimal == "." else text
+        return (
+            TextType(pa.float64()) if found["whole"] == filled and options.decimal == "." else text
+        )
     if found["boolean"] == filled:
-        return Kind(pa.bool_())
+        return TextType(pa.bool_())
     if use == "kept":
         exact = found["exact"] == filled and options.decimal == "."
-        return Kind(pa.float64()) if exact else text
+        return TextType(pa.float64()) if exact else text
     mostly = 2 * (found["number"] + found["boolean"]) >= filled
     varied = 2 * found["distinct_number"] > found["distinct"]
     is_numbers = (mostly or varied) and (name in known.numeric or not _are_grades(found))
-    return Kind(pa.float64()) if is_numbers else text
+    return TextType(pa.float64()) if is_numbers else text
 
 
 def _are_grades(found: Counter[str]) -> bool:
@@ -170,28 +181,28 @@ def _are_grades(found: Counter[str]) -> bool:
     return is_few and is_frequent and found["number"] + words == filled
 
 
-def _date_kind(name: str, found: Counter[str], options: ReadOptions, known: Schema) -> Kind:
+def _date_type(name: str, found: Counter[str], options: ReadOptions, known: Schema) -> TextType:
     earlier = dict(known.date_formats).get(name)
-    form, doubt = choose_form(best_forms(found)[0], options.date_format, earlier)
+    form, ambiguity = choose_form(best_forms(found)[0], options.date_format, earlier)
     if not (found["timed"] or "%H" in form or "%I" in form):
-        return Kind(pa.date32(), form, doubt=doubt)
+        return TextType(pa.date32(), form, ambiguity=ambiguity)
     zone = zone_in(found)
     if 0 < found["zoned"] < found["timed"] and not known.exact_labels:
-        doubt = "have a time zone in some rows, and none in others: write them all alike"
+        ambiguity = "have a time zone in some rows, and none in others: write them all alike"
     in_utc = zone == UTC or (found["zoned"] and is_named(dict(known.zones).get(name)))
     if in_utc:
-        return Kind(pa.timestamp("us", UTC), form, zone=UTC, doubt=doubt)
-    return Kind(pa.timestamp("us"), form, zone=zone, doubt=doubt)
+        return TextType(pa.timestamp("us", UTC), form, zone=UTC, ambiguity=ambiguity)
+    return TextType(pa.timestamp("us"), form, zone=zone, ambiguity=ambiguity)
 
 
 def convert(
-    cells: pa.ChunkedArray, kind: Kind, options: ReadOptions, name: str, origin: str, start: int
+    cells: pa.ChunkedArray, kind: TextType, options: ReadOptions, name: str, origin: str, start: int
 ) -> pa.ChunkedArray | pa.Array:
     """Cells as their column's type, or an error naming the first that is not of it."""
     if kind.type == pa.null():
         return pa.nulls(len(cells))
-    if kind.doubt:
-        raise DataError(f"the dates in column {name!r} of {origin} {kind.doubt}")
+    if kind.ambiguity:
+        raise DataError(f"the dates in column {name!r} of {origin} {kind.ambiguity}")
     plain = options.decimal == "." and not options.thousands and not options.null_values
     if plain and kind.type in (pa.float64(), pa.int64()):
         with suppress(pa.ArrowInvalid):
@@ -215,7 +226,7 @@ def convert(
     return parsed.take(encoded.indices)
 
 
-def _remedy(cell: str, kind: Kind, options: ReadOptions) -> str:
+def _remedy(cell: str, kind: TextType, options: ReadOptions) -> str:
     others = "add it to null_values, or list the column as categorical"
     if kind.date_format:
         return f"which is not a date in the form {kind.date_format}: set date_format, {others}"

@@ -58,7 +58,9 @@ def _candidates(values: pa.Array, date_format: str | None) -> set[str]:
 
 def best_forms(found: Counter[str]) -> tuple[list[str], int]:
     """The forms that fit the most cells, and how many those are."""
-    forms = {key[5:]: count for key, count in found.items() if key.startswith("date ")}
+    forms = {
+        key.removeprefix("date "): count for key, count in found.items() if key.startswith("date ")
+    }
     most = max(forms.values(), default=0)
     return sorted(form for form in forms if forms[form] == most), most
 
@@ -84,7 +86,9 @@ def zone_in(found: Counter[str]) -> str | None:
     """That of a column of times. Offsets of zero beside others are winter in London, not UTC."""
     if not found["zoned"]:
         return NAIVE
-    return {found["zoned"]: UTC, 0: LOCAL}.get(found["utc"])
+    if not found["utc"]:
+        return LOCAL
+    return UTC if found["utc"] == found["zoned"] else None
 
 
 def parse_dates(values: pa.Array, form: str, in_utc: bool = False) -> pa.Array:
@@ -95,7 +99,7 @@ def parse_dates(values: pa.Array, form: str, in_utc: bool = False) -> pa.Array:
     if in_utc:
         values = pc.replace_substring_regex(values, _SECONDS + "(Z|UTC)$", r"\1+00")
         values = pc.replace_substring_regex(values, _SECONDS + r"([-+]\d\d)$", r"\1\2:00")
-        form += "%z" * (form != ISO)
+        form = ISO if form == ISO else f"{form}%z"
     text = pc.replace_substring_regex(values, _ZONE, r"\1\2" if in_utc else r"\1").to_pandas()
     parsed = pd.to_datetime(text, format=form, errors="coerce", utc=True)
     return pa.array(parsed.dt.tz_localize(None)).cast(pa.timestamp("us"), safe=False)

@@ -38,7 +38,7 @@ def survey_text(
         numbers = [number for number in spans for _ in spans[number]]
         jobs = [(texts[n], uses[n], span) for n in spans for span in spans[n]]
         found: dict[int, list[Tallied | None]] = {number: [] for number in spans}
-        results = pieces.spread(partial(_tally_piece, hold), jobs, "Surveying", hold)
+        results = pieces.parallel_map(partial(_tally_piece, hold), jobs, "Surveying", hold)
         for number, result in zip(numbers, results, strict=True):
             found[number].append(result)
         return found

@@ -7,9 +7,9 @@ from typing import Any
 import pyarrow as pa
 
 from mtl_dask.core.schema import Roles, Schema, is_row_number, require_columns
-from mtl_dask.core.zones import NAIVE, is_named, require_comparable
+from mtl_dask.core.zones import require_comparable
 from mtl_dask.errors import ColumnTypeError, DataError
-from mtl_dask.io.formats.names import essential, named
+from mtl_dask.formula.inputs import NAIVE, is_named
 from mtl_dask.io.tables import is_category, is_date, is_number, is_valueless, table_schema
 
 Types = Mapping[str, pa.DataType]
@@ -31,21 +31,20 @@ class Columns:
 
 def unify(files: Iterable[Columns], columns: Roles | Schema) -> tuple[Schema, Types]:
     """The schema of all files together, and the type that each of its columns is read as."""
-    demanded = isinstance(columns, Schema)
-    wanted = set(named(columns)) if demanded or columns.features is not None else None
     seen: dict[str, dict[tuple[pa.DataType, bool], str]] = {}
     origins, previous, different = [], None, []
     for file in files:
         origins.append(file.origin)
-        if previous == (previous := replace(file, origin="")):
+        if (layout := replace(file, origin="")) == previous:
             continue
+        previous = layout
         different.append(file)
-        required = named(columns) if demanded else essential(columns)
-        require_columns(required, list(file.types), file.origin)
+        require_columns(columns.required, list(file.types), file.origin)
         for name, kind in file.types.items():
             seen.setdefault(name, {}).setdefault((_plain(kind), name in file.untyped), file.origin)
-    if wanted is None:
-        wanted = {*named(columns), *(name for name in seen if not is_row_number(name))}
+    wanted = set(columns.columns)
+    if columns.features is None:
+        wanted |= {name for name in seen if not is_row_number(name)}
     types = {
         name: _widest(name, kinds, columns) if name in wanted else None
         for name, kinds in seen.items()
@@ -59,7 +58,7 @@ def unify(files: Iterable[Columns], columns: Roles | Schema) -> tuple[Schema, Ty
             for (kind, _), origin in seen[name].items():
                 if kind != pa.null() and not test(kind):
                     raise ColumnTypeError(f"column {name!r} of {origin} holds {kind}, not {what}")
-    if demanded:
+    if isinstance(columns, Schema):
         _require_zones(different, schema)
     else:
         schema = replace(with_text_settings(schema, different), zones=_zones(different, schema))
@@ -75,7 +74,9 @@ def with_text_settings(schema: Schema, files: Sequence[Columns]) -> Schema:
 
 def _require_zones(files: Sequence[Columns], schema: Schema) -> None:
     for name, zone in schema.zones:
-        for file in files if name in schema.features else ():
+        if name not in schema.features:
+            continue
+        for file in files:
             require_comparable(name, dict(file.zones).get(name), zone, file.origin)
 
 
@@ -87,8 +88,9 @@ def _zones(files: Sequence[Columns], schema: Schema) -> tuple[tuple[str, str], .
         for file in files:
             if file.types.get(name, pa.null()) != pa.null():
                 found.setdefault(dict(file.zones).get(name), file.origin)
-        for zone, origin in found.items() if NAIVE in found else ():
-            require_comparable(name, zone, NAIVE, origin, found[NAIVE])
+        if NAIVE in found:
+            for zone, origin in found.items():
+                require_comparable(name, zone, NAIVE, origin, found[NAIVE])
         first = next(iter(found), None)
         if first is not None and (len(found) == 1 or all(map(is_named, found))):
             zones[name] = first

@@ -39,7 +39,7 @@ def fast_reader(array: Any) -> Any:
         plain &= metadata["chunk_grid"]["name"] == "regular"
         codecs = [codec["name"] for codec in others]
     checksummed = codecs[-1:] == ["crc32c"]
-    compressors = codecs[: len(codecs) - checksummed]
+    compressors = codecs[:-1] if checksummed else codecs
     plain &= isinstance(array.store, LocalStore) and array.dtype.kind in "biuf"
     if not plain or len(compressors) > 1 or not _COMPRESSORS.issuperset(compressors):
         return ZarrReader.of(array, codecs)

@@ -59,7 +59,7 @@ class HeldFrame:
 
 def hold(frame: Any, columns: Roles | Schema, sides: Mapping[str, Any]) -> HeldFrame:
     names, numbers = column_names(frame), None
-    wanted = _wanted(names, columns)
+    wanted = names if columns.features is None else list(columns.columns)
     require_columns(wanted, names)
     if isinstance(frame, pd.DataFrame):
         schema, table, numbers = _from_pandas(frame, names, wanted, columns)
@@ -90,16 +90,6 @@ def _wide_ids_as_text(table: pa.Table, schema: Schema) -> pa.Table:
         if is_wide_integer(values.type, list(ends)):
             table = table.set_column(place, name, values.cast(pa.string()))
     return table
-
-
-def _wanted(names: list[str], columns: Roles | Schema) -> list[str]:
-    if isinstance(columns, Schema):
-        return list(columns.columns)
-    if columns.features is None:
-        return names
-    single = [name for name in (columns.task, columns.weight, columns.offset) if name is not None]
-    named = (*columns.features, *columns.categorical, *columns.target, *columns.keep, *single)
-    return list(dict.fromkeys(named))
 
 
 def _from_pandas(

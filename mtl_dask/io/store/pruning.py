@@ -18,13 +18,12 @@ def prune(store: Folder, grace: timedelta = GRACE, spare: Collection[str] = ()) 
     """
     horizon = time.time() - grace.total_seconds()
     # Once the horizon is committed, no ingest that began before it can commit its segments.
-    while (latest := read_manifest(store)).number:
-        fence = replace(latest, number=latest.number + 1, committed=time.time())
-        if commit(store, replace(fence, horizon=max(horizon, latest.horizon))):
+    while True:
+        if not (latest := read_manifest(store)).number:
+            return []
+        following = replace(latest, number=latest.number + 1, committed=time.time())
+        if commit(store, replace(following, horizon=max(horizon, latest.horizon))):
             break
-    else:
-        return []
-
     used = {*spare, *(segment.id for segment in latest.segments)}
     numbers = [number for number in manifest_numbers(store) if number <= latest.number]
     while numbers:

@@ -72,8 +72,10 @@ def store_source(
         set_aside={file.address: file.set_aside for file in files if file.set_aside},
     )
     if files[0].layout.kind == "svmlight" and isinstance(columns, Schema):
-        first_index(columns)
-        return source.map(partial(_renumbered, schema, columns), columns)
+        shift = first_index(columns) - first_index(schema)
+        positions = np.arange(len(columns.numeric)) + shift
+        positions[positions >= len(schema.numeric)] = -1
+        return source.map(partial(_with_columns_at, positions), columns)
     return in_schema_zones(source) if schema.tabular else as_positional(source, columns, str(store))
 
 
@@ -125,16 +127,15 @@ def _read(plan: _Plan, segment: Segment) -> Iterator[Block]:
 
     X = stored if plan.positions is None else _select(stored, plan.positions)
     if plan.types is None:
-        targets = [np.asarray(column(name)) for name in schema.target]
-        y = (
-            np.column_stack(targets)
-            if len(targets) > 1
-            else column(next(iter(schema.target), None))
-        )
+        if len(schema.target) > 1:
+            y: Column = np.column_stack([np.asarray(column(name)) for name in schema.target])
+        else:
+            y = column(schema.target[0]) if schema.target else None
         block = Block(X, y, column(schema.task), column(schema.weight), origin=segment.file)
     else:
-        for name in segment.columns.keys() - plan.numeric.keys() if X is not stored else ():
-            if name in schema.numeric:
+        if plan.positions is not None:
+            # Features now, but stored beside X since they had another part at ingest.
+            for name in (segment.columns.keys() - plan.numeric.keys()).intersection(schema.numeric):
                 X = X.astype(np.float64)
                 X[:, schema.numeric.index(name)] = as_numbers(column(name), repr(name))
         arrow = {
@@ -160,16 +161,12 @@ def _as_arrow(values: Column, kind: pa.DataType) -> pa.Array:
 def _select(X: Matrix, positions: np.ndarray) -> Matrix:
     """Columns by position. At -1, a dense column is missing and a sparse one is zero."""
     if sp.issparse(X):
-        return sp.csr_array((X.data, X.indices, X.indptr), (X.shape[0], X.shape[1] + 1))[
-            :, positions
-        ]
+        with_zeros = sp.csr_array((X.data, X.indices, X.indptr), (X.shape[0], X.shape[1] + 1))
+        return with_zeros[:, positions]
     chosen = X.take(positions, axis=1) if X.shape[1] else np.empty((len(X), len(positions)))
     chosen[:, positions < 0] = np.nan
     return chosen
 
 
-def _renumbered(stored: Schema, wanted: Schema, block: Block) -> Block:
-    shift = int(wanted.numeric[0] > stored.numeric[0]) - int(wanted.numeric[0] < stored.numeric[0])
-    positions = np.arange(len(wanted.numeric)) + shift
-    positions[positions >= len(stored.numeric)] = -1
+def _with_columns_at(positions: np.ndarray, block: Block) -> Block:
     return replace(block, X=_select(block.X, positions))

@@ -18,6 +18,7 @@ from mtl_dask.core.block import Column
 from mtl_dask.core.matrices import Matrix, checked_csr
 from mtl_dask.errors import StorageError, require_intact
 from mtl_dask.storage.folder import Folder
+from mtl_dask.storage.reading import CHECKSUM_BYTES
 
 GROUP = json.dumps({"zarr_format": 3, "node_type": "group"}).encode()
 SPARSE_ARRAYS = ("X_data", "X_indices", "X_indptr")
@@ -58,14 +59,15 @@ def read_array(store: Folder, segment: Segment, array: str) -> Column:
     """An array of a segment, checked against the manifest. Codes come as a Categorical."""
     dtype, shape, checksum, levels_checksum = segment.arrays[array]
     name = f"segments/{segment.id}/{chunk_name(array, len(shape))}"
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize + CHECKSUM_BYTES
     with _required(store, name):
         stored, found = store.view_with_checksum(name)
     data = np.frombuffer(stored, np.uint8)
-    if len(data) != size + 4:
-        raise StorageError(f"{store}/{name} is damaged: it has {len(data)} bytes, not {size + 4}")
-    require_intact(store / name, (found, data[-4:].view("<u4")[0]), (checksum, checksum))
-    values = data[:-4].view(dtype).reshape(shape)
+    if len(data) != size:
+        raise StorageError(f"{store}/{name} is damaged: it has {len(data)} bytes, not {size}")
+    body, recorded = data[:-CHECKSUM_BYTES], data[-CHECKSUM_BYTES:].view("<u4")[0]
+    require_intact(store / name, (found, recorded), (checksum, checksum))
+    values = body.view(dtype).reshape(shape)
     if levels_checksum is None:
         return values
     name = f"segments/{segment.id}/{array}/zarr.json"
