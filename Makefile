@@ -8,6 +8,7 @@ BIN = $(VENV)/bin
 demo: $(VENV)/demo.installed
 	$(BIN)/python pipelines/fetch_flights.py
 	$(BIN)/mtl-dask run pipelines/flights.yaml
+	$(BIN)/mtl-dask explain pipelines/work/flights
 
 test: $(VENV)/test.installed
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile $(ARGS)

@@ -12,6 +12,7 @@ from mtl_dask.pipeline.registry.record import Outcome
 from mtl_dask.pipeline.runner import run_pipeline
 from tests.conftest import ROOT
 from tests.files import as_frame
+from tests.nights import command
 
 
 @pytest.fixture(params=sorted(ROOT.glob("tests/fixtures/format-*")), ids=lambda path: path.name)
@@ -36,11 +37,18 @@ def test_models_score_as_they_did(stored, name):
         assert (model.standard_errors()[0] > 0).all()
 
 
-def test_a_model_with_groups_and_curves_scores_as_it_did():
+@pytest.mark.parametrize("name", ["grouped", "drifting"])
+def test_models_with_groups_curves_and_drift_score_as_they_did(name):
     stored = ROOT / "tests/fixtures/format-2"
-    model, expected = load(stored / "grouped"), pd.read_csv(stored / "grouped.csv")
+    model, expected = load(stored / name), pd.read_csv(stored / f"{name}.csv")
     np.testing.assert_allclose(model.predict(rows_in(stored)), expected.prediction)
     assert {"shop", "colour"} <= set(model.variances_.group)
+
+
+def test_a_history_of_realised_accuracy_opens():
+    result = command("models", "list", ROOT / "tests/fixtures/format-2/nights")
+    assert result.code == 0
+    assert "WAPE" in result.out
 
 
 def test_the_store_holds_its_rows(stored):
