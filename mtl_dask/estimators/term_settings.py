@@ -44,7 +44,11 @@ class TermSettings:
             for column in columns
         }
         pairs = zip(self.encoder.names, origins, strict=True)
-        return source_columns([parts[name] if origin == time else origin for name, origin in pairs])
+        sources = source_columns([parts[name] if each == time else each for name, each in pairs])
+        if self.periods and self.periods.length > CYCLE_DAYS["weekday"]:
+            # The first of a month falls on every weekday in turn, which means nothing.
+            sources.pop(f"weekday({time})", None)
+        return sources
 
     @cached_property
     def _cycles(self) -> dict[str, float]:
@@ -194,7 +198,9 @@ class TermSettings:
     def terms_of(self, model: Model, intercept: int) -> tuple[Term, ...]:
         """Those of an earlier fit with these settings, which start at the variances it learned."""
         assert model.noise is not None
-        terms = {(term.group, term.name): term for term in self.base(intercept)}
+        shared = {term.name for term in model.terms if term.group == SHARED}
+        base = (term for term in self.base(intercept) if term.group or term.name in shared)
+        terms = {(term.group, term.name): term for term in base}
         drifts = {(each.group, each.name): DRIFTS[each.is_transient] for each in model.drifts}
         for each in model.terms:
             pool = self._pool(each.name) if each.name in self.sources else ""
