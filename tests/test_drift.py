@@ -9,7 +9,8 @@ from statsmodels.tsa.statespace.structural import UnobservedComponents
 
 import mtl_dask
 from mtl_dask import MultiTaskClassifier, MultiTaskRegressor
-from mtl_dask.errors import DataError, NoTimeWarning, SettingsError
+from mtl_dask.errors import DataError, NewTaskWarning, NoTimeWarning, SettingsError
+from mtl_dask.moments import scanning
 from mtl_dask.solvers.mixed import series
 from tests.mixed_oracles import NAMED, expanded_design, learned_sds
 from tests.nights import command
@@ -196,6 +197,18 @@ def test_drift_under_a_link(kind):
     assert learned_sds(model)["store", "drift(day)"] == pytest.approx(step, rel=0.3)
 
 
+def test_counts_that_are_rare_spiky_or_always_zero():
+    X, t, eta, rng = drifting_rows(stores=40, step=0.1)
+    rate = np.exp(2 * eta - 2 + rng.normal(0, 0.7, len(t))) * (X.store % 10 > 0)
+    X, y, past = X.drop(columns="region"), rng.poisson(rate), t < 63
+    model = MultiTaskRegressor("store", family="poisson", time_column="day").fit(X[past], y[past])
+    assert learned_sds(model)["store", "transient(day)"] == pytest.approx(0.7, rel=0.25)
+    new = X[~past].assign(store=lambda rows: rows.store.replace(1, 99))
+    with pytest.warns(NewTaskWarning):
+        assert np.isfinite(model.predict(new)).all()
+    assert model.predict(X[~past & (X.store == 0)]).max() < 0.1
+
+
 def test_every_form_of_the_rows_gives_one_model(client, tmp_path):
     X, t, eta, rng = drifting_rows(stores=20, days=40, each=2)
     X, y = X.drop(columns="region"), eta + rng.normal(size=len(t))
@@ -214,6 +227,18 @@ def test_every_form_of_the_rows_gives_one_model(client, tmp_path):
     by_position = MultiTaskRegressor(0, time_column=2, **settings).fit(array, y)
     assert by_position.coef_.shape == (20, 1)
     np.testing.assert_allclose(by_position.predict(array), expected, atol=1e-2)
+
+
+def test_sharded_tasks_drift_as_columns(client, monkeypatch):
+    X, t, eta, rng = drifting_rows(stores=40, days=20, each=2)
+    y, settings = eta + rng.normal(size=len(t)), NAMED | {"drift": ["store"], "noise": "common"}
+    model = MultiTaskRegressor("store", ["region"], time_column="day", **settings)
+    filtered = model.fit(X, y).predict(X)
+    monkeypatch.setattr(scanning, "WHOLE_BYTES", 100)
+    lazy = dd.from_pandas(X.assign(y=y), npartitions=3)
+    sharded = model.fit(lazy.drop(columns="y"), lazy.y).predict(X)
+    # The two differ in the period at which a store's intercept has its prior.
+    assert 1e-6 < np.abs(sharded - filtered).mean() < 0.02
 
 
 @pytest.mark.parametrize("form", ["csv", "text in parquet", "numbers"])

@@ -48,7 +48,7 @@ def test_models_with_groups_curves_and_drift_score_as_they_did(name):
 def test_a_history_of_realised_accuracy_opens():
     result = command("models", "list", ROOT / "tests/fixtures/format-2/nights")
     assert result.code == 0
-    assert "WAPE" in result.out
+    assert result.out.split()[-5:] == ["35", "0.236", "10.6%", "+1.1%", "91.4%"]
 
 
 def test_the_store_holds_its_rows(stored):

@@ -66,37 +66,45 @@ def given_terms(terms: Terms) -> tuple[Term, ...]:
 
 def drift_tables(learner: Learner, estimate: Estimate) -> Iterator[tuple[Drift, np.ndarray]]:
     """For each term, with its sorted levels' latest values, which belong in their intercepts."""
-    system = learner.system
     for term in (term for term in learner.terms.terms if term.drift):
-        variances = learner.variances.of_drift(term.group)
-        weight, spread, order = system.main.total.weight, np.ones(1), np.zeros(1, np.intp)
-        if term.group:
-            grouping, _ = system.groupings[term.group]
-            weight, spread = grouping.weight, np.ones(len(grouping.weight))
-            order = np.argsort(grouping.labels)
-            if grouping is system.main.groupings[0]:
-                weight = weight * (1 if (p := learner.priors.precision) is None else p)
-                spread = spread if learner.priors.spread is None else learner.priors.spread
-        if term.group_or_filter == FILTERED and system.series:
-            periods, series = system.series.periods, estimate.deviations[FILTERED]
-            latest = np.zeros(len(order) + 1)
+        variances, is_transient = learner.variances.of_drift(term.group), term.drift == "transient"
+        weight, spread, order = _levels(learner, term.group)
+        if term.group_or_filter == FILTERED and learner.system.series:
+            periods, series = learner.system.series.periods, estimate.deviations[FILTERED]
+            # The intercept is the latest level, so its uncertainty is that level's already.
+            latest_variance = np.zeros(len(weight))
         else:
             columns = learner.terms.time_columns[term.group]
-            periods = columns.periods
-            series = columns.series(_time_slopes(learner, estimate, term), *variances)
-            latest = columns.latest_variance(np.append(1 / (weight * spread), np.inf), *variances)
-        # A grouping has one more row, for a new level.
-        rows = slice(len(order) + bool(term.group))
-        values = np.pad(series[order, DRIFTS.index(term.drift)], ((0, 1), (0, 1)))[rows, :, None]
-        scale = (np.append(spread[order], 1.0) * learner.dispersion)[rows, None]
-        last = values[:, -2] * (term.drift == "walk")
-        values[:, :-1] -= last[:, None]
-        if term.drift == "walk":
-            known, step = scale * latest[np.append(order, -1)][rows, None], scale * variances[0]
+            slopes = _time_slopes(learner, estimate, term)
+            periods, series = columns.periods, columns.series(slopes, *variances)
+            latest_variance = columns.latest_variance(weight * spread, *variances)
+        # With a row of zeros for a new level, and a column of them for later times.
+        values = np.pad(series[:, DRIFTS.index(term.drift)], ((0, 1), (0, 1)))[order, :, None]
+        scale = np.outer(spread[order], learner.dispersion)
+        if is_transient:
+            latest, known, step = 0 * scale, scale * variances[1], 0 * scale
         else:
-            known, step = scale * variances[1], 0 * scale
-        names = term.group, term.name, term.drift == "transient"
-        yield Drift(*names, periods, periods.bounds[1:], values, known, step), last
+            latest, step = values[:, -2].copy(), scale * variances[0]
+            known = scale * latest_variance[order, None]
+        values[:, :-1] -= latest[:, None]
+        starts = periods.bounds[1:]
+        yield (
+            Drift(term.group, term.name, is_transient, periods, starts, values, known, step),
+            latest,
+        )
+
+
+def _levels(learner: Learner, group: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each one's weight and the factor on its prior, and their sorted order. A new one is last."""
+    system, priors = learner.system, learner.priors
+    if group == SHARED:
+        return system.main.total.weight, np.ones(1), np.zeros(1, np.intp)
+    grouping, _ = system.groupings[group]
+    weight, spread = grouping.weight, np.ones(len(grouping.weight))
+    if grouping is system.main.groupings[0]:
+        weight = weight if priors.precision is None else weight * priors.precision
+        spread = spread if priors.spread is None else priors.spread
+    return np.append(weight, 0), np.append(spread, 1), np.append(np.argsort(grouping.labels), -1)
 
 
 def _time_slopes(learner: Learner, estimate: Estimate, term: Term) -> np.ndarray:

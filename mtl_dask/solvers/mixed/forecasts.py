@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import pandas as pd
 
 from mtl_dask.core.block import Block
 from mtl_dask.engine.scan import scan
@@ -39,14 +40,11 @@ def with_forecasts(solution: Solution, design: Design) -> Solution:
     places = [k for k, term in enumerate(terms) if term.drift == "walk" and term.is_learned]
     if not places:
         return solution
-    predictor, precision = (
-        solution.predictor.with_codes(design.labels),
-        TaskNoise(solution.noise).precision,
-    )
+    predictor = solution.predictor.with_codes(design.labels)
+    precision = TaskNoise(solution.noise).precision
     about = solution.family, solution.averaged, solution.noise_group, precision
-    tables = scan(
-        design.rows, partial(_residual_sums, predictor, places, *about), _added, "Reading periods"
-    )
+    add_up = partial(_residual_sums, predictor, places, *about)
+    tables = scan(design.rows, add_up, _added, "Reading periods")
     drifts = list(solution.predictor.drifts)
     for place, (weight, sums) in zip(places, tables, strict=True):
         walk, own = drifts[place], [each for each in drifts if each.group == drifts[place].group]
@@ -109,12 +107,9 @@ def _shares(
     )
     filtered = observed - noise * whitening * innovations[:, 0]
 
-    def so_far(values: np.ndarray) -> np.ndarray:
-        total = values.cumsum()
-        return total - (total - values)[bounds[:-1]].repeat(np.diff(bounds))
-
     trust = 1 / (noise + speed * sizes)
-    distance = so_far(trust * observed) / so_far(trust) - filtered
+    so_far = pd.DataFrame({"sum": trust * observed, "trust": trust}).groupby(level).cumsum()
+    distance = (so_far["sum"] / so_far["trust"]).to_numpy() - filtered
     squares, products = np.zeros((2, len(HORIZONS)))
     for lag in (2**power for power in range(7)):
         origin = np.flatnonzero(level[:-lag] == level[lag:])

@@ -11,6 +11,7 @@ from mtl_dask.core.block import Block, as_numbers
 from mtl_dask.core.labels import LabelCodes
 from mtl_dask.core.matrices import dense
 from mtl_dask.core.threads import slices, thread_map
+from mtl_dask.engine.executor import current_client
 from mtl_dask.engine.partitions import Partitions
 from mtl_dask.engine.scan import scan
 from mtl_dask.engine.source import chained
@@ -18,6 +19,7 @@ from mtl_dask.features.periods import TIME, Periods
 from mtl_dask.kernels.compilation import frozen, kernel
 from mtl_dask.moments import Cells
 from mtl_dask.moments.kernel import add_rows
+from mtl_dask.moments.scanning import whole_budget
 from mtl_dask.solvers.mixed.design import Design, group_column
 from mtl_dask.solvers.mixed.hierarchy import Hierarchy
 from mtl_dask.solvers.mixed.time_columns import GROUP_PERIODS
@@ -56,14 +58,9 @@ class Series:
     @classmethod
     def of(cls, design: Design, hierarchy: Hierarchy, periods: Periods) -> Self:
         """One pass."""
-        periods, levels = _affordable(periods, hierarchy), hierarchy.groupings[0]
-        reader = _Reader(
-            design.task,
-            LabelCodes(levels.name, levels.labels),
-            periods,
-            hierarchy.order,
-            hierarchy.centre,
-        )
+        periods, levels = _affordable(periods, hierarchy, design), hierarchy.groupings[0]
+        known = LabelCodes(levels.name, levels.labels)
+        reader = _Reader(design.task, known, periods, hierarchy.order, hierarchy.centre)
         ((keys, weight, mean),) = scan(design.rows, reader, _joined, "Reading periods")
         level, period = np.divmod(keys, len(periods))
         mean /= weight[:, None]
@@ -118,8 +115,10 @@ class Series:
         return bool(self.within.groupings[0].observations.sum() > 1.2 * len(self.level))
 
 
-def _affordable(periods: Periods, hierarchy: Hierarchy) -> Periods:
-    rows, entries = hierarchy.groupings[0].rows, MEAN_BYTES // (8 * hierarchy.total.width)
+def _affordable(periods: Periods, hierarchy: Hierarchy, design: Design) -> Periods:
+    client = None if design.rows.in_memory else current_client()
+    budget = min(MEAN_BYTES, whole_budget(client)) if client else MEAN_BYTES
+    rows, entries = hierarchy.groupings[0].rows, int(budget // (8 * hierarchy.total.width))
     most = TABLE_ENTRIES // len(rows)
     if np.minimum(rows, len(periods)).sum() > entries:
         most = min(most, entries // len(rows))

@@ -44,11 +44,11 @@ class TimeColumns:
         share = walk * self.walk_scales / (walk * self.walk_scales + transient)
         return np.stack([slopes * share, slopes * (1 - share)], axis=1) @ self.values.T
 
-    def latest_variance(self, noise: np.ndarray, walk: float, transient: float) -> np.ndarray:
-        """That of the walk's last value, given the variance of each level's mean over all rows."""
+    def latest_variance(self, weight: np.ndarray, walk: float, transient: float) -> np.ndarray:
+        """That of the walk's last value, for levels whose weight is spread evenly over time."""
         own = walk * self.walk_scales
-        total = own + transient + self.periods.sizes.sum() * noise[:, None]
-        return (own - own**2 / total) @ self.values[-1] ** 2
+        weight = weight[:, None] / self.periods.sizes.sum()
+        return (own - own**2 * weight / (1 + (own + transient) * weight)) @ self.values[-1] ** 2
 
 
 def with_time_columns(added: Sequence[TimeColumns], block: Block) -> Iterator[Block]:
