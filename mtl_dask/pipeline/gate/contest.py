@@ -159,17 +159,21 @@ class Contest:
             ours = self._losses(moved.current, self._model)
             theirs = self._losses(moved.kept, self._rival)
             ahead = replace(served, sample=moved.kept, challenger=ours, champion=theirs)
-        swings = ahead.champion - served.champion
-        if not time or (np.array_equal(ahead.challenger, served.challenger) and not swings.any()):
+        sides = (ahead.challenger, served.challenger), (ahead.champion, served.champion)
+        if not time or all(np.array_equal(*side) for side in sides):
             return [compare_tasks(TASKS, served.take(rows), gate)]
-        # A level that has caught up with a trend is further from the early rows, and rightly so.
-        latest = rows & latest_rows(served.sample, time)
-        if latest.sum() >= gate.min_rows and ahead.take(latest).is_clearly_better():
-            rows = latest
+        # Only one of the two may have learned how the known days differ.
+        known = self.baseline, self._known(self._trial or self._rival).challenger
+        swings = ahead.champion - min(known, key=lambda losses: losses[rows].mean())
+        swings[~rows] = swings[rows].mean(axis=0)
         each = replace(ahead, champion=ahead.champion + allowance(swings, ahead.sample.rows.task))
         fitted, tolerance = self._in_sample(ahead) if same_settings else ahead, self._tolerance()
         if not np.isinf(self._surprise):
             tolerance += allowance(swings).mean() / max(fitted.champion.mean(), 1e-300)
+            # A level that has caught up with a trend is further from the early rows, and rightly.
+            latest = rows & latest_rows(served.sample, time)
+            if latest.sum() >= gate.min_rows and ahead.take(latest).is_clearly_better():
+                rows = latest
         forecast = compare(FORECAST, fitted.take(rows), gate, tolerance)
         return [
             compare_tasks(TASKS, each.take(rows), gate),

@@ -48,10 +48,11 @@ class Expectation:
         Had their nights been promoted, they would be. So a rejection does not bring on the next.
         """
         days, known, ordinary = days_of(evidence.new), self._ordinary(evidence), []
-        if not (self._missed_days and len(known)):
+        # Among rows that are plainly wrong, a day may look ordinary by chance.
+        if not (self._missed_days and len(known)) or np.isinf(self.surprise(evidence)):
             return evidence
         usual, last = self._size(known), self._last_size(known)
-        for day in sorted({*days.tolist()} & {*self._missed_days} - self._swollen):
+        for day in sorted({*days.tolist()} & {*self._missed_days}):
             size = self._size(rows := evidence.new.take(days == day))
             # Drift goes on meanwhile, so a day need only be near the last ordinary one.
             is_near = min(abs(size - usual), abs(size - last)) <= self.limit
@@ -99,8 +100,10 @@ class Expectation:
         if min(len(rows), len(known)) < self._min_rows:
             return False
         model = self._model
+        if _is_stuck(rows.rows.y, known.rows.y):
+            return True
         now, before = (_rank_correlation(model, each) for each in (rows, known))
-        if before > 0 and now + 2 / np.sqrt(len(rows)) < before / 2:
+        if before > 0 and now + 2 / np.sqrt(len(rows)) < before / 4:
             return True
         return bool(unfamiliar_column(model, *(s.conformed(model.schema) for s in (rows, known))))
 
@@ -139,6 +142,12 @@ def _swollen_days(now: Mapping[int, int], before: Mapping[int, int]) -> set[int]
     """Both give the rows of each day. Undated rows are all of day 0, which grows every night."""
     most = TIMES_USUAL_ROWS * np.median(list(before.values()))
     return {day for day, rows in now.items() if day and rows > max(most, before.get(day, 0))}
+
+
+def _is_stuck(y: np.ndarray, known: np.ndarray) -> bool:
+    """Whether all targets are the same, which the known ones make all but impossible."""
+    y, known = np.asarray(y).ravel(), np.asarray(known).ravel()
+    return bool((y == y[0]).all() and np.mean(known == y[0]) ** len(y) < 1e-6)
 
 
 def _rank_correlation(model: Model, rows: Sample) -> float:
