@@ -72,7 +72,7 @@ class Contest:
         #: The champion's losses on its reference rows.
         self.baseline = self._losses(evidence.kept, self._rival)
         self._surprise = expected.surprise(evidence)
-        self._is_surprised = abs(self._surprise) > expected.limit
+        self._is_surprised = abs(self._surprise) > expected.limit or expected.has_odd_day(evidence)
 
     def on_reference(self, same_settings: bool) -> list[Check]:
         gate, served = self._gate, self._known(self._model)
@@ -162,14 +162,17 @@ class Contest:
         sides = (ahead.challenger, served.challenger), (ahead.champion, served.champion)
         if not time or all(np.array_equal(*side) for side in sides):
             return [compare_tasks(TASKS, served.take(rows), gate)]
-        # Only one of the two may have learned how the known days differ.
-        known = self.baseline, self._known(self._trial or self._rival).challenger
-        swings = ahead.champion - min(known, key=lambda losses: losses[rows].mean())
+        rows = self._expected.ordinary(rows)
+        swings = ahead.champion - served.champion
+        # The challenger may be the first to have learned how the known days differ.
+        learned = self._unharmed()[:, None] - self._known(self._trial or self._rival).challenger
+        swings += learned if learned[rows].mean() > 0 else 0
         swings[~rows] = swings[rows].mean(axis=0)
         each = replace(ahead, champion=ahead.champion + allowance(swings, ahead.sample.rows.task))
         fitted, tolerance = self._in_sample(ahead) if same_settings else ahead, self._tolerance()
         if not np.isinf(self._surprise):
             tolerance += allowance(swings).mean() / max(fitted.champion.mean(), 1e-300)
+        if not self._is_surprised:
             # A level that has caught up with a trend is further from the early rows, and rightly.
             latest = rows & latest_rows(served.sample, time)
             if latest.sum() >= gate.min_rows and ahead.take(latest).is_clearly_better():

@@ -47,18 +47,21 @@ class Expectation:
 
         Had their nights been promoted, they would be. So a rejection does not bring on the next.
         """
-        days, known, ordinary = days_of(evidence.new), self._ordinary(evidence), []
+        days, known, ordinary = days_of(evidence.new), self._known(evidence), []
         # Among rows that are plainly wrong, a day may look ordinary by chance.
         if not (self._missed_days and len(known)) or np.isinf(self.surprise(evidence)):
             return evidence
-        usual, last = self._size(known), self._last_size(known)
+        usual, last, odd = self._size(known), self._last_size(known), np.inf
         for day in sorted({*days.tolist()} & {*self._missed_days}):
             size = self._size(rows := evidence.new.take(days == day))
             # Drift goes on meanwhile, so a day need only be near the last ordinary one.
-            is_near = min(abs(size - usual), abs(size - last)) <= self.limit
+            distance = min(abs(size - usual), abs(size - last))
+            is_near = distance <= min(self.limit, abs(size - odd))
             if is_near and not self._are_of_another_kind(rows, known):
                 ordinary.append(day)
-                last = size
+                last, odd = size, np.inf
+            else:
+                odd = size
         return evidence.with_known(np.isin(days, ordinary))
 
     def surprise(self, evidence: Evidence) -> float:
@@ -66,7 +69,7 @@ class Expectation:
 
         It is infinite for what no change of level explains.
         """
-        new, known = evidence.new, self._ordinary(evidence)
+        new, known = evidence.new, self._known(evidence)
         if self._swollen or self._is_restated_for_the_worse(evidence):
             return np.inf
         if min(len(new), len(known)) < self._min_rows:
@@ -79,13 +82,21 @@ class Expectation:
         # Under a trend new rows are far from most known ones, but not from the last.
         return min(surprise, size - self._last_size(known), key=abs)
 
+    def has_odd_day(self, evidence: Evidence) -> bool:
+        """Whether, once caught up, the new rows still hold days from before the latest."""
+        return bool(np.isin(days_of(evidence.new), self._missed_days).sum() >= self._min_rows)
+
     def handed_on(self, surprise: float) -> list[float]:
         return [surprise, *self._earlier][:NIGHTS]
 
-    def _ordinary(self, evidence: Evidence) -> Sample:
-        """The reference rows that came as no surprise, if they are enough."""
-        rows = np.delete(np.arange(len(evidence.kept)), self._doubted)
-        return evidence.kept.take(rows) if len(rows) >= self._min_rows else evidence.kept
+    def ordinary(self, rows: np.ndarray) -> np.ndarray:
+        """Those of some reference rows that came as no surprise, or all if they are too few."""
+        ordinary = rows.copy()
+        ordinary[self._doubted] = False
+        return ordinary if ordinary.sum() >= self._min_rows else rows
+
+    def _known(self, evidence: Evidence) -> Sample:
+        return evidence.kept.take(self.ordinary(np.ones(len(evidence.kept), bool)))
 
     def _is_restated_for_the_worse(self, evidence: Evidence) -> bool:
         """They are of the same days as before, so the way in which days differ is no excuse."""
