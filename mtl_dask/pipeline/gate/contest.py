@@ -165,7 +165,8 @@ class Contest:
         rows = self._expected.ordinary(rows)
         swings = ahead.champion - served.champion
         # The challenger may be the first to have learned how the known days differ.
-        learned = self._unharmed()[:, None] - self._known(self._trial or self._rival).challenger
+        tried = self._known(self._trial or self._rival).challenger
+        learned = (self._unharmed() - tried.mean(axis=1))[:, None]
         swings += learned if learned[rows].mean() > 0 else 0
         swings[~rows] = swings[rows].mean(axis=0)
         each = replace(ahead, champion=ahead.champion + allowance(swings, ahead.sample.rows.task))
@@ -178,10 +179,13 @@ class Contest:
             if latest.sum() >= gate.min_rows and ahead.take(latest).is_clearly_better():
                 rows = latest
         forecast = compare(FORECAST, fitted.take(rows), gate, tolerance)
-        return [
-            compare_tasks(TASKS, each.take(rows), gate),
-            replace(forecast, detail=f"as a forecast, {forecast.detail}"),
-        ]
+        forecast = replace(forecast, detail=f"as a forecast, {forecast.detail}")
+        # A level makes up for a wrong feature, and may land where known days have been.
+        may_make_up = same_settings and self._model.drifts
+        if may_make_up and (problem := self._expected.unfamiliar_feature(self._evidence)):
+            detail = f"its latest level cannot be trusted: {problem}"
+            forecast = Check(FORECAST, Status.FAILED, detail, "new")
+        return [compare_tasks(TASKS, each.take(rows), gate), forecast]
 
     def _trusted(self, served: Pairs) -> np.ndarray:
         """The reference rows to judge on."""

@@ -117,7 +117,7 @@ def require_familiar(pipeline: Pipeline, model: Model, known: Sample) -> None:
     if not (seen := scan(with_row_ids(source), look, chained, "Checking")):
         return
     rows, sample = sum(s.rows for s in seen), Sample.of(source.schema, (s.sample for s in seen))
-    problem = unfamiliar_column(model, sample, known) if len(sample) else ""
+    problem = unfamiliar_column(model, sample, known, "scoring.source") if len(sample) else ""
     far, wild = sum(s.far for s in seen), np.sqrt(sum(s.wild for s in seen) / rows)
     if not problem and (far > FAR_SHARE * rows or wild > error):
         worst = max(seen, key=lambda s: s.distance).worst
@@ -163,7 +163,7 @@ def _look(
     return seen
 
 
-def unfamiliar_column(model: Model, rows: Sample, known: Sample) -> str:
+def unfamiliar_column(model: Model, rows: Sample, known: Sample, origin: str) -> str:
     """It matters if known values in its place move the predictions by half the model's error."""
     model, schema, found = replace(model, parameters={}), rows.schema, []
     if not schema.tabular:
@@ -173,7 +173,7 @@ def unfamiliar_column(model: Model, rows: Sample, known: Sample) -> str:
         if how := _how_unfamiliar(values, before, name in schema.numeric):
             usual = rows.with_column(name, before[np.arange(len(rows)) % len(known)])
             moved = _rms(_predictions(model, usual.rows) - _predictions(model, rows.rows))
-            found.append((moved, f"column {name!r} of scoring.source {how}"))
+            found.append((moved, f"column {name!r} of {origin} {how}"))
     moved, problem = max(found, default=(0, ""))
     return problem if found and moved > _range_and_error(model, known)[2] / 2 else ""
 

@@ -82,6 +82,11 @@ class Expectation:
         # Under a trend new rows are far from most known ones, but not from the last.
         return min(surprise, size - self._last_size(known), key=abs)
 
+    def unfamiliar_feature(self, evidence: Evidence) -> str:
+        """What is wrong with a feature of the new rows, if anything."""
+        new, known = evidence.new, evidence.kept
+        return self._unfamiliar(new, known) if min(len(new), len(known)) >= self._min_rows else ""
+
     def has_odd_day(self, evidence: Evidence) -> bool:
         """Whether, once caught up, the new rows still hold days from before the latest."""
         return bool(np.isin(days_of(evidence.new), self._missed_days).sum() >= self._min_rows)
@@ -116,7 +121,11 @@ class Expectation:
         now, before = (_rank_correlation(model, each) for each in (rows, known))
         if before > 0 and now + 2 / np.sqrt(len(rows)) < before / 4:
             return True
-        return bool(unfamiliar_column(model, *(s.conformed(model.schema) for s in (rows, known))))
+        return bool(self._unfamiliar(rows, known))
+
+    def _unfamiliar(self, *samples: Sample) -> str:
+        rows, known = (each.conformed(self._model.schema) for each in samples)
+        return unfamiliar_column(self._model, rows, known, "the new rows")
 
     def _last_size(self, known: Sample) -> float:
         """Of as few last days as give enough rows."""
