@@ -115,6 +115,9 @@ def test_a_level_that_was_learned_from_an_unfamiliar_feature_is_not_trusted(drif
     record = chain.run(30)
     assert failed(record) == ["forecast"]
     assert "column 'visits' of the new rows runs from" in record.reason
+    chain.drop("more", pd.concat(rows(n).eval("visits = visits / 100") for n in range(31, 40)))
+    chain.configure(window={"days": 15})
+    assert "cannot be trusted" not in chain.run(39).reason
 
 
 def test_a_stuck_target_surprises_whatever_its_loss(tmp_path):

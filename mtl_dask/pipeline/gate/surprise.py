@@ -83,9 +83,10 @@ class Expectation:
         return min(surprise, size - self._last_size(known), key=abs)
 
     def unfamiliar_feature(self, evidence: Evidence) -> str:
-        """What is wrong with a feature of the new rows, if anything."""
+        """What is wrong with a feature of the new rows, while they are the fewer."""
         new, known = evidence.new, evidence.kept
-        return self._unfamiliar(new, known) if min(len(new), len(known)) >= self._min_rows else ""
+        is_judged = self._min_rows <= len(new) < evidence.unchanged.sum()
+        return self._unfamiliar(new, known) if is_judged else ""
 
     def has_odd_day(self, evidence: Evidence) -> bool:
         """Whether, once caught up, the new rows still hold days from before the latest."""
@@ -125,6 +126,10 @@ class Expectation:
 
     def _unfamiliar(self, *samples: Sample) -> str:
         rows, known = (each.conformed(self._model.schema) for each in samples)
+        # One that was constant, as a lag is at first, has no range to lie outside.
+        for name in known.schema.numeric if known.schema.tabular else ():
+            if len(values := np.unique(known.column(name))) == 1:
+                rows = rows.with_column(name, values[0])
         return unfamiliar_column(self._model, rows, known, "the new rows")
 
     def _last_size(self, known: Sample) -> float:
