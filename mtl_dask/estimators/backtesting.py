@@ -13,7 +13,7 @@ from mtl_dask.core import progress
 from mtl_dask.core.block import Block
 from mtl_dask.core.schema import Schema
 from mtl_dask.engine.scan import scan
-from mtl_dask.engine.source import Source
+from mtl_dask.engine.source import Source, chained
 from mtl_dask.errors import SettingsError, require_rows
 from mtl_dask.estimators.base import MultiTaskEstimator
 from mtl_dask.estimators.inputs import as_source, require_trainable
@@ -22,15 +22,21 @@ from mtl_dask.estimators.search import MultiTaskSearchCV
 from mtl_dask.estimators.tuning import require_searchable
 from mtl_dask.features import Summary
 from mtl_dask.features.basis import PIECE_ENTRIES
-from mtl_dask.features.roles import with_column_kept
+from mtl_dask.features.roles import conformed, with_column_kept
 from mtl_dask.io.memory.frames import is_frame
 from mtl_dask.io.memory.held_frame import column_names
 from mtl_dask.metrics.backtests import Backtest, backtest_of
 from mtl_dask.metrics.baselines import Baselines, Outcome
-from mtl_dask.metrics.forecast_errors import Errors, scan_errors
+from mtl_dask.metrics.forecast_errors import INTERVAL_ROWS, Errors, Sampling, Scoring
+from mtl_dask.model import Model
+from mtl_dask.model.posterior_by_task import DeferredByTask
+from mtl_dask.selection.folds import row_fraction
 from mtl_dask.selection.history import History, RunningTotal, Window
 from mtl_dask.selection.settings import SearchSettings
 from mtl_dask.selection.timeline import ROW_TIME, Timeline
+
+#: The posterior of more tasks would cost more than an origin's fit, so rows are sampled for it.
+MOST_POSTERIOR_TASKS = 10_000
 
 
 def backtest(
@@ -100,7 +106,7 @@ def backtest_rows(
             summary, baselines = surveys.at(origin.time)
             require_rows(baselines.rows)
             model = fit.at(origin.time, summary, latest)
-            latest = scan_errors(history.ahead_of(origin), model, baselines, outcome)
+            latest = _scan_errors(history.ahead_of(origin), model, baselines, outcome)
             errors = Errors.merge([errors, latest])
             advance(1)
     require_rows(errors is not None)
@@ -110,6 +116,26 @@ def backtest_rows(
     dates = {"origin": calendar.labels(starts), "horizon": calendar.distance(starts, times)}
     index = calendar.labels(times).rename("date")
     return backtest_of(errors, pd.DataFrame(dates, index), outcome.is_class)
+
+
+def _scan_errors(
+    source: Source, model: Model, baselines: Baselines, outcome: Outcome
+) -> Errors | None:
+    rows, sampling = conformed(source, model.schema), None
+    has_many = len(model.tasks) > MOST_POSTERIOR_TASKS and not model.columns_are_tasks
+    if has_many and not outcome.is_class and isinstance(model.uncertainty, DeferredByTask):
+        sampling = partial(_sampled, min(INTERVAL_ROWS / (source.n_rows or 1), 1))
+        codes = scan(rows, partial(_sampled_tasks, model.for_workers(), sampling), chained)
+        model = replace(model, uncertainty=model.uncertainty.of_tasks(np.array(codes, np.intp)))
+    return scan(rows, Scoring.of(model, baselines.naive, outcome, sampling), Errors.merge)
+
+
+def _sampled(share: float, block: Block) -> np.ndarray:
+    return (row_fraction(block) < share) / share
+
+
+def _sampled_tasks(model: Model, sampling: Sampling, blocks: Iterator[Block]) -> list[int]:
+    return chained(model.task_codes(block.take(sampling(block) > 0)) for block in blocks)
 
 
 def _name_of(column: str | int, X: Any) -> str:

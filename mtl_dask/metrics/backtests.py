@@ -80,13 +80,15 @@ def _metrics(sums: np.ndarray, index: pd.Index, is_class: bool) -> pd.DataFrame:
         if is_class:
             metrics = {name: own[name] / weight for name in CLASS_SUMS[1:]} | {"bias": bias}
         else:
+            # The baselines have no intervals.
+            sampled = np.where((own["sampled"] > 0) & (number == 0), own["sampled"], np.nan)
             metrics = {
                 "wape": own["absolute_error"] / magnitude,
                 "bias": bias,
                 "rmse": np.sqrt(own["squared_error"] / weight),
                 "mae": own["absolute_error"] / weight,
                 "deviance": own["deviance"] / weight,
-                "coverage": own["covered"] / weight * (np.nan if number else 1),
+                "coverage": own["covered"] / sampled,
             }
         frames[model] = pd.DataFrame({"rows": own["rows"].round().astype(int), **metrics}, index)
     return pd.concat(frames, names=["model"])

@@ -1,6 +1,6 @@
 """The pass that adds up the errors of one origin's forecasts, by time, task and group."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -11,24 +11,27 @@ from scipy.special import ndtri
 from mtl_dask.core import labels
 from mtl_dask.core.block import Block
 from mtl_dask.core.labels import LabelCodes
-from mtl_dask.engine.scan import scan
-from mtl_dask.engine.source import Source
 from mtl_dask.errors import LimitError
-from mtl_dask.features.roles import conformed
-from mtl_dask.metrics.baselines import Baselines, NaiveForecasts, Outcome
+from mtl_dask.metrics.baselines import NaiveForecasts, Outcome
 from mtl_dask.metrics.level_sums import LevelSums
 from mtl_dask.metrics.tally import deviance_family, require_supported
 from mtl_dask.model import Model, intervals
 
 MODELS = ("multi-task", "task-mean", "last-value")
 #: What is added up for the rows, and then for each model: of numbers, or of classes.
-ROW_SUMS = ("rows", "weight", "actual", "magnitude", "covered")
+#: "covered" is of the rows that got an interval, whose weight is "sampled".
+ROW_SUMS = ("rows", "weight", "actual", "magnitude", "covered", "sampled")
 NUMBER_SUMS = ("forecast", "absolute_error", "squared_error", "deviance")
 CLASS_SUMS = ("forecast", "log_loss", "brier", "accuracy")
 #: The share of outcomes that an interval is to hold.
 LEVEL = 0.9
 #: In a deviance, a baseline counts as at least this share of the overall mean: 0 has no bound.
 LEAST_BASELINE = 0.01
+#: Where intervals would cost far more than the forecasts, so many rows get one.
+INTERVAL_ROWS = 2000
+
+#: For each row, one over its chance of getting an interval; or zero if it gets none.
+Sampling = Callable[[Block], np.ndarray]
 
 
 class Errors(NamedTuple):
@@ -55,29 +58,25 @@ def share_in_common(level: LevelSums, is_class: bool) -> float:
     return float(common.sum() / (squares.sum() or 1))
 
 
-def scan_errors(
-    source: Source, model: Model, baselines: Baselines, outcome: Outcome
-) -> Errors | None:
-    job = Scoring.of(model, baselines.naive, outcome)
-    return scan(conformed(source, model.schema), job, Errors.merge, "Scoring")
-
-
 @dataclass(frozen=True)
 class Scoring:
     model: Model
     has_intervals: bool
     baselines: NaiveForecasts
     outcome: Outcome
+    sampling: Sampling | None
 
     @classmethod
-    def of(cls, model: Model, baselines: NaiveForecasts, outcome: Outcome) -> Self:
+    def of(
+        cls, model: Model, baselines: NaiveForecasts, outcome: Outcome, sampling: Sampling | None
+    ) -> Self:
         try:
             uncertainty = None if outcome.is_class else intervals.uncertainty_for_intervals(model)
             has_intervals = not outcome.is_class
         except LimitError:
             uncertainty, has_intervals = None, False
         light = replace(model.for_workers(), uncertainty=uncertainty)
-        return cls(light, has_intervals, baselines, outcome)
+        return cls(light, has_intervals, baselines, outcome, sampling)
 
     def __call__(self, blocks: Iterator[Block]) -> Errors | None:
         total = None
@@ -89,11 +88,9 @@ class Scoring:
         groups = [group for group in self.model.encoder.groups if not group.is_category]
         named = {g.name: g.labels(block, self.model.schema.task, training=True) for g in groups}
         rows = self.outcome.by_task(replace(block, columns={**block.columns, **named}))
-        weight, judge = (
-            rows.weights,
-            self._of_classes if self.outcome.is_class else self._of_numbers,
-        )
-        values = np.array([1 / weight, np.ones(len(rows)), *judge(block, rows)]).T.copy()
+        columns = (self._of_classes if self.outcome.is_class else self._of_numbers)(block, rows)
+        weight = rows.weights
+        values = np.array([1 / weight, np.ones(len(rows)), *columns]).T.copy()
 
         def by(codes: np.ndarray, found: np.ndarray) -> LevelSums:
             return LevelSums.of(codes, found, values, weight)
@@ -108,7 +105,7 @@ class Scoring:
         model, y = self.model, rows.y.astype(np.float64)
         mean, family = model.prediction(model.score(block)[0]).ravel(), deviance_family(model)
         require_supported(model, rows)
-        columns, least = [y, np.abs(y), self._covered(block, y, mean)], 0.0
+        columns, least = [y, np.abs(y), *self._coverage(block, y, mean)], 0.0
         for forecast in (mean, *self.baselines.forecasts(self.outcome, rows)):
             squares = np.square(error := forecast - y)
             if family and forecast is not mean:
@@ -118,15 +115,24 @@ class Scoring:
             columns += [forecast, np.abs(error), squares, deviance]
         return columns
 
+    def _coverage(self, block: Block, y: np.ndarray, mean: np.ndarray) -> list[np.ndarray]:
+        """The columns "covered" and "sampled"."""
+        if not self.has_intervals:
+            return [np.full(len(y), np.nan), np.ones(len(y))]
+        if self.sampling is None:
+            return [self._covered(block, y, mean), np.ones(len(y))]
+        of_rows, covered = self.sampling(block), np.zeros(len(y))
+        sampled = of_rows.repeat(len(self.outcome.targets))
+        if (chosen := sampled > 0).any():
+            covered[chosen] = self._covered(block.take(of_rows > 0), y[chosen], mean[chosen])
+        return [covered * sampled, sampled]
+
     def _covered(self, block: Block, y: np.ndarray, mean: np.ndarray) -> np.ndarray:
         """Whether the interval holds each y. A value with a chance of its own may count in part."""
         tail = (1 - LEVEL) / 2
-        if not self.has_intervals:
-            return np.full(len(y), np.nan)
         if deviance_family(self.model) is None:
-            return (
-                np.abs(y - mean) <= -ndtri(tail) * intervals.deviations(self.model, block).ravel()
-            )
+            deviations = intervals.deviations(self.model, block).ravel()
+            return np.abs(y - mean) <= -ndtri(tail) * deviations
         outcomes = intervals.outcomes(self.model, block)
         upto = outcomes.cdf(y)
         below = outcomes.cdf(y - outcomes.unit) if outcomes.are_counts else upto * (y > 0)
@@ -147,7 +153,7 @@ class Scoring:
         if model.columns_are_tasks and model.calibration is not None:
             own = np.column_stack([1 - own.ravel(), own.ravel()])
         actual = truth[:, 1] if is_binary else unknown
-        columns = [actual, actual, unknown]
+        columns = [actual, actual, unknown, np.ones(len(rows))]
         for chances in (own, *self.baselines.forecasts(self.outcome, rows)):
             chosen = chances.argmax(axis=1)
             if chances is own:

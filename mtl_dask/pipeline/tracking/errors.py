@@ -12,13 +12,18 @@ from mtl_dask.engine.scan import scan
 from mtl_dask.engine.source import Source
 from mtl_dask.features.roles import conformed
 from mtl_dask.metrics.baselines import NaiveForecasts, Outcome
-from mtl_dask.metrics.forecast_errors import CLASS_SUMS, LEVEL, NUMBER_SUMS, ROW_SUMS, Scoring
+from mtl_dask.metrics.forecast_errors import (
+    CLASS_SUMS,
+    INTERVAL_ROWS,
+    LEVEL,
+    NUMBER_SUMS,
+    ROW_SUMS,
+    Scoring,
+)
 from mtl_dask.metrics.tally import deviance_family
 from mtl_dask.model import Model, intervals
 from mtl_dask.pipeline.tracking.means import task_labels
 
-#: Intervals cost far more than forecasts, so their coverage is taken on so many rows of a block.
-INTERVAL_ROWS = 2000
 #: What `Sums.totals` has. `covered` is of a sample, whose weight is `sampled`.
 SUMS = [
     *("rows", "weight", "actual", "magnitude", "forecast", "absolute_error", "loss"),
@@ -58,14 +63,16 @@ def sums_by_time(
     """`tasks` are positions among the model's. A new task gets the shared model."""
     has_log_link = deviance_family(model) is not None
     outcome = Outcome(model.schema.target, model.classes is not None, has_log_link, _TIME)
-    scoring = Scoring.of(replace(model, parameters={}), means or _unknown_means(model), outcome)
+    baselines = means or _unknown_means(model)
+    scoring = Scoring.of(replace(model, parameters={}), baselines, outcome, _some_of_each_block)
     job = _Summing(scoring, time_of, np.array(tasks, np.intp))
     sums = scan(conformed(source, model.schema), job, Sums.merge, "Scoring")
     if sums is None:
         return None
-    unknown = dict.fromkeys(["baseline_absolute_error", "baseline_loss"] * (means is None), np.nan)
+    if means is None:
+        sums.totals[["baseline_absolute_error", "baseline_loss"]] = np.nan
     sums.tasks.loc[sums.tasks["rows"] > 1, ["low", "high"]] = np.nan
-    return Sums(sums.totals.assign(**unknown), sums.tasks)
+    return sums
 
 
 def figures_of(sums: pd.DataFrame) -> pd.DataFrame:
@@ -117,14 +124,20 @@ class _Summing:
         return total
 
     def _totals(self, block: Block) -> pd.DataFrame:
-        scoring = self.scoring
-        if len(block) <= INTERVAL_ROWS or not scoring.has_intervals:
-            return _named(scoring, block)
-        sample = np.random.default_rng(0).choice(len(block), INTERVAL_ROWS, replace=False)
-        sums = _named(replace(scoring, has_intervals=False), block)
-        sampled = _named(scoring, block.take(np.sort(sample))).reindex(sums.index, fill_value=0)
-        sums[["covered", "sampled"]] = sampled[["covered", "sampled"]] * len(block) / INTERVAL_ROWS
-        return sums
+        times, values = self.scoring.errors(block).by_time
+        is_class = self.scoring.outcome.is_class
+        of_model = CLASS_SUMS if is_class else NUMBER_SUMS
+        names = (*ROW_SUMS, *of_model, *(f"baseline_{name}" for name in of_model))
+        sums = dict(zip(names, values.T, strict=False))
+        for prefix in ("", "baseline_"):
+            if not is_class:
+                sums[f"{prefix}loss"] = sums[f"{prefix}deviance"]
+            elif self.scoring.model.calibration is None:
+                sums[f"{prefix}loss"] = sums["weight"] - sums[f"{prefix}accuracy"]
+            else:
+                sums[f"{prefix}loss"] = sums[f"{prefix}log_loss"]
+        columns = {name: sums.get(name, np.nan) for name in SUMS}
+        return pd.DataFrame(columns, pd.Index(times, name="time"))
 
     def _of_tasks(self, block: Block) -> pd.DataFrame:
         model, columns = self.scoring.model, ["rows", "weight", "actual", "forecast", "low", "high"]
@@ -159,21 +172,10 @@ class _Summing:
         return _added(frame[frame["task"].isin(self.tasks)].set_index(["task", "time"]))
 
 
-def _named(scoring: Scoring, block: Block) -> pd.DataFrame:
-    times, values = scoring.errors(block).by_time
-    own = CLASS_SUMS if scoring.outcome.is_class else NUMBER_SUMS
-    names = (*ROW_SUMS, *own, *(f"baseline_{name}" for name in own))
-    sums = dict(zip(names, values.T, strict=False))
-    for model in ("", "baseline_"):
-        if not scoring.outcome.is_class:
-            sums[f"{model}loss"] = sums[f"{model}deviance"]
-        elif scoring.model.calibration is None:
-            sums[f"{model}loss"] = sums["weight"] - sums[f"{model}accuracy"]
-        else:
-            sums[f"{model}loss"] = sums[f"{model}log_loss"]
-    sums["sampled"] = sums["weight"]
-    columns = {name: sums.get(name, np.nan) for name in SUMS}
-    return pd.DataFrame(columns, pd.Index(times, name="time"))
+def _some_of_each_block(block: Block) -> np.ndarray:
+    count, weight = min(len(block), INTERVAL_ROWS), np.zeros(len(block))
+    weight[np.random.default_rng(0).choice(len(block), count, replace=False)] = len(block) / count
+    return weight
 
 
 def _added(sums: pd.DataFrame) -> pd.DataFrame:
