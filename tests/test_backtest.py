@@ -366,6 +366,16 @@ def test_the_command(sales, tmp_path, caplog):
     assert "2024-02-24" in text
     assert sorted(path.name for path in tmp_path.iterdir()) == ["sales.csv", "sales.yaml"]
 
+    page = tmp_path / "pages" / "errors.html"
+    with_report = CliRunner().invoke(app, [*command, "--json", "--report", str(page)])
+    assert json.loads(with_report.stdout) == found
+    assert f"{found['overall'][0]['rmse']:#.4g}" in page.read_text()
+    data = (tmp_path / "sales.csv").read_bytes()
+    refused = [*command, "--report", str(tmp_path / "sales.csv")]
+    with pytest.raises(SettingsError, match=r"ends in \.html"):
+        CliRunner().invoke(app, refused, catch_exceptions=False)
+    assert (tmp_path / "sales.csv").read_bytes() == data
+
     del fields["data"]["time"]
     with pytest.raises(SettingsError, match=r"data\.time"):
         backtest_pipeline(build_pipeline(fields, tmp_path))

@@ -1,6 +1,7 @@
 """mtl-dask backtest"""
 
 import logging
+import math
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -26,25 +27,37 @@ def backtest(
         float | None,
         typer.Option(metavar="DAYS", help="How far to forecast. Default: by the dates' spacing."),
     ] = None,
+    report: Annotated[
+        str | None, typer.Option(metavar="PATH.html", help="Write a report on the errors.")
+    ] = None,
     scheduler: Scheduler = None,
     as_json: Json = False,
 ) -> None:
-    """Forecast a pipeline's past from rolling origins, and print the errors. Writes nothing."""
+    """Forecast a pipeline's past from rolling origins, and print the errors."""
     if as_json:
         # News goes to standard output too.
         log.setLevel(logging.WARNING)
     prepare_kernels()
-    from mtl_dask.pipeline.backtesting import backtest_pipeline, on_its_cluster
+    from mtl_dask.pipeline.backtesting import backtest_pipeline, place_for_report
+    from mtl_dask.pipeline.config.connection import on_cluster
     from mtl_dask.pipeline.loading import load_pipeline
     from mtl_dask.pipeline.registry.workdir import as_json as to_json
 
     pipeline = load_pipeline(file)
-    with working(), on_its_cluster(pipeline, scheduler):
+    place = None if report is None else place_for_report(pipeline, report)
+    with working(), on_cluster(pipeline, pipeline.cluster_at(scheduler), pipeline.data.source):
         result = backtest_pipeline(pipeline, origins, horizon)
     if as_json:
         print(to_json(result.to_dict(), indent=1).decode())
     else:
         _print(result)
+    if place is not None:
+        # Its plotting library is slow to import.
+        from mtl_dask.report import render_backtest
+
+        above, name = place.split()
+        above.write(name, render_backtest(pipeline.name, result).encode())
+        log.info("The report is %s", place)
 
 
 def _print(result: "Backtest") -> None:
@@ -56,8 +69,8 @@ def _print(result: "Backtest") -> None:
     _print_frame(_beside_baselines(result.by_origin))
     print()
     horizons = _beside_baselines(result.by_horizon)
-    _print_frame(horizons.iloc[:: -(-len(horizons) // _SHOWN_HORIZONS)])
-    for name, frame in {"task": result.by_task, **result.by_group}.items():
+    _print_frame(horizons.iloc[:: math.ceil(len(horizons) / _SHOWN_HORIZONS)])
+    for name, frame in [("task", result.by_task), *result.by_group.items()]:
         levels = _beside_baselines(frame).rename_axis(name)
         # WAPE would put the smallest first, whose errors matter least.
         loss = levels["deviance"] if "deviance" in levels else 1 - levels["accuracy"]
@@ -80,6 +93,6 @@ def _print_frame(frame: "pd.DataFrame") -> None:
 
 
 def _number(value: float) -> str:
-    if value != value:
+    if math.isnan(value):
         return ""
     return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 1000 else f"{value:#.4g}"

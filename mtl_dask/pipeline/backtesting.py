@@ -1,23 +1,22 @@
-"""Backtest a pipeline on its files. Nothing is written, and its work directory is not touched."""
+"""Backtest a pipeline on its files. Its work directory is not touched."""
 
-from contextlib import AbstractContextManager, nullcontext
 from datetime import date, datetime
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from mtl_dask.cluster.settings import ClusterSettings
 from mtl_dask.core.block import Block
 from mtl_dask.errors import DataError, NoRowsError, SettingsError
 from mtl_dask.estimators.backtesting import backtest_rows
+from mtl_dask.io.output import require_apart
 from mtl_dask.metrics.backtests import Backtest
 from mtl_dask.pipeline.config import inputs
-from mtl_dask.pipeline.config.spec import Pipeline
+from mtl_dask.pipeline.config.spec import Pipeline, is_page
 from mtl_dask.pipeline.training.intake import open_in_place
 from mtl_dask.pipeline.training.window import Days, days_in, window_days
 from mtl_dask.selection.history import Window
+from mtl_dask.selection.periods import has_time, kept_column
 from mtl_dask.selection.row_ids import with_row_ids
 from mtl_dask.storage.folder import Folder
 
@@ -34,7 +33,7 @@ def backtest_pipeline(
     source = with_row_ids(inputs.training_rows(pipeline, open_in_place(pipeline)))
     estimator = inputs.estimator_for(pipeline, source)
     if pipeline.data.incomplete == "skip":
-        source = source.filter(partial(_has_time, time))
+        source = source.filter(partial(has_time, partial(kept_column, time)))
     today = datetime.now(pipeline.zone).date()
     if pipeline.workdir:
         source = source.filter(partial(_is_of_a_run, pipeline, today))
@@ -49,21 +48,12 @@ def backtest_pipeline(
         ) from None
 
 
-def on_its_cluster(pipeline: Pipeline, scheduler: str | None) -> AbstractContextManager[Any]:
-    """The scheduler's, else the pipeline's, else none. Its workers have only to read."""
-    if not (pipeline.cluster or scheduler):
-        return nullcontext()
-    # Importing distributed takes longer than a small backtest on threads.
-    from mtl_dask.cluster.checks import Places
-    from mtl_dask.cluster.connection import connected
-
-    cluster, options = pipeline.cluster or ClusterSettings(), inputs.read_options(pipeline)
-    places = Places([Folder.at(place, options.storage_options) for place in pipeline.data.source])
-    return connected(cluster.at(scheduler) if scheduler else cluster, places)
-
-
-def _has_time(time: str, block: Block) -> np.ndarray:
-    return ~pd.isna(block.columns[time])
+def place_for_report(pipeline: Pipeline, location: str) -> Folder:
+    """Refuse, before any row is read, one that is no page or that a run would read as data."""
+    if not is_page(location):
+        raise SettingsError(f"--report needs a path that ends in .html, not {location!r}")
+    require_apart(place := inputs.folder(pipeline, location), pipeline.data.source)
+    return place
 
 
 def _is_of_a_run(pipeline: Pipeline, today: date, block: Block) -> np.ndarray:
@@ -75,4 +65,4 @@ def _is_of_a_run(pipeline: Pipeline, today: date, block: Block) -> np.ndarray:
             raise DataError(f"column {time!r} of {block.origin} holds numbers, not dates")
         return np.ones(len(block), bool)
     days = Days(0, today.toordinal(), tuple(day.toordinal() for day in pipeline.window.exclude))
-    return days.hold(days_in(block, time)) | ~_has_time(time, block)
+    return days.hold(days_in(block, time)) | pd.isna(block.columns[time])

@@ -30,7 +30,7 @@ from mtl_dask.report.forecasts import (
     over_time_sections,
     version_sections,
 )
-from mtl_dask.selection.periods import times_of
+from mtl_dask.selection.periods import kept_column, times_of
 
 #: Times that are numbers are rounded to at most so many.
 MOST_TIMES = 200
@@ -89,7 +89,7 @@ def _of_the_trial(pipeline: Pipeline, trained: Trained) -> _Series | None:
 
 
 def _times(period: LatestPeriod, block: Block) -> np.ndarray:
-    return _rounded(period, times_of(block, lambda rows: rows.columns[period.time]))
+    return _rounded(period, times_of(block, partial(kept_column, period.time)))
 
 
 def _rounded(period: LatestPeriod, times: np.ndarray) -> np.ndarray:

@@ -50,7 +50,7 @@ def even_cuts(source: Source, column: ColumnOf, periods: int) -> np.ndarray:
 
 def latest_period(source: Source, column: ColumnOf, share: float) -> tuple[Any, Any] | None:
     """The first and last of the latest times, among the rows that have one."""
-    dated = source.filter(partial(_has_time, column))
+    dated = source.filter(partial(has_time, column))
     counts = scan(dated, partial(_count_times, column), _merge_counts, "Reading times")
     if len(counts) < 2:
         return None
@@ -63,7 +63,11 @@ def first_of_latest(counts: np.ndarray, share: float) -> int:
     return 1 + int(np.abs(counts.cumsum()[:-1] / counts.sum() - (1 - share)).argmin())
 
 
-def _has_time(column: ColumnOf, block: Block) -> np.ndarray:
+def kept_column(name: str, block: Block) -> Column:
+    return block.columns[name]
+
+
+def has_time(column: ColumnOf, block: Block) -> np.ndarray:
     return ~pd.isna(column(block))
 
 

@@ -22,7 +22,7 @@ from mtl_dask.moments.statistics import Statistics
 from mtl_dask.selection.cross_validation import Split, each_after_the_last, each_against_the_rest
 from mtl_dask.selection.folds import group_fold, row_fold, with_folds
 from mtl_dask.selection.held_out import Folded, FoldedStatistics
-from mtl_dask.selection.periods import as_times, even_cuts, period_of
+from mtl_dask.selection.periods import as_times, even_cuts, kept_column, period_of
 from mtl_dask.selection.row_scoring import held_out_row_scores
 from mtl_dask.selection.settings import SearchSettings
 from mtl_dask.selection.wide import FoldedRows, held_if_wide
@@ -223,16 +223,12 @@ def _column(source: Source, name: str) -> Callable[[Block], Column]:
     if name == schema.task:
         return _task
     if name in schema.keep + schema.categorical + schema.dates:
-        return partial(_kept, name)
+        return partial(kept_column, name)
     raise DataError(f"the data has no column {name!r} to split by")
 
 
 def _task(block: Block) -> Column:
     return block.task
-
-
-def _kept(name: str, block: Block) -> Column:
-    return block.columns[name]
 
 
 def _in_fold(fold: int, block: Block) -> Block:

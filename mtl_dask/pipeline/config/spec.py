@@ -40,6 +40,10 @@ def _absolute(location: str, info: ValidationInfo) -> str:
     return os.path.abspath(base / Path(location).expanduser())  # noqa: PTH100
 
 
+def is_page(location: str) -> bool:
+    return location.lower().endswith((".html", ".htm"))
+
+
 def _listed(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
@@ -247,6 +251,12 @@ class Pipeline(Section):
     def zone(self) -> ZoneInfo:
         return ZoneInfo(self.schedule.timezone if self.schedule else "UTC")
 
+    def cluster_at(self, scheduler: str | None) -> ClusterSettings | None:
+        """The scheduler's, else its own, else None for this machine's threads."""
+        if scheduler is None:
+            return self.cluster
+        return (self.cluster or ClusterSettings()).at(scheduler)
+
     @property
     def report_copy(self) -> str | None:
         return self.report if isinstance(self.report, str) else None
@@ -271,7 +281,7 @@ class Pipeline(Section):
         for name in ("window", "checks", "gate", "decay", "hooks", "schedule", "export"):
             if name in self.model_fields_set and self.workdir is None:
                 raise ValueError(f"{name} needs a workdir")
-        if self.report_copy and not self.report_copy.lower().endswith((".html", ".htm")):
+        if self.report_copy and not is_page(self.report_copy):
             raise ValueError("report must be true, false or a path that ends in .html")
         if self.data.time and self.data.time in self.data.task_columns:
             raise ValueError("data.time cannot be the task column")

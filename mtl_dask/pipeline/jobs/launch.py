@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import date
 from functools import partial
 from typing import Any
@@ -11,14 +11,13 @@ from typing import Any
 from mtl_dask.cluster.settings import ClusterSettings
 from mtl_dask.core import progress
 from mtl_dask.errors import ClusterError, MtlDaskError, SettingsError, one_line
-from mtl_dask.pipeline.config import inputs
+from mtl_dask.pipeline.config.connection import on_cluster
 from mtl_dask.pipeline.config.spec import Pipeline
 from mtl_dask.pipeline.hooks import call_hooks
 from mtl_dask.pipeline.jobs.status import Job, Tracker
 from mtl_dask.pipeline.jobs.termination import raise_on_sigterm
 from mtl_dask.pipeline.registry.record import Outcome, Record, new_run_id, now
 from mtl_dask.pipeline.runner import claim_workdir, require_runnable, run_pipeline
-from mtl_dask.storage.folder import Folder
 
 log = logging.getLogger("mtl_dask")
 
@@ -32,7 +31,7 @@ def launch(pipeline: Pipeline, scheduler: str | None = None, as_of: date | None 
             if pipeline.workdir:
                 job = Job(claim_workdir(pipeline), run_id)
                 stack.enter_context(Tracker(job).tracking())
-        return _run(pipeline, _cluster(pipeline, scheduler), as_of, run_id, job)
+        return _run(pipeline, pipeline.cluster_at(scheduler), as_of, run_id, job)
 
 
 def submit(
@@ -46,7 +45,7 @@ def submit(
 
     if pipeline.workdir is None:
         raise SettingsError("submit needs a pipeline with a workdir, where the run reports")
-    run_id, cluster = new_run_id(), _cluster(pipeline, scheduler)
+    run_id, cluster = new_run_id(), pipeline.cluster_at(scheduler)
     with _reporting_failure(pipeline, run_id):
         require_runnable(pipeline, as_of)
         job = Job(claim_workdir(pipeline), run_id)
@@ -74,13 +73,9 @@ def _drive(
     tracker = Tracker(job)
     with tracker.tracking(), progress.listening(tracker.listen):
         try:
-            _run(
-                pipeline,
-                cluster.at(scheduler) if cluster and scheduler else cluster,
-                as_of,
-                job.id,
-                job,
-            )
+            if cluster and scheduler:
+                cluster = cluster.at(scheduler)
+            _run(pipeline, cluster, as_of, job.id, job)
         except Exception as error:
             if not isinstance(error, MtlDaskError | OSError):
                 log.exception("unexpected %s", type(error).__name__)
@@ -102,28 +97,14 @@ def _run(
         return run_pipeline(pipeline, run_id, as_of)
 
 
-def _cluster(pipeline: Pipeline, scheduler: str | None) -> ClusterSettings | None:
-    if scheduler is None:
-        return pipeline.cluster
-    return (pipeline.cluster or ClusterSettings()).at(scheduler)
-
-
 def _on(
     pipeline: Pipeline, cluster: ClusterSettings | None, *, drives: bool = False
 ) -> AbstractContextManager[Any]:
-    if cluster is None:
-        return nullcontext()
-    # Importing distributed takes longer than a small run on threads.
-    from mtl_dask.cluster.checks import Places
-    from mtl_dask.cluster.connection import connected
-
     sources = [*pipeline.data.source, *(pipeline.scoring.source if pipeline.scoring else ())]
     if pipeline.search and pipeline.search.validation:
         sources.append(pipeline.search.validation)
-    options = inputs.read_options(pipeline).storage_options
-    writes = [inputs.folder(pipeline, pipeline.workdir)] if pipeline.workdir else []
-    places = Places([Folder.at(source, options) for source in sources], writes)
-    return connected(cluster, places, drives=drives)
+    writes = [pipeline.workdir] if pipeline.workdir else []
+    return on_cluster(pipeline, cluster, sources, writes, drives=drives)
 
 
 @contextmanager

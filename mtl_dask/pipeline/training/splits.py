@@ -4,14 +4,13 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import NamedTuple, Self
 
-from mtl_dask.core.block import Block, Column
 from mtl_dask.engine.source import Source
 from mtl_dask.estimators.passes import OnePass
 from mtl_dask.moments.statistics import Statistics
 from mtl_dask.pipeline.config.spec import Pipeline
 from mtl_dask.pipeline.training.holdout import Holdout, LatestPeriod, RandomRows
 from mtl_dask.pipeline.training.incremental import Totals
-from mtl_dask.selection.periods import latest_period
+from mtl_dask.selection.periods import kept_column, latest_period
 
 
 class Rows(NamedTuple):
@@ -63,9 +62,5 @@ def _latest_period(
         time = source.schema.dates[0]
     if time is None or not pipeline.holdout:
         return None
-    ends = latest_period(source, partial(_column, time), pipeline.holdout)
+    ends = latest_period(source, partial(kept_column, time), pipeline.holdout)
     return ends and LatestPeriod(time, *ends)
-
-
-def _column(name: str, block: Block) -> Column:
-    return block.columns[name]
