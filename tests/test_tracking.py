@@ -15,7 +15,7 @@ from mtl_dask.pipeline.config.spec import Decay
 from mtl_dask.pipeline.loading import load_pipeline
 from mtl_dask.pipeline.opening import open_workdir
 from mtl_dask.pipeline.registry import history as history_module
-from mtl_dask.pipeline.registry.history import Entry, History, sums_in
+from mtl_dask.pipeline.registry.history import History, HistoryEntry, sums_in
 from mtl_dask.pipeline.registry.pruning import prune
 from mtl_dask.pipeline.runner import run_pipeline
 from mtl_dask.pipeline.tracking import errors
@@ -271,7 +271,9 @@ def test_the_hook_is_called_on_lasting_decay_only(tmp_path):
 def test_decay_goes_by_neither_scale_nor_a_few_rows():
     def decay(losses, baselines, rows=100):
         entries = [
-            Entry(n, str(n), ["store", "units"], [{"day": None, "metric": "", "rows": rows} | sums])
+            HistoryEntry(
+                n, str(n), ["store", "units"], [{"day": None, "metric": "", "rows": rows} | sums]
+            )
             for n, pair in enumerate(zip(losses, baselines, strict=True))
             if (sums := dict(zip(["loss", "baseline_loss"], pair, strict=True)))
         ]
@@ -302,7 +304,10 @@ def test_pruning_bounds_the_history(tmp_path, monkeypatch):
 
 
 def test_of_two_runs_at_once_one_counts_the_rows(s3_url):
-    history, entries = History(Folder.at(s3_url) / "history"), [Entry(1, run, []) for run in "ab"]
+    history, entries = (
+        History(Folder.at(s3_url) / "history"),
+        [HistoryEntry(1, run, []) for run in "ab"],
+    )
     history.add(entries[0], {"by": "a"})
     with pytest.raises(LockedError):
         history.add(entries[1], {"by": "b"})

@@ -26,12 +26,13 @@ from mtl_dask.features.roles import conformed, with_column_kept
 from mtl_dask.io.memory.frames import is_frame
 from mtl_dask.io.memory.held_frame import column_names
 from mtl_dask.metrics.backtests import Backtest, backtest_of
-from mtl_dask.metrics.baselines import Baselines, Outcome
-from mtl_dask.metrics.forecast_errors import INTERVAL_ROWS, Errors, Sampling, Scoring
+from mtl_dask.metrics.baselines import Baselines, Target
+from mtl_dask.metrics.forecast_errors import INTERVAL_ROWS, ErrorSums, ForecastScorer, Sampling
 from mtl_dask.model import Model
 from mtl_dask.model.posterior_by_task import DeferredByTask
+from mtl_dask.selection.ageing import reweighted_summary
 from mtl_dask.selection.folds import row_fraction
-from mtl_dask.selection.history import History, RunningTotal, Window
+from mtl_dask.selection.history import RollingWindows, RunningTotal, TrainingWindow
 from mtl_dask.selection.settings import SearchSettings
 from mtl_dask.selection.timeline import ROW_TIME, Timeline
 
@@ -75,10 +76,12 @@ def backtest(
     # A time that is dropped is read all the same, and kept beside the features.
     reading = settings.model_copy(update={"drop": tuple(n for n in settings.drop if n != time)})
     source = as_source(X, y, sample_weight, estimator.task_column, reading)
-    for name in (*{time} & {*settings.drop}, *(search.columns if search else ())):
+    if time in settings.drop:
+        source = with_column_kept(source, time)
+    for name in search.columns if search else ():
         source = with_column_kept(source, name)
     require_trainable(source, type(estimator).__name__, estimator.needs_features)
-    return backtest_rows(estimator, source, time, origins, horizon, Window(), search)
+    return backtest_rows(estimator, source, time, origins, horizon, TrainingWindow(), search)
 
 
 def backtest_rows(
@@ -87,27 +90,27 @@ def backtest_rows(
     time: str,
     count: int | None,
     horizon: float | None,
-    window: Window,
+    window: TrainingWindow,
     search: SearchSettings | None,
 ) -> Backtest:
     """Of rows whose columns have their roles."""
     timeline = Timeline.of(source, time)
     calendar, origins = timeline.calendar, timeline.calendar.origins(count, horizon)
-    history = History.of(timeline, origins, window)
+    history = RollingWindows.of(timeline, origins, window)
     # Tasks come and go over time, and a search's own rows or cuts may lie past an origin.
     estimator = clone(estimator).set_params(unknown_task="shared")
     search = search and search.model_copy(update={"validation": None, "cuts": None})
     has_log_link = getattr(estimator, "family", "gaussian") != "gaussian"
-    outcome = Outcome(source.schema.target, is_classifier(estimator), has_log_link, ROW_TIME)
-    surveys = RunningTotal(history, partial(_survey, outcome), _Survey.merge, _Survey.scaled)
+    target = Target(source.schema.target, is_classifier(estimator), has_log_link, ROW_TIME)
+    surveys = RunningTotal(history, partial(_survey, target), _Survey.merge, _Survey.scaled)
     fit, latest, errors = RollingFit(estimator, history, time, search), None, None
     with progress.track("Backtesting", len(origins)) as advance, progress.silenced():
         for origin in origins:
             summary, baselines = surveys.at(origin.time)
             require_rows(baselines.rows)
             model = fit.at(origin.time, summary, latest)
-            latest = _scan_errors(history.ahead_of(origin), model, baselines, outcome)
-            errors = Errors.merge([errors, latest])
+            latest = _scan_errors(history.ahead_of(origin), model, baselines, target)
+            errors = ErrorSums.merge([errors, latest])
             advance(1)
     require_rows(errors is not None)
     assert errors is not None
@@ -115,19 +118,19 @@ def backtest_rows(
     starts = starts[starts.searchsorted(times) - 1]
     dates = {"origin": calendar.labels(starts), "horizon": calendar.distance(starts, times)}
     index = calendar.labels(times).rename("date")
-    return backtest_of(errors, pd.DataFrame(dates, index), outcome.is_class)
+    return backtest_of(errors, pd.DataFrame(dates, index), target.is_class)
 
 
 def _scan_errors(
-    source: Source, model: Model, baselines: Baselines, outcome: Outcome
-) -> Errors | None:
+    source: Source, model: Model, baselines: Baselines, target: Target
+) -> ErrorSums | None:
     rows, sampling = conformed(source, model.schema), None
     has_many = len(model.tasks) > MOST_POSTERIOR_TASKS and not model.columns_are_tasks
-    if has_many and not outcome.is_class and isinstance(model.uncertainty, DeferredByTask):
+    if has_many and not target.is_class and isinstance(model.uncertainty, DeferredByTask):
         sampling = partial(_sampled, min(INTERVAL_ROWS / (source.n_rows or 1), 1))
         codes = scan(rows, partial(_sampled_tasks, model.for_workers(), sampling), chained)
         model = replace(model, uncertainty=model.uncertainty.of_tasks(np.array(codes, np.intp)))
-    return scan(rows, Scoring.of(model, baselines.naive, outcome, sampling), Errors.merge)
+    return scan(rows, ForecastScorer.of(model, baselines.naive, target, sampling), ErrorSums.merge)
 
 
 def _sampled(share: float, block: Block) -> np.ndarray:
@@ -158,13 +161,13 @@ class _Survey(NamedTuple):
     baselines: Baselines
 
     @classmethod
-    def of(cls, schema: Schema, outcome: Outcome, blocks: Iterator[Block]) -> "_Survey":
+    def of(cls, schema: Schema, target: Target, blocks: Iterator[Block]) -> "_Survey":
         def of_some(some: list[Block]) -> _Survey:
             # A frame's columns are turned into rows in pieces, which stay in cache and are let go.
             rows = max(PIECE_ENTRIES // max(len(schema.numeric), 1), 1)
             pieces = (piece for block in some for piece in block.split(rows))
             summary = Summary.of(schema, pieces) if schema.tabular else None
-            return cls(summary, Baselines.of(outcome, iter(some)))
+            return cls(summary, Baselines.of(target, iter(some)))
 
         total = of_some([])
         for block in blocks:
@@ -177,10 +180,8 @@ class _Survey(NamedTuple):
         return cls(summaries[0] and Summary.merge(summaries), Baselines.merge(baselines))
 
     def scaled(self, factor: float) -> "_Survey":
-        summary = self.summary
-        summary = summary and replace(summary, totals=summary.totals * [[factor], [factor], [1]])
-        return _Survey(summary, self.baselines.scaled(factor))
+        return _Survey(reweighted_summary(self.summary, factor), self.baselines.scaled(factor))
 
 
-def _survey(outcome: Outcome, rows: Source) -> _Survey:
-    return scan(rows, partial(_Survey.of, rows.schema, outcome), _Survey.merge)
+def _survey(target: Target, rows: Source) -> _Survey:
+    return scan(rows, partial(_Survey.of, rows.schema, target), _Survey.merge)

@@ -29,9 +29,9 @@ from mtl_dask.selection.gamma import validate_gamma
 from mtl_dask.solvers.comparison.grouping import minimise_in_groups
 from mtl_dask.solvers.comparison.trace_norm import (
     ADMMSolver,
-    Errors,
     FeatureNorm,
     Minimum,
+    SquaredError,
     TraceNorm,
     in_original_units,
 )
@@ -98,7 +98,9 @@ class FeatureLearner(ConvergingEstimator, PlanningEstimator):
     ) -> Iterator[list[Minimum]]:
         """For each γ in turn, the solution for each output."""
         norm = TraceNorm() if self.norm == "trace" else FeatureNorm()
-        solvers = [ADMMSolver(errors, norm, tol, self.max_iter) for errors in Errors.of(problem)]
+        solvers = [
+            ADMMSolver(errors, norm, tol, self.max_iter) for errors in SquaredError.of(problem)
+        ]
         count = min(self.groups, problem.n_tasks)
         for gamma in gammas:
             yield [minimise_in_groups(solver, gamma, count, self.seed) for solver in solvers]

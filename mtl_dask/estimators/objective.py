@@ -130,22 +130,12 @@ class Objective:
         shrinkage = self.shrinkage
         if shrinkage is None:
             shrinkage = len(own) + 1.0 if full else SHRINKAGE
-        terms = [
-            Term(
-                SHARED,
-                "slopes",
-                tuple(range(n)),
-                nu or (None if shrinkage else np.inf),
-                scaling=scaling,
-            )
-        ]
+        shared_variance = nu or (None if shrinkage else np.inf)
+        terms = [Term(SHARED, "slopes", tuple(range(n)), shared_variance, scaling=scaling)]
         target = None
         if precision and nu:
-            target = (
-                np.append(standardization.variance ** -float(structure.standardize), 1.0)
-                * nu
-                / precision
-            )
+            scales = standardization.variance ** (-1.0 if structure.standardize else 0.0)
+            target = np.append(scales, 1.0) * nu / precision
         for group in groups:
             if self.covariance == "isotropic":
                 variance = nu / precision if nu and precision and group == design.task else None
@@ -195,15 +185,10 @@ class Objective:
         """
         n, structure, pooled = len(self.encoder.names), self.structure, targets.pooled
         scaling: Any = "column" if structure.standardize else "none"
+        random = tuple(pooled.order[len(pooled.shared_only) :])
         terms = (
             Term(SHARED, "slopes", pooled.shared_only, nu, scaling=scaling),
-            Term(
-                "task",
-                "slopes",
-                tuple(pooled.order[len(pooled.shared_only) :]),
-                nu,
-                scaling=scaling,
-            ),
+            Term("task", "slopes", random, nu, scaling=scaling),
             Term("task", INTERCEPT, (n,), FLAT if structure.free_intercept else nu),
         )
         model = Terms(
@@ -214,7 +199,7 @@ class Objective:
             False,
             centres_freely=structure.free_intercept,
         )
-        parts = [Statistics.whole(pooled), *[targets] * (structure.pooling == "none")]
+        parts = [Statistics.whole(pooled)] + ([targets] if structure.pooling == "none" else [])
         solutions = [solve(model, Design(None, "task", (("task",),), each)) for each in parts]
         first, *others = (each.task_coefficients(n).of_tasks(slice(-1)) for each in solutions)
         if others:

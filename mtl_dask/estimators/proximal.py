@@ -139,11 +139,8 @@ class ProximalEstimator(InferentialEstimator, PlanningEstimator):
         structure, form = Structure.of(vars(self), encoder), self.covariance_form
         settings = self.nu, self.lam, self.shrinkage
         nu, lam, shrinkage = (None if value == "auto" else float(value) for value in settings)
-        if (
-            form == "auto"
-            and len(group_names(encoder)) == len(encoder.schema.target) == 1
-            and not encoder.schema.task
-        ):
+        has_one_task = not encoder.schema.task and len(encoder.schema.target) == 1
+        if form == "auto" and has_one_task and len(group_names(encoder)) == 1:
             # One task has no variation to learn.
             form = "isotropic"
         task_noise = form == "auto" and shrinkage != 0 and not is_classifier(self)
@@ -248,7 +245,10 @@ class ProximalEstimator(InferentialEstimator, PlanningEstimator):
         fitted, features = fit(), len(encoder.names)
         is_sharded = statistics is not None and statistics.is_sharded
         fields: dict[str, Any] = {"details": {"task_rows": counts.task_rows}}
-        tasks, weighted = len(counts.tasks) * (self.pooling != "full"), bool(self.class_weight)
+        tasks, weighted = (
+            0 if self.pooling == "full" else len(counts.tasks),
+            bool(self.class_weight),
+        )
         if (solution := fitted.solution) and (
             self.objective(encoder).covariance != "isotropic" or encoder.groups
         ):

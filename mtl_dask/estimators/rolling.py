@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -20,11 +19,12 @@ from mtl_dask.estimators.warm_start import NEW_SHARE, chooses_terms, has_same_fe
 from mtl_dask.features import Encoder, Summary
 from mtl_dask.features.basis import Basis
 from mtl_dask.features.fitting import encoded, fit_encoder
-from mtl_dask.metrics.forecast_errors import Errors, share_in_common
+from mtl_dask.metrics.forecast_errors import ErrorSums, share_in_common
 from mtl_dask.model import Model
 from mtl_dask.moments.merging import merge_statistics
 from mtl_dask.moments.statistics import Statistics
-from mtl_dask.selection.history import History, RunningTotal
+from mtl_dask.selection.ageing import reweighted_statistics
+from mtl_dask.selection.history import RollingWindows, RunningTotal
 from mtl_dask.selection.settings import SearchSettings
 from mtl_dask.solvers.mixed.terms import SHARED
 
@@ -36,7 +36,7 @@ DRIFT_SHARE = 0.03
 
 class RollingFit:
     def __init__(
-        self, estimator: Any, history: History, time: str, search: SearchSettings | None
+        self, estimator: Any, history: RollingWindows, time: str, search: SearchSettings | None
     ) -> None:
         self._estimator, self._history, self._time, self._search = estimator, history, time, search
         self._model: Model | None = None
@@ -44,7 +44,7 @@ class RollingFit:
         self._origin = self._settled = -np.inf
         self._moments: tuple[OnePass, RunningTotal[Statistics]] | None = None
 
-    def at(self, origin: float, summary: Summary | None, errors: Errors | None) -> Model:
+    def at(self, origin: float, summary: Summary | None, errors: ErrorSums | None) -> Model:
         """Given that of the origin's rows, unless they are an array; and the last fit's errors."""
         estimator, rows, earlier = self._estimator, self._history.at(origin), self._model
         lacks_drift = earlier and errors and _lacks_drift(earlier, errors)
@@ -52,7 +52,10 @@ class RollingFit:
             encoder = earlier.encoder
         else:
             encoder = fit_encoder(rows, estimator.feature_settings(), summary)
-            self._settled, earlier = origin, None if self._has_terms else earlier
+            self._settled = origin
+            if isinstance(estimator, MixedEstimator):
+                # Its terms belong to the last encoder.
+                earlier = None
         if self._search:
             self._model = tune(estimator, rows, self._search, None, encoder)[0].model_
         else:
@@ -61,10 +64,6 @@ class RollingFit:
             self._model = plan.solve(moments)
         self._origin = origin
         return self._model
-
-    @property
-    def _has_terms(self) -> bool:
-        return isinstance(self._estimator, MixedEstimator)
 
     def _keeps_terms(self, earlier: Model, origin: float, summary: Summary | None) -> bool:
         """Whether a fresh fit would have much the same feature steps and terms."""
@@ -90,12 +89,12 @@ class RollingFit:
             merge: Callable[..., Statistics] = partial(
                 merge_statistics, may_shard=one_pass.may_shard
             )
-            total = RunningTotal(self._history, one_pass.statistics, merge, _reweighted)
+            total = RunningTotal(self._history, one_pass.statistics, merge, reweighted_statistics)
             self._moments = one_pass, total
         return self._moments[1]
 
 
-def _lacks_drift(model: Model, errors: Errors) -> bool:
+def _lacks_drift(model: Model, errors: ErrorSums) -> bool:
     """Whether levels that it holds fixed, and could let drift, have moved since it was fitted."""
     if model.encoder.time is None or model.parameters["drift"] != "auto":
         return False
@@ -105,10 +104,6 @@ def _lacks_drift(model: Model, errors: Errors) -> bool:
     shares = (share_in_common(levels[name], is_class) for name in levels.keys() - walks)
     # Beyond two classes there is no telling.
     return not all(share <= DRIFT_SHARE for share in shares)
-
-
-def _reweighted(statistics: Statistics, factor: float) -> Statistics:
-    return statistics.view(methodcaller("reweighted", factor))
 
 
 def _share_beyond(basis: Basis, rows: Source) -> float:

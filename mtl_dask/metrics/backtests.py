@@ -14,7 +14,7 @@ from mtl_dask.metrics.forecast_errors import (
     MODELS,
     NUMBER_SUMS,
     ROW_SUMS,
-    Errors,
+    ErrorSums,
 )
 from mtl_dask.metrics.level_sums import LevelSums
 
@@ -46,7 +46,7 @@ class Backtest:
         return frames | {"by_group": {name: _records(own) for name, own in self.by_group.items()}}
 
 
-def backtest_of(errors: Errors, dates: pd.DataFrame, is_class: bool) -> Backtest:
+def backtest_of(errors: ErrorSums, dates: pd.DataFrame, is_class: bool) -> Backtest:
     """`dates` has the "origin" and the "horizon" of each time of the errors."""
     sums = errors.by_time.values
 
@@ -101,18 +101,18 @@ def _totals(sums: np.ndarray, dates: pd.DataFrame) -> pd.DataFrame:
     """
     own, *baselines = (_named(sums, number, NUMBER_SUMS) for number in range(len(MODELS)))
     known = dates["origin"].searchsorted(dates["origin"])
-    reach = band_reach(own["forecast"] - own["actual"], own["weight"], known)
+    half_width = band_half_width(own["forecast"] - own["actual"], own["weight"], known)
     return dates.assign(
         rows=own["rows"].round().astype(int),
         actual=own["actual"],
         forecast=own["forecast"],
-        low=own["forecast"] - reach,
-        high=own["forecast"] + reach,
+        low=own["forecast"] - half_width,
+        high=own["forecast"] + half_width,
         **{name: each["forecast"] for name, each in zip(MODELS[1:], baselines, strict=True)},
     )
 
 
-def band_reach(error: np.ndarray, weight: np.ndarray, known: np.ndarray) -> np.ndarray:
+def band_half_width(error: np.ndarray, weight: np.ndarray, known: np.ndarray) -> np.ndarray:
     """Half the width of each total's band, from the first `known` errors. NaN where that is 0."""
     variance = np.r_[np.nan, np.square(error / weight).cumsum()][known] / np.maximum(known, 1)
     return np.asarray(stdtrit(np.maximum(known, 1), (1 + LEVEL) / 2) * np.sqrt(variance) * weight)

@@ -13,10 +13,10 @@ from mtl_dask.core.labels import LabelCodes
 from mtl_dask.metrics.level_sums import LevelSums
 
 
-class Outcome(NamedTuple):
+class Target(NamedTuple):
     """What the rows' y is."""
 
-    targets: tuple[str, ...]
+    names: tuple[str, ...]
     is_class: bool
     #: Whether an offset is the log of an exposure. Otherwise it is added to the forecast.
     has_log_link: bool
@@ -28,11 +28,11 @@ class Outcome(NamedTuple):
         block = replace(block, X=np.empty((len(block), 0)))
         if not self.is_class:
             block = replace(block, y=as_numbers(block.y, "the target"))
-            block.require_finite(block.y, self.targets)
-        if (count := len(self.targets)) == 1:
+            block.require_finite(block.y, self.names)
+        if (count := len(self.names)) == 1:
             task = np.zeros(len(block), np.int64) if block.task is None else block.task
             return replace(block, task=task)
-        task = np.tile(np.array(self.targets, object), len(block))
+        task = np.tile(np.array(self.names, object), len(block))
         repeated = replace(block, y=None).take(np.arange(len(block)).repeat(count))
         return replace(repeated, y=block.y.ravel(), task=task)
 
@@ -49,34 +49,30 @@ class Baselines:
     rows: int
 
     @classmethod
-    def of(cls, outcome: Outcome, blocks: Iterator[Block]) -> Self:
+    def of(cls, target: Target, blocks: Iterator[Block]) -> Self:
         none = np.empty(0, np.int64)
-        total = cls(none, none, np.empty((0, 2, 0 if outcome.is_class else 2)), np.empty(0), 0)
+        total = cls(none, none, np.empty((0, 2, 0 if target.is_class else 2)), np.empty(0), 0)
         for block in filter(len, map(Block.counted, blocks)):
-            total = cls.merge([total, cls._of_block(outcome, outcome.by_task(block))])
+            total = cls.merge([total, cls._of_block(target, target.by_task(block))])
         return total
 
     @classmethod
-    def _of_block(cls, outcome: Outcome, block: Block) -> Self:
+    def _of_block(cls, target: Target, block: Block) -> Self:
         codes, tasks = labels.distinct(block.task, block, "task")
         classes, offset = np.empty(0, np.int64), 0.0 if block.offset is None else block.offset
-        if outcome.is_class:
+        if target.is_class:
             label, found = labels.distinct(block.y, block, "class")
             classes, (order,) = labels.union([found], "class")
             values = np.eye(len(classes))[order[label]]
         else:
             values = np.empty((len(block), 2))
-            is_log = outcome.has_log_link
-            values[:, 0], values[:, 1] = (
-                (np.exp(offset), block.y) if is_log else (1, block.y - offset)
-            )
-        times, last, weight = (
-            block.columns[outcome.time],
-            np.full(len(tasks), -np.inf),
-            block.weights,
-        )
+            if target.has_log_link:
+                values[:, 0], values[:, 1] = np.exp(offset), block.y
+            else:
+                values[:, 0], values[:, 1] = 1, block.y - offset
+        times, last = block.columns[target.time], np.full(len(tasks), -np.inf)
         np.maximum.at(last, codes, times)
-        weights = weight, weight * (times == last[codes])
+        weights = block.weights, block.weights * (times == last[codes])
         sums = np.stack([LevelSums.of(codes, tasks, values, w).values for w in weights], axis=1)
         return cls(tasks, classes, sums, last, len(block))
 
@@ -121,9 +117,9 @@ class NaiveForecasts:
     def _codes(self) -> LabelCodes:
         return LabelCodes("task", self.tasks)
 
-    def forecasts(self, outcome: Outcome, block: Block) -> list[np.ndarray]:
-        """By the mean and by the last value, for rows as `Outcome.by_task` gives them."""
+    def forecasts(self, target: Target, block: Block) -> list[np.ndarray]:
+        """By the mean and by the last value, for rows as `Target.by_task` gives them."""
         found = list(self.levels.take(self._codes.find(block.task, block), axis=0).swapaxes(0, 1))
-        if outcome.is_class or (offset := block.offset) is None:
+        if target.is_class or (offset := block.offset) is None:
             return found
-        return [each * np.exp(offset) if outcome.has_log_link else each + offset for each in found]
+        return [each * np.exp(offset) if target.has_log_link else each + offset for each in found]

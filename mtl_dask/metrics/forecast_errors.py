@@ -12,7 +12,7 @@ from mtl_dask.core import labels
 from mtl_dask.core.block import Block
 from mtl_dask.core.labels import LabelCodes
 from mtl_dask.errors import LimitError
-from mtl_dask.metrics.baselines import NaiveForecasts, Outcome
+from mtl_dask.metrics.baselines import NaiveForecasts, Target
 from mtl_dask.metrics.level_sums import LevelSums
 from mtl_dask.metrics.tally import deviance_family, require_supported
 from mtl_dask.model import Model, intervals
@@ -34,7 +34,7 @@ INTERVAL_ROWS = 2000
 Sampling = Callable[[Block], np.ndarray]
 
 
-class Errors(NamedTuple):
+class ErrorSums(NamedTuple):
     by_time: LevelSums
     by_task: LevelSums
     by_group: dict[str, LevelSums]
@@ -59,44 +59,44 @@ def share_in_common(level: LevelSums, is_class: bool) -> float:
 
 
 @dataclass(frozen=True)
-class Scoring:
+class ForecastScorer:
     model: Model
     has_intervals: bool
     baselines: NaiveForecasts
-    outcome: Outcome
+    target: Target
     sampling: Sampling | None
 
     @classmethod
     def of(
-        cls, model: Model, baselines: NaiveForecasts, outcome: Outcome, sampling: Sampling | None
+        cls, model: Model, baselines: NaiveForecasts, target: Target, sampling: Sampling | None
     ) -> Self:
         try:
-            uncertainty = None if outcome.is_class else intervals.uncertainty_for_intervals(model)
-            has_intervals = not outcome.is_class
+            uncertainty = None if target.is_class else intervals.uncertainty_for_intervals(model)
+            has_intervals = not target.is_class
         except LimitError:
             uncertainty, has_intervals = None, False
         light = replace(model.for_workers(), uncertainty=uncertainty)
-        return cls(light, has_intervals, baselines, outcome, sampling)
+        return cls(light, has_intervals, baselines, target, sampling)
 
-    def __call__(self, blocks: Iterator[Block]) -> Errors | None:
+    def __call__(self, blocks: Iterator[Block]) -> ErrorSums | None:
         total = None
         for block in filter(len, map(Block.counted, blocks)):
-            total = Errors.merge([total, self.errors(block)])
+            total = ErrorSums.merge([total, self.errors(block)])
         return total
 
-    def errors(self, block: Block) -> Errors:
+    def errors(self, block: Block) -> ErrorSums:
         groups = [group for group in self.model.encoder.groups if not group.is_category]
         named = {g.name: g.labels(block, self.model.schema.task, training=True) for g in groups}
-        rows = self.outcome.by_task(replace(block, columns={**block.columns, **named}))
-        columns = (self._of_classes if self.outcome.is_class else self._of_numbers)(block, rows)
+        rows = self.target.by_task(replace(block, columns={**block.columns, **named}))
+        columns = (self._of_classes if self.target.is_class else self._of_numbers)(block, rows)
         weight = rows.weights
         values = np.array([1 / weight, np.ones(len(rows)), *columns]).T.copy()
 
         def by(codes: np.ndarray, found: np.ndarray) -> LevelSums:
             return LevelSums.of(codes, found, values, weight)
 
-        return Errors(
-            by(*pd.factorize(rows.columns[self.outcome.time], sort=True)),
+        return ErrorSums(
+            by(*pd.factorize(rows.columns[self.target.time], sort=True)),
             by(*labels.distinct(rows.task, rows, "task")),
             {name: by(*labels.distinct(rows.columns[name], rows, name)) for name in named},
         )
@@ -106,7 +106,7 @@ class Scoring:
         mean, family = model.prediction(model.score(block)[0]).ravel(), deviance_family(model)
         require_supported(model, rows)
         columns, least = [y, np.abs(y), *self._coverage(block, y, mean)], 0.0
-        for forecast in (mean, *self.baselines.forecasts(self.outcome, rows)):
+        for forecast in (mean, *self.baselines.forecasts(self.target, rows)):
             squares = np.square(error := forecast - y)
             if family and forecast is not mean:
                 exposure = 1.0 if rows.offset is None else np.exp(rows.offset)
@@ -122,7 +122,7 @@ class Scoring:
         if self.sampling is None:
             return [self._covered(block, y, mean), np.ones(len(y))]
         of_rows, covered = self.sampling(block), np.zeros(len(y))
-        sampled = of_rows.repeat(len(self.outcome.targets))
+        sampled = of_rows.repeat(len(self.target.names))
         if (chosen := sampled > 0).any():
             covered[chosen] = self._covered(block.take(of_rows > 0), y[chosen], mean[chosen])
         return [covered * sampled, sampled]
@@ -154,7 +154,7 @@ class Scoring:
             own = np.column_stack([1 - own.ravel(), own.ravel()])
         actual = truth[:, 1] if is_binary else unknown
         columns = [actual, actual, unknown, np.ones(len(rows))]
-        for chances in (own, *self.baselines.forecasts(self.outcome, rows)):
+        for chances in (own, *self.baselines.forecasts(self.target, rows)):
             chosen = chances.argmax(axis=1)
             if chances is own:
                 chosen = classes.find(model.prediction(scores).ravel(), rows)

@@ -16,9 +16,8 @@ FEWEST_BINS, MOST_BINS = 32, 2**16
 
 def bins_for(groups: int, room: int) -> int:
     """The most bins per group, a power of two, that stay within `room` bins in all."""
-    return int(
-        np.clip(1 << max(room // max(groups, 1), 1).bit_length() - 1, FEWEST_BINS, MOST_BINS)
-    )
+    most = max(room // max(groups, 1), 1)
+    return int(np.clip(2 ** (most.bit_length() - 1), FEWEST_BINS, MOST_BINS))
 
 
 @dataclass

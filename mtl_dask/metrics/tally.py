@@ -53,7 +53,7 @@ def shared_losses(first: Model, second: Model) -> list[str]:
     return [name for name in shared if same_family or name != "deviance"]
 
 
-class Judged(NamedTuple):
+class ScoredRows(NamedTuple):
     """One model on some rows. Each array has a column per task for a 2-D y, else one."""
 
     losses: list[np.ndarray]
@@ -126,7 +126,7 @@ def row_losses(model: Model, block: Block) -> dict[str, np.ndarray]:
     """By the names of `loss_names`: the loss of each raw row, with a column for each target."""
     if model.classes is None:
         block = replace(block, y=as_numbers(block.y, "the target"))
-    return dict(zip(loss_names(model), _judge(model, block).losses, strict=True))
+    return dict(zip(loss_names(model), _score(model, block).losses, strict=True))
 
 
 def _tally(
@@ -148,8 +148,8 @@ def _tally(
         if regression:
             block = replace(block, y=as_numbers(block.y, "the target"))
             block.require_finite(block.y, targets)
-        judged = [_judge(model, own(block)) for model, own in zip(models, conformers, strict=True)]
-        values = np.stack([loss for each in judged for loss in each.losses], axis=2)
+        scored = [_score(model, own(block)) for model, own in zip(models, conformers, strict=True)]
+        values = np.stack([loss for each in scored for loss in each.losses], axis=2)
         weight = block.weights
         if len(targets) > 1:
             row_spread.add(Block(values.mean(axis=1), np.zeros(len(block), int), None, weight**2))
@@ -163,12 +163,12 @@ def _tally(
         if weighted := block.weight is not None:
             spread.add(replace(flat, weight=weight**2))
 
-        ranked = [pair for each in judged for pair in each.ranked]
+        ranked = [pair for each in scored for pair in each.ranked]
         for (score, positive), together, apart in zip(ranked, overall, by_task, strict=True):
             score, positive = score.ravel(), positive.ravel()
             together.add(np.broadcast_to(0, len(code)), score, positive, weight)
             apart.add(code, score, positive, weight)
-        sample = _with_sample_of(sample, weight, judged)
+        sample = _with_sample_of(sample, weight, scored)
 
     moments = [losses.result(), (spread if weighted else losses).result()]
     if rows:
@@ -177,10 +177,10 @@ def _tally(
     return Tally(tasks.labels, rows, moments[0], moments[1], means, overall, by_task, sample)
 
 
-def _judge(model: Model, block: Block) -> Judged:
+def _score(model: Model, block: Block) -> ScoredRows:
     scores, _ = model.score(block)
     if model.classes is None:
-        return _judge_regression(model, block, scores)
+        return _score_regression(model, block, scores)
 
     raw, scores = scores, model.decision(scores).reshape(scores.shape)
     multiclass = len(model.classes) > 2
@@ -204,20 +204,22 @@ def _judge(model: Model, block: Block) -> Judged:
             # A class that the model has never seen has no probability.
             given = np.take_along_axis(probability, label, axis=1) * (label >= 0)
         losses.insert(0, -np.log(np.maximum(given, np.finfo(float).eps)))
-    return Judged(losses, predicted, observed, ranked)
+    return ScoredRows(losses, predicted, observed, ranked)
 
 
-def _judge_regression(model: Model, block: Block, scores: np.ndarray) -> Judged:
+def _score_regression(model: Model, block: Block, scores: np.ndarray) -> ScoredRows:
     y, mean = block.y.reshape(len(block), -1), model.prediction(scores).reshape(scores.shape)
     losses = [(mean - y) ** 2, np.abs(mean - y)]
     if family := deviance_family(model):
         require_supported(model, block)
         losses.insert(0, family.deviance(y.astype(np.float64, copy=False), mean))
-    return Judged(losses, mean, y, [])
+    return ScoredRows(losses, mean, y, [])
 
 
-def _with_sample_of(sample: np.ndarray, weight: np.ndarray, judged: Sequence[Judged]) -> np.ndarray:
-    columns = [array.ravel() for each in judged for array in (each.predicted, each.observed)]
+def _with_sample_of(
+    sample: np.ndarray, weight: np.ndarray, scored: Sequence[ScoredRows]
+) -> np.ndarray:
+    columns = [array.ravel() for each in scored for array in (each.predicted, each.observed)]
     key = np.random.default_rng(columns[0][:8].view(np.uint64)).random(len(weight))
     rows = np.flatnonzero(key < (sample[:, 0].max() if len(sample) == SAMPLE_ROWS else 1))
     new = np.column_stack([column[rows] for column in (key, weight, *columns)])

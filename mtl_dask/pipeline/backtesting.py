@@ -15,7 +15,7 @@ from mtl_dask.pipeline.config import inputs
 from mtl_dask.pipeline.config.spec import Pipeline, is_page
 from mtl_dask.pipeline.training.intake import open_in_place
 from mtl_dask.pipeline.training.window import Days, days_in, window_days
-from mtl_dask.selection.history import Window
+from mtl_dask.selection.history import TrainingWindow
 from mtl_dask.selection.periods import has_time, kept_column
 from mtl_dask.selection.row_ids import with_row_ids
 from mtl_dask.storage.folder import Folder
@@ -37,7 +37,7 @@ def backtest_pipeline(
     today = datetime.now(pipeline.zone).date()
     if pipeline.workdir:
         source = source.filter(partial(_is_of_a_run, pipeline, today))
-    window = Window(window_days(pipeline), pipeline.window.half_life_days)
+    window = TrainingWindow(window_days(pipeline), pipeline.window.half_life_days)
     try:
         return backtest_rows(estimator, source, time, origins, horizon, window, pipeline.search)
     except NoRowsError as error:

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from mtl_dask.core.block import Block
-from mtl_dask.metrics.backtests import band_reach
+from mtl_dask.metrics.backtests import band_half_width
 from mtl_dask.model import Model
 from mtl_dask.pipeline.config.spec import Pipeline
-from mtl_dask.pipeline.registry.history import Entry, sums_in
+from mtl_dask.pipeline.registry.history import HistoryEntry, sums_in
 from mtl_dask.pipeline.tracking.errors import (
     added_by,
     by_version,
@@ -49,7 +49,7 @@ class _Series(NamedTuple):
 
 
 def forecast_sections(
-    pipeline: Pipeline, trained: Trained, history: Sequence[Entry]
+    pipeline: Pipeline, trained: Trained, history: Sequence[HistoryEntry]
 ) -> Iterator[Section]:
     model, realised = trained.model, sums_in(history)
     tried, served = _of_the_trial(pipeline, trained), _as_served(pipeline, realised, history)
@@ -100,7 +100,7 @@ def _rounded(period: LatestPeriod, times: np.ndarray) -> np.ndarray:
 
 
 def _as_served(
-    pipeline: Pipeline, realised: pd.DataFrame, history: Sequence[Entry]
+    pipeline: Pipeline, realised: pd.DataFrame, history: Sequence[HistoryEntry]
 ) -> _Series | None:
     if realised.empty or realised["day"].isna().all():
         return None
@@ -122,29 +122,36 @@ def _over_time(model: Model, series: _Series) -> Iterator[Section]:
     if total["forecast"].isna().any():
         return
     # Amounts add up. Signed values, rates and rows with weights of their own are averaged.
-    adds_up = model.classes is None and np.allclose(total["actual"], total["magnitude"])
-    adds_up &= model.schema.weight is None or model.schema.frequency_weights
+    has_amounts = _has_no_negatives(total)
+    has_own_weights = model.schema.weight is not None and not model.schema.frequency_weights
+    adds_up = model.classes is None and has_amounts and not has_own_weights
     quantity = "Total" if adds_up else "Mean" if model.classes is None else "Share that is positive"
-    is_positive = np.allclose(total["actual"], total["magnitude"]) and total["forecast"].min() >= 0
+    least = 0 if has_amounts and total["forecast"].min() >= 0 else None
+    most = None if model.classes is None else 1
 
     def drawn(sums: pd.DataFrame) -> pd.DataFrame:
         error, weight = sums["forecast"] - sums["actual"], sums["weight"]
         known = np.arange(len(sums))
-        reach = band_reach(error.to_numpy(), weight.to_numpy(), known * (known >= FEWEST_ERRORS))
-        band = sums.assign(low=sums["forecast"] - reach, high=sums["forecast"] + reach)
+        half_width = band_half_width(
+            error.to_numpy(), weight.to_numpy(), known * (known >= FEWEST_ERRORS)
+        )
+        band = sums.assign(low=sums["forecast"] - half_width, high=sums["forecast"] + half_width)
         if "low" in sums and (single := (sums["rows"] == 1) & sums["low"].notna()).any():
             band.loc[single, ["low", "high"]] = sums.loc[single, ["low", "high"]]
         band = band[["actual", "forecast", "low", "high"]].div(1 if adds_up else weight, axis=0)
-        low, high = 0 if is_positive else None, None if model.classes is None else 1
-        return band.assign(low=band["low"].clip(low), high=band["high"].clip(upper=high))
+        return band.assign(low=band["low"].clip(least), high=band["high"].clip(upper=most))
 
     tasks = {name: drawn(sums) for name, sums in series.tasks.items()}
     yield from over_time_sections(drawn(total), tasks, quantity, series.origin)
 
 
+def _has_no_negatives(sums: pd.DataFrame) -> bool:
+    return np.allclose(sums["actual"], sums["magnitude"])
+
+
 def _by_horizon(model: Model, sums: pd.DataFrame, unit: str, origin: str) -> Iterator[Section]:
     name, scale, label = "loss", sums["weight"], loss_name(model).capitalize()
-    if model.classes is None and np.allclose(sums["actual"], sums["magnitude"]):
+    if model.classes is None and _has_no_negatives(sums):
         name, scale, label = "absolute_error", sums["magnitude"] / 100, "WAPE, %"
     elif model.classes is None:
         name, label = "absolute_error", "MAE"

@@ -17,11 +17,12 @@ _STANDARD_ERROR = 2
 
 def call_hooks(hooks: Hooks, record: Record) -> None:
     """A hook that fails is a warning, which names it but not its command: that may hold a token."""
-    for event in (
-        str(record.outcome),
-        *["stale"] * record.stale,
-        *["decayed"] * bool(record.decay),
-    ):
+    events = [str(record.outcome)]
+    if record.stale:
+        events.append("stale")
+    if record.decay:
+        events.append("decayed")
+    for event in events:
         if (command := getattr(hooks, event)) and (problem := _call(hooks, command, record)):
             log.warning("the %s hook %s", event, problem)
 

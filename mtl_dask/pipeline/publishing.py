@@ -100,11 +100,9 @@ def publish(
 
     def known() -> Sample:
         reference = read_reference(registry, champion)
-        return (
-            reference.sample
-            if reference and len(reference.sample) >= FEWEST_KNOWN
-            else window_sample()
-        )
+        if reference and len(reference.sample) >= FEWEST_KNOWN:
+            return reference.sample
+        return window_sample()
 
     scored = score(pipeline, registry.model(champion), known, {"model_version": champion.number})
     write_document(

@@ -6,7 +6,7 @@ from mtl_dask.metrics.scores import Scores
 from mtl_dask.pipeline.config import inputs
 from mtl_dask.pipeline.config.spec import Pipeline
 from mtl_dask.pipeline.forecast_sections import forecast_sections
-from mtl_dask.pipeline.registry.history import Entry
+from mtl_dask.pipeline.registry.history import HistoryEntry
 from mtl_dask.pipeline.registry.record import Outcome, Record
 from mtl_dask.pipeline.training.fitting import Trained
 from mtl_dask.report import Section, render_report
@@ -17,7 +17,7 @@ def write_report(
     record: Record,
     trained: Trained,
     scores: Mapping[str, Scores],
-    history: Sequence[Entry],
+    history: Sequence[HistoryEntry],
     places: list[str],
 ) -> None:
     page = render_report(

@@ -19,7 +19,7 @@ from mtl_dask.pipeline.gate.judging import judge
 from mtl_dask.pipeline.gate.reference import read_reference
 from mtl_dask.pipeline.gate.sample import Sample
 from mtl_dask.pipeline.gate.scoring_input import draw_known
-from mtl_dask.pipeline.registry.history import Entry
+from mtl_dask.pipeline.registry.history import HistoryEntry
 from mtl_dask.pipeline.registry.lock import Confirm
 from mtl_dask.pipeline.registry.record import Outcome, Record
 from mtl_dask.pipeline.registry.versions import Registry, State, Version, has_converged
@@ -43,7 +43,7 @@ class Night(NamedTuple):
     #: None if there was nothing new to fit.
     trained: Trained | None = None
     scores: Mapping[str, Scores] = {}
-    history: Sequence[Entry] = ()
+    history: Sequence[HistoryEntry] = ()
 
 
 def retrain(
@@ -99,9 +99,9 @@ def retrain(
         shown = [f"{name} ({index:.2f})" for name, index in verdict.drift.items()][:10]
         log.warning("features have drifted, by their stability index: %s", ", ".join(shown))
 
-    models = {"model": trained.model} | (
-        {"trial": trained.gate_trial} if trained.gate_trial else {}
-    )
+    models = {"model": trained.model}
+    if trained.gate_trial:
+        models["trial"] = trained.gate_trial
     lineage = _lineage(pipeline, window, totals, trained, record)
     if trained.carries_terms:
         lineage["rows_since_terms"] = since

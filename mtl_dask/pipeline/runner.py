@@ -16,7 +16,7 @@ from mtl_dask.pipeline.config import inputs
 from mtl_dask.pipeline.config.spec import Pipeline
 from mtl_dask.pipeline.gate.scoring_input import draw_known
 from mtl_dask.pipeline.hooks import call_hooks
-from mtl_dask.pipeline.registry.history import Entry
+from mtl_dask.pipeline.registry.history import HistoryEntry
 from mtl_dask.pipeline.registry.lock import locked
 from mtl_dask.pipeline.registry.record import Outcome, Record, new_run_id, now
 from mtl_dask.pipeline.registry.versions import Registry
@@ -133,7 +133,7 @@ def _report(
     trained: Trained,
     scores: Mapping[str, Scores],
     own: str = "",
-    history: Sequence[Entry] = (),
+    history: Sequence[HistoryEntry] = (),
 ) -> None:
     if pipeline.report and (places := [place for place in (own, pipeline.report_copy) if place]):
         with record.stage("report"):

@@ -33,9 +33,9 @@ def tuning_section(model: Model, search: SearchResult | None, moments: Moments |
         return Section("Tuning", text, figure=figure)
 
     sizes = penalties(model.details)
-    by_likelihood = "pooling" in model.parameters and "covariance" in model.parameters
-    by_likelihood &= model.parameters.get("class_weight") is None
-    by_likelihood |= model.estimator == "MultiTaskLogistic"
+    is_proximal = {"pooling", "covariance"} <= model.parameters.keys()
+    is_unweighted = model.parameters.get("class_weight") is None
+    by_likelihood = (is_proximal and is_unweighted) or model.estimator == "MultiTaskLogistic"
     how = "by maximum marginal likelihood" if by_likelihood else "on held-out rows"
     ways: dict[str, list[str]] = {}
     for name, size in sizes.items():

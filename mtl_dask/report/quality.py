@@ -101,9 +101,9 @@ def _gains(model: Model, scores: Mapping[str, Scores], metric: str) -> Section:
     if np.quantile(rows, 0.95) < 2 * np.quantile(rows, 0.05):
         text = f"The model beats {shares}. The outermost bars include all beyond them."
         return Section("Gain by task", text, figure=figures.gain_spread(gains, y_label))
-    dots = "Each dot is a task" + ", of a sample without the extremes" * (
-        len(ours) > figures.MOST_DOTS
-    )
+    dots = "Each dot is a task"
+    if len(ours) > figures.MOST_DOTS:
+        dots += ", of a sample without the extremes"
     text = f"The model beats {shares}. {dots}; the line is the mean of tasks of similar size."
     return Section("Gain by task size", text, figure=figures.gains(rows, gains, x_label, y_label))
 

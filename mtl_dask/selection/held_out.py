@@ -99,7 +99,7 @@ class FoldedStatistics(Folded):
 
     @cached_property
     def targets(self) -> Moments:
-        return self.statistics.view(partial(_targets_alone, self.class_weight)).gathered()
+        return self.statistics.view(partial(_weighted_targets, self.class_weight)).gathered()
 
     def problem(self, folds: Sequence[int]) -> IsotropicProblem:
         return IsotropicProblem.of(
@@ -128,10 +128,8 @@ class FoldedStatistics(Folded):
         tasks = [counts.tasks for counts in held_out.partition_counts]
         for solutions in super().solutions(split, candidates):
             own = [solutions.of_tasks(labels) for labels in tasks]
-            yield (
-                solutions.candidates,
-                sum(held_out.partitions.map(squared_errors, own), np.zeros(1)),
-            )
+            squares = held_out.partitions.map(squared_errors, own)
+            yield solutions.candidates, sum(squares, np.zeros(1))
 
     def _grid(self, split: Split, candidates: np.ndarray) -> Grid | None:
         rhos = self._rhos(split, candidates)
@@ -183,11 +181,8 @@ def squared_errors(moments: Moments, coefficients: Coefficients) -> np.ndarray:
 
     def of_batch(tasks: slice) -> np.ndarray:
         slopes, intercepts = coefficients.of_tasks(tasks)
-        slopes, scatter, mean = (
-            slopes[..., moments.order],
-            cells[tasks].matrices(),
-            cells.mean[tasks],
-        )
+        slopes = slopes[..., moments.order]
+        scatter, mean = cells[tasks].matrices(), cells.mean[tasks]
         spread = slopes @ scatter[:, :n, :n] - 2 * scatter[:, target, :n]
         squares = np.einsum("ckj,ckj->k", spread, slopes) + scatter[:, target, target].sum(axis=0)
         bias = (slopes @ mean[:, :n, None])[..., 0] - mean[:, target]
@@ -211,11 +206,14 @@ def _with_training_as_one(split: Split, moments: Moments) -> Moments:
     return replace(moments, fold=fold, shared=shared)
 
 
-def _targets_alone(class_weight: ClassWeight, moments: Moments) -> Moments:
-    n = moments.n_features
-    cells = moments.cells.select(np.arange(n, moments.cells.width))
-    alone = replace(moments.counts(), cells=cells, origin=moments.origin[n:])
-    return with_targets(alone, class_weight)
+def targets_alone(moments: Moments) -> Moments:
+    targets = np.arange(moments.n_features, moments.cells.width)
+    cells, origin = moments.cells.select(targets), moments.origin[targets]
+    return replace(moments.counts(), cells=cells, origin=origin)
+
+
+def _weighted_targets(class_weight: ClassWeight, moments: Moments) -> Moments:
+    return with_targets(targets_alone(moments), class_weight)
 
 
 def _joined(parts: Sequence[Coefficients], axis: int) -> Coefficients:

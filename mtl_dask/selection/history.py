@@ -11,30 +11,28 @@ import numpy as np
 from mtl_dask.core.block import Block
 from mtl_dask.engine.source import Source
 from mtl_dask.errors import DataError
+from mtl_dask.selection.ageing import age_factor
 from mtl_dask.selection.origins import Origin
 from mtl_dask.selection.timeline import ROW_TIME, Timeline
 
 Total = TypeVar("Total")
 
 
-class Window(NamedTuple):
+class TrainingWindow(NamedTuple):
     #: How far back from an origin its model sees, and the age at which a row's weight is half.
     length: float = np.inf
     half_life: float | None = None
 
-    def ageing(self, time: float, to: float) -> float:
-        return 2 ** ((time - to) / self.half_life) if self.half_life else 1.0
-
 
 @dataclass(frozen=True)
-class History:
+class RollingWindows:
     timeline: Timeline
-    window: Window
+    window: TrainingWindow
     #: For each origin's time: the time after which its rows start.
     starts: dict[float, float]
 
     @classmethod
-    def of(cls, timeline: Timeline, origins: Sequence[Origin], window: Window) -> Self:
+    def of(cls, timeline: Timeline, origins: Sequence[Origin], window: TrainingWindow) -> Self:
         calendar = timeline.calendar
         starts = {o.time: max(o.time - window.length, calendar.times[0] - 1) for o in origins}
         for time, start in starts.items():
@@ -75,7 +73,7 @@ class _Stretch(NamedTuple, Generic[Total]):
 class RunningTotal(Generic[Total]):
     """Something that adds up over rows. Nothing is ever subtracted."""
 
-    history: History
+    history: RollingWindows
     scan: Callable[[Source], Total]
     merge: Callable[[Sequence[Total]], Total]
     #: With every weight multiplied by a factor.
@@ -91,7 +89,7 @@ class RunningTotal(Generic[Total]):
         for after, until in pairwise(cuts):
             if (rows := history.between(after, until)).parts:
                 stretches.append(_Stretch(after, until, self.scan(rows)))
-        factors = [history.window.ageing(each.until, origin) for each in stretches]
+        factors = [age_factor(origin - each.until, history.window.half_life) for each in stretches]
         total = self.merge(
             [
                 each.total if factor == 1 else self.scaled(each.total, factor)
@@ -102,5 +100,6 @@ class RunningTotal(Generic[Total]):
         return total
 
 
-def _aged(window: Window, to: float, block: Block) -> Block:
-    return replace(block, weight=block.weights * window.ageing(block.columns[ROW_TIME], to))  # type: ignore[arg-type]
+def _aged(window: TrainingWindow, to: float, block: Block) -> Block:
+    factors = age_factor(to - block.columns[ROW_TIME], window.half_life)
+    return replace(block, weight=block.weights * factors)

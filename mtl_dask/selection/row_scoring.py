@@ -98,9 +98,8 @@ def held_out_row_scores(
     tasks, columns = len(moments.tasks), candidates * outputs
     groups = tasks if scoring.startswith("mean_task_") else 1
     runs = 1 if current_client() else min(thread_count(), len(source.parts))
-    per_column = 8 * tasks * (len(source.schema.numeric) + 1) + 16 * FEWEST_BINS * groups * (
-        runs + 1
-    )
+    coefficient_bytes = 8 * tasks * (len(source.schema.numeric) + 1)
+    per_column = coefficient_bytes + 16 * FEWEST_BINS * groups * (runs + 1)
     require_memory(
         (len(splits) + 2) * columns * per_column,
         f"Scoring {candidates:,} candidates by {scoring} on {tasks:,} tasks",

@@ -1,12 +1,11 @@
 """Held-out error from the rows themselves, where they are fewer than their features."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from mtl_dask.core.block import Block
 from mtl_dask.engine.few_rows import if_wide
 from mtl_dask.engine.source import Source
 from mtl_dask.model.products import row_scores
@@ -25,14 +24,6 @@ def held_if_wide(source: Source) -> Source | None:
     if len(source.schema.numeric) <= WIDEST_MOMENTS or len(source.schema.target) > 1:
         return None
     return if_wide(source)
-
-
-def without_features(source: Source) -> Source:
-    return source.map(_without_features, replace(source.schema, numeric=()))
-
-
-def _without_features(block: Block) -> Block:
-    return replace(block, X=np.empty((len(block), 0)))
 
 
 @dataclass(frozen=True)

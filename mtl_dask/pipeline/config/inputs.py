@@ -44,10 +44,8 @@ def read_options(pipeline: Pipeline, changes: Reading | None = None) -> ReadOpti
 
 def feature_settings(pipeline: Pipeline) -> FeatureSettings:
     """The `features` section with the model's groups, which no type of target changes."""
-    kind, groups = (
-        _kind(pipeline.model.type or "regressor"),
-        pipeline.model.parameters.get("groups"),
-    )
+    kind = _kind(pipeline.model.type or "regressor")
+    groups = pipeline.model.parameters.get("groups")
     if not issubclass(kind, InferentialEstimator) or groups is None:
         return pipeline.features
     if not isinstance(groups, list | tuple):

@@ -44,14 +44,13 @@ def is_page(location: str) -> bool:
     return location.lower().endswith((".html", ".htm"))
 
 
-def _listed(value: object) -> object:
+def _listed(value: object) -> list[Any] | tuple[Any, ...]:
     return value if isinstance(value, list | tuple) else [value]
 
 
 def _as_labels(value: object) -> object:
     """YAML reads a store's number as a number."""
-    labels = value if isinstance(value, list | tuple) else [value]
-    return [str(label) if isinstance(label, int | float | date) else label for label in labels]
+    return [str(each) if isinstance(each, int | float | date) else each for each in _listed(value)]
 
 
 Place = Annotated[str, Field(min_length=1), AfterValidator(_absolute)]

@@ -27,7 +27,7 @@ RECENT = 60
 
 
 @dataclass(frozen=True)
-class Entry:
+class HistoryEntry:
     number: int
     run: str
     #: The task and target columns. Entries are comparable if they agree.
@@ -45,7 +45,7 @@ class Entry:
 class History:
     folder: Folder
 
-    def entries(self, latest: int | None = None) -> list[Entry]:
+    def entries(self, latest: int | None = None) -> list[HistoryEntry]:
         """Oldest first. One that is damaged is left out, since no night should fail for it."""
         numbers = self._numbers()[-latest if latest else 0 :]
         return list(filter(None, thread_map(self._entry, numbers)))
@@ -53,22 +53,20 @@ class History:
     def head(self) -> int:
         return max(self._numbers(), default=0)
 
-    def seen(self, entry: Entry) -> dict[str, Any] | None:
+    def seen(self, entry: HistoryEntry) -> dict[str, Any] | None:
         """Only the latest entry's is kept."""
         return self._read(_seen_name(entry))
 
-    def add(self, entry: Entry, seen: Mapping[str, Any]) -> None:
+    def add(self, entry: HistoryEntry, seen: Mapping[str, Any]) -> None:
         self._write(_seen_name(entry), "seen rows", seen)
         try:
             self._write(_name(entry.number), "accuracy", vars(entry))
         except FileExistsError:
             raise LockedError(f"another run is at work in {self.folder.split()[0]}") from None
         # Also those that a killed run left behind.
-        others, later = (
-            {*self.folder.children()} - {_seen_name(entry)},
-            f"seen-{entry.number + 1:010}",
-        )
-        self.folder.delete(*(name for name in others if "seen-" < name < later))
+        others, later = set(self.folder.children()), f"seen-{entry.number + 1:010}"
+        others.discard(_seen_name(entry))
+        self.folder.delete(*(name for name in others if name.startswith("seen-") and name < later))
 
     def prune(self, before: str) -> int:
         """Delete the entries that were written before a time, but not the recent ones."""
@@ -82,9 +80,9 @@ class History:
         names = (name.removesuffix(".json") for name in self.folder.children())
         return [int(name) for name in names if name.isdecimal()]
 
-    def _entry(self, number: int) -> Entry | None:
+    def _entry(self, number: int) -> HistoryEntry | None:
         fields = self._read(_name(number))
-        return None if fields is None else Entry(**fields)
+        return None if fields is None else HistoryEntry(**fields)
 
     def _write(self, name: str, kind: str, content: Mapping[str, Any]) -> None:
         fields = {"content": content, "sha256": digest(json.loads(as_json(content)))}
@@ -104,7 +102,7 @@ class History:
         return dict(fields["content"])
 
 
-def sums_in(entries: Sequence[Entry], part: str = "totals") -> pd.DataFrame:
+def sums_in(entries: Sequence[HistoryEntry], part: str = "totals") -> pd.DataFrame:
     """The "totals" or "tasks" that are comparable with the latest, and not of an excluded day."""
     rows = [
         row | {"entry": entry.number}
@@ -120,5 +118,5 @@ def _name(number: int) -> str:
     return f"{number:010}.json"
 
 
-def _seen_name(entry: Entry) -> str:
+def _seen_name(entry: HistoryEntry) -> str:
     return f"seen-{entry.number:010}-{entry.seen}.json"

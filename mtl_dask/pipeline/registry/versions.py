@@ -5,8 +5,6 @@ was made meanwhile, and the log is the audit trail.
 """
 
 import hashlib
-import io
-import json
 import os
 import socket
 from collections.abc import Callable, Iterator, Mapping
@@ -19,8 +17,7 @@ from mtl_dask.errors import SettingsError, StorageError
 from mtl_dask.model import Model, read_model, write_model
 from mtl_dask.model.archive import HEADER
 from mtl_dask.pipeline.registry.record import Outcome, now
-from mtl_dask.pipeline.registry.workdir import write_document
-from mtl_dask.storage import documents
+from mtl_dask.pipeline.registry.workdir import packed, unpacked, write_document
 from mtl_dask.storage.folder import Folder
 from mtl_dask.storage.model_files import read_checked, read_document
 
@@ -122,8 +119,7 @@ class Registry:
         """One of `DOCUMENTS`, or None if the version lacks it."""
         if (checksum := self.lineage(version).get(f"{name}_sha256")) is None:
             return None
-        body = io.BytesIO(read_checked(self.place(version), name, checksum))
-        return documents.restore(json.loads(body.readline()), io.BytesIO(body.read()))
+        return unpacked(read_checked(self.place(version), name, checksum))
 
     def write(
         self,
@@ -140,8 +136,7 @@ class Registry:
             checksums[name] = hashlib.sha256((folder / name).read(HEADER)).hexdigest()
         fields = {**lineage, "checksums": checksums}
         for name, document in kept.items():
-            values, arrays = documents.dump(document)
-            folder.write(name, body := b"\n".join([json.dumps(values).encode(), arrays]))
+            folder.write(name, body := packed(document))
             fields[f"{name}_sha256"] = hashlib.sha256(body).hexdigest()
         return replace(version, sha256=write_document(folder, _LINEAGE, "version", fields))
 
@@ -158,10 +153,8 @@ class Registry:
             elif state.pinned:
                 outcome, reason = Outcome.PINNED, "the champion is pinned until it is released"
             elif (state.champion, state.latest) != (seen.champion, seen.latest):
-                outcome, reason = (
-                    Outcome.REJECTED,
-                    "the registry changed while this run was at work",
-                )
+                outcome = Outcome.REJECTED
+                reason = "the registry changed while this run was at work"
             number = state.latest.number + 1 if state.latest else 1
             added = replace(version, number=number, outcome=outcome)
             rejections = state.rejections + bool(objection and counts)

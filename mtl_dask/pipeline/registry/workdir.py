@@ -1,6 +1,8 @@
 """A pipeline's work directory, and the JSON documents in it."""
 
 import hashlib
+import io
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -10,7 +12,8 @@ from pydantic_core import to_json
 
 from mtl_dask.errors import StorageError
 from mtl_dask.pipeline.registry.record import Outcome, Record
-from mtl_dask.storage.folder import Folder
+from mtl_dask.storage import documents
+from mtl_dask.storage.folder import Bytes, Folder
 from mtl_dask.storage.model_files import WORKDIR_VERSION, read_document
 
 RELEASE = version("mtl-dask")
@@ -93,6 +96,17 @@ def require_room_for_workdir(folder: Folder, name: str) -> bool:
 def as_json(value: Any, indent: int | None = None) -> bytes:
     """Strict JSON: a number that is not defined becomes null."""
     return to_json(value, indent=indent, inf_nan_mode="null", fallback=lambda item: item.tolist())
+
+
+def packed(document: Any) -> bytes:
+    """A line of JSON, and then the arrays that it refers to."""
+    values, arrays = documents.dump(document)
+    return b"\n".join([json.dumps(values).encode(), arrays])
+
+
+def unpacked(data: Bytes) -> Any:
+    body = io.BytesIO(data)
+    return documents.restore(json.loads(body.readline()), body)
 
 
 def digest(*values: Any) -> str:

@@ -15,7 +15,7 @@ from mtl_dask.engine.source import Source
 from mtl_dask.errors import DataError, StorageError
 from mtl_dask.model import Model
 from mtl_dask.pipeline.config.spec import Pipeline
-from mtl_dask.pipeline.registry.history import RECENT, Entry, History
+from mtl_dask.pipeline.registry.history import RECENT, History, HistoryEntry
 from mtl_dask.pipeline.registry.lock import Confirm
 from mtl_dask.pipeline.registry.record import Record
 from mtl_dask.pipeline.registry.versions import Registry, Version
@@ -52,7 +52,7 @@ class Tracking:
     #: Reads a version's model, once for the whole run.
     model_of: Callable[[Version], Model]
 
-    def update(self, record: Record, confirm: Confirm) -> list[Entry]:
+    def update(self, record: Record, confirm: Confirm) -> list[HistoryEntry]:
         """Fills in the record, and returns the recent history."""
         history, schema = History(self.workdir.history), self.window.schema
         entries, head = history.entries(RECENT), history.head()
@@ -65,7 +65,7 @@ class Tracking:
         excluded = sorted(map(str, self.pipeline.window.exclude))
         if not (last and last.excluded == excluded and as_json(seen) == as_json(before)):
             subject = [schema.task, *schema.target]
-            entry = Entry(head + 1, record.id, subject, excluded=excluded)
+            entry = HistoryEntry(head + 1, record.id, subject, excluded=excluded)
             plotted = {row["task"] for each in entries[-3:] for row in each.tasks}
             for served, rows in new:
                 try:
@@ -124,7 +124,7 @@ class Tracking:
         after, rows = (seen or SeenFiles()).after(self.window, fitted)
         return after, [(champion, rows)] if seen and champion and rows else []
 
-    def _score(self, served: _Served, rows: Source, plotted: set[str], entry: Entry) -> None:
+    def _score(self, served: _Served, rows: Source, plotted: set[str], entry: HistoryEntry) -> None:
         model, number, time = self.model_of(served.version), served.version.number, self.window.time
         if [model.schema.task, *model.schema.target] != entry.subject:
             raise DataError("its task or target is another column")

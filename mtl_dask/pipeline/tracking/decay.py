@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from mtl_dask.pipeline.config.spec import Decay
-from mtl_dask.pipeline.registry.history import Entry, sums_in
+from mtl_dask.pipeline.registry.history import HistoryEntry, sums_in
 
 #: The usual loss is the median of so many earlier periods, at least and at most.
 FEWEST_USUAL, MOST_USUAL = 5, 56
@@ -20,7 +20,7 @@ FEWEST_ROWS = 30
 DEVIATIONS = 1.5
 
 
-def decay_in(entries: Sequence[Entry], settings: Decay) -> str:
+def decay_in(entries: Sequence[HistoryEntry], settings: Decay) -> str:
     """In words, or "" if there is none."""
     return decay_of(relative_losses(entries), settings)
 
@@ -40,7 +40,7 @@ def decay_of(ratios: pd.Series, settings: Decay) -> str:
     )
 
 
-def relative_losses(entries: Sequence[Entry]) -> pd.Series:
+def relative_losses(entries: Sequence[HistoryEntry]) -> pd.Series:
     """By day, or without dates by run."""
     if (sums := sums_in(entries)).empty:
         return pd.Series()

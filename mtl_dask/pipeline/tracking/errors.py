@@ -11,20 +11,20 @@ from mtl_dask.core.block import Block
 from mtl_dask.engine.scan import scan
 from mtl_dask.engine.source import Source
 from mtl_dask.features.roles import conformed
-from mtl_dask.metrics.baselines import NaiveForecasts, Outcome
+from mtl_dask.metrics.baselines import NaiveForecasts, Target
 from mtl_dask.metrics.forecast_errors import (
     CLASS_SUMS,
     INTERVAL_ROWS,
     LEVEL,
     NUMBER_SUMS,
     ROW_SUMS,
-    Scoring,
+    ForecastScorer,
 )
 from mtl_dask.metrics.tally import deviance_family
 from mtl_dask.model import Model, intervals
 from mtl_dask.pipeline.tracking.means import task_labels
 
-#: What `Sums.totals` has. `covered` is of a sample, whose weight is `sampled`.
+#: What `SumsByTime.totals` has. `covered` is of a sample, whose weight is `sampled`.
 SUMS = [
     *("rows", "weight", "actual", "magnitude", "forecast", "absolute_error", "loss"),
     *("baseline_absolute_error", "baseline_loss", "covered", "sampled"),
@@ -32,7 +32,7 @@ SUMS = [
 _TIME = "row:period"
 
 
-class Sums(NamedTuple):
+class SumsByTime(NamedTuple):
     #: By "time".
     totals: pd.DataFrame
     #: By "task" and "time": rows, weight, actual and forecast; for a single row, low and high.
@@ -59,14 +59,16 @@ def sums_by_time(
     means: NaiveForecasts | None,
     time_of: Callable[[Block], np.ndarray],
     tasks: Sequence[int],
-) -> Sums | None:
+) -> SumsByTime | None:
     """`tasks` are positions among the model's. A new task gets the shared model."""
     has_log_link = deviance_family(model) is not None
-    outcome = Outcome(model.schema.target, model.classes is not None, has_log_link, _TIME)
+    target = Target(model.schema.target, model.classes is not None, has_log_link, _TIME)
     baselines = means or _unknown_means(model)
-    scoring = Scoring.of(replace(model, parameters={}), baselines, outcome, _some_of_each_block)
-    job = _Summing(scoring, time_of, np.array(tasks, np.intp))
-    sums = scan(conformed(source, model.schema), job, Sums.merge, "Scoring")
+    scorer = ForecastScorer.of(
+        replace(model, parameters={}), baselines, target, _some_of_each_block
+    )
+    job = _Summing(scorer, time_of, np.array(tasks, np.intp))
+    sums = scan(conformed(source, model.schema), job, SumsByTime.merge, "Scoring")
     if sums is None:
         return None
     if means is None:
@@ -109,30 +111,32 @@ def added_by(sums: pd.DataFrame, key: str) -> pd.DataFrame:
 
 @dataclass(frozen=True)
 class _Summing:
-    scoring: Scoring
+    scorer: ForecastScorer
     time_of: Callable[[Block], np.ndarray]
     tasks: np.ndarray
 
-    def __call__(self, blocks: Iterator[Block]) -> Sums | None:
+    def __call__(self, blocks: Iterator[Block]) -> SumsByTime | None:
         total = None
         for block in blocks:
             # Weights that only age the rows would shrink the earlier totals.
-            weight = block.weight if self.scoring.model.schema.weight else None
+            weight = block.weight if self.scorer.model.schema.weight else None
             columns = {**block.columns, _TIME: self.time_of(block)}
             if len(block := replace(block, weight=weight, columns=columns).counted()):
-                total = Sums.merge([total, Sums(self._totals(block), self._of_tasks(block))])
+                total = SumsByTime.merge(
+                    [total, SumsByTime(self._totals(block), self._of_tasks(block))]
+                )
         return total
 
     def _totals(self, block: Block) -> pd.DataFrame:
-        times, values = self.scoring.errors(block).by_time
-        is_class = self.scoring.outcome.is_class
+        times, values = self.scorer.errors(block).by_time
+        is_class = self.scorer.target.is_class
         of_model = CLASS_SUMS if is_class else NUMBER_SUMS
         names = (*ROW_SUMS, *of_model, *(f"baseline_{name}" for name in of_model))
         sums = dict(zip(names, values.T, strict=False))
         for prefix in ("", "baseline_"):
             if not is_class:
                 sums[f"{prefix}loss"] = sums[f"{prefix}deviance"]
-            elif self.scoring.model.calibration is None:
+            elif self.scorer.model.calibration is None:
                 sums[f"{prefix}loss"] = sums["weight"] - sums[f"{prefix}accuracy"]
             else:
                 sums[f"{prefix}loss"] = sums[f"{prefix}log_loss"]
@@ -140,7 +144,7 @@ class _Summing:
         return pd.DataFrame(columns, pd.Index(times, name="time"))
 
     def _of_tasks(self, block: Block) -> pd.DataFrame:
-        model, columns = self.scoring.model, ["rows", "weight", "actual", "forecast", "low", "high"]
+        model, columns = self.scorer.model, ["rows", "weight", "actual", "forecast", "low", "high"]
         if not model.columns_are_tasks:
             block = block.take(np.isin(model.task_codes(block), self.tasks))
         if not len(block) or not len(self.tasks):
@@ -158,7 +162,7 @@ class _Summing:
             y, forecast = y == model.classes[1], chances[:, -y.shape[1] :]
         times, band = block.columns[_TIME][:, None], np.full((*y.shape, 2), np.nan)
         cells = pd.DataFrame({"task": model.task_codes(block), "time": times[:, 0]})
-        if self.scoring.has_intervals and (alone := ~cells.duplicated(keep=False).to_numpy()).any():
+        if self.scorer.has_intervals and (alone := ~cells.duplicated(keep=False).to_numpy()).any():
             levels = np.array([1 - LEVEL, 1 + LEVEL]) / 2
             found = intervals.quantiles(levels, model, block.take(alone), scores[alone])
             band[alone] = found.reshape(alone.sum(), -1, 2)

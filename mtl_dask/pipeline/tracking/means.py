@@ -52,7 +52,8 @@ def plotted_tasks(
         return {positions[name]: name for name in wanted if name in positions}
     sizes = np.array(model.details.get("task_rows", np.ones(len(labels))), float)
     if means and model.classes is None and len(means.tasks) == len(labels):
-        sizes *= levels if (levels := means.levels[:-1, 0]).min() >= 0 else 1
-    largest = np.argsort(-sizes, kind="stable")[: CANDIDATES * (len(labels) > 1)].tolist()
+        levels = means.levels[:-1, 0]
+        sizes = sizes * levels if levels.min() >= 0 else sizes
+    largest = np.argsort(-sizes, kind="stable")[:CANDIDATES].tolist() if len(labels) > 1 else []
     largest.sort(key=lambda position: str(labels[position]) not in before)
     return {position: str(labels[position]) for position in largest[:PLOTTED]}

@@ -1,7 +1,5 @@
 """Documents that can be computed again, so that a missing or damaged one only costs time."""
 
-import io
-import json
 import logging
 from collections.abc import Callable, Collection
 from functools import partial
@@ -14,7 +12,7 @@ from fastcrc.crc32 import iscsi as crc32c
 from mtl_dask.engine.executor import current_client
 from mtl_dask.engine.partitions import Partitions
 from mtl_dask.engine.sealed import Sealed
-from mtl_dask.storage import documents
+from mtl_dask.pipeline.registry.workdir import packed, unpacked
 from mtl_dask.storage.folder import Bytes, Folder
 
 log = logging.getLogger(__name__)
@@ -25,7 +23,7 @@ Value = TypeVar("Value")
 class Cache:
     """A document is stored in parts, so that workers can each write and read their own.
 
-    Each part is a checksum, a line of JSON, and the arrays that the JSON refers to.
+    Each part is a checksum, and then the packed document.
     """
 
     def __init__(self, folder: Folder) -> None:
@@ -81,15 +79,13 @@ def _read(
     if data[:8] != _checksum(data[8:]):
         log.warning("%s is damaged, and is computed again", folder.open() / name)
         return None
-    body = io.BytesIO(data[8:])
-    return restore(documents.restore(json.loads(body.readline()), body))
+    return restore(unpacked(data[8:]))
 
 
 def _write(
     folder: Sealed[Folder], dump: Callable[[Value], Any], at_most: int, value: Value, name: str
 ) -> bool:
-    values, arrays = documents.dump(dump(value))
-    body = b"\n".join([json.dumps(values).encode(), arrays])
+    body = packed(dump(value))
     if is_small := len(body) < at_most:
         folder.open().write(name, _checksum(body) + body)
     return is_small

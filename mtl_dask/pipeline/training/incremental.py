@@ -18,9 +18,11 @@ from mtl_dask.estimators.passes import OnePass
 from mtl_dask.moments.statistics import Statistics
 from mtl_dask.pipeline.registry.workdir import RELEASE, digest
 from mtl_dask.pipeline.training.cache import Cache
+from mtl_dask.pipeline.training.cached_moments import MomentsAggregator
+from mtl_dask.pipeline.training.cached_survey import SurveyAggregator
 from mtl_dask.pipeline.training.holdout import Holdout, LatestPeriod
-from mtl_dask.pipeline.training.sums import Accumulating, Surveying
 from mtl_dask.pipeline.training.window import Piece, WindowRows, as_datetime
+from mtl_dask.selection.ageing import age_factor
 from mtl_dask.storage.model_files import WORKDIR_VERSION
 
 Total = TypeVar("Total")
@@ -29,8 +31,8 @@ Pieces = Sequence[Piece]
 _FILE_BITS = 32
 
 
-class Kind(Protocol[Total]):
-    """Something that adds up over rows."""
+class Aggregator(Protocol[Total]):
+    """Adds something up over rows, and caches it."""
 
     #: All that it follows from, beside the rows.
     name: str
@@ -54,8 +56,8 @@ class Totals:
         self._window, self._cache = window, cache
         self._newest = max(piece.last for piece in window.pieces)
         self._nodes, self._needed = list(_nodes(window.pieces)), set[str]()
-        self._surveying = Surveying(window.schema, window.time)
-        self.survey = self._total(self._surveying, "Surveying", window.pieces)[0]
+        self._surveys = SurveyAggregator(window.schema, window.time)
+        self.survey = self._total(self._surveys, "Surveying", window.pieces)[0]
         self.rows_accumulated = 0
         self.is_dated = window.time is not None
         self.period: LatestPeriod | None = None
@@ -72,23 +74,25 @@ class Totals:
 
     def statistics(self, one_pass: OnePass, holdout: Holdout) -> tuple[Statistics, Statistics]:
         """Those of the window, and of its rows before the latest period."""
-        survey_of = partial(self._node, self._surveying, 1, lambda pieces, scanned: None)
-        kind = Accumulating(one_pass, holdout, self.survey.tasks, survey_of)
-        totals = [self._total(kind, "Accumulating", pieces) for pieces in self._periods]
+        survey_of = partial(self._node, self._surveys, 1, lambda pieces, scanned: None)
+        aggregator = MomentsAggregator(one_pass, holdout, self.survey.tasks, survey_of)
+        totals = [self._total(aggregator, "Accumulating", pieces) for pieces in self._periods]
         periods = [total for total, _ in totals]
         # A segment that lies in both periods is counted in both.
         read = min(sum(read for _, read in totals), _rows(self._window.pieces))
         self.rows_accumulated = max(self.rows_accumulated, read)
-        return kind.merge(periods), periods[0]
+        return aggregator.merge(periods), periods[0]
 
     def tidy(self) -> None:
         """Drop what no later window can use."""
         self._cache.keep_only(self._needed)
 
-    def _total(self, kind: Kind[Total], description: str, pieces: Pieces) -> tuple[Total, int]:
+    def _total(
+        self, aggregator: Aggregator[Total], description: str, pieces: Pieces
+    ) -> tuple[Total, int]:
         """The pieces' total as of the window's date, and the rows that were read for it."""
         window, read = self._window, list[int]()
-        self._needed |= {self._name(kind, node) for node in self._nodes}
+        self._needed |= {self._name(aggregator, node) for node in self._nodes}
         with progress.track(description, len(pieces)) as advance:
 
             def done(pieces: Pieces, scanned: bool) -> None:
@@ -97,36 +101,42 @@ class Totals:
 
             with progress.silenced():
                 threads = executor.parallelism(executor.current_client())
-                total = self._node(kind, threads, done, pieces)
-        return self._aged(kind, total, pieces, window.as_of), sum(read)
+                total = self._node(aggregator, threads, done, pieces)
+        return self._aged(aggregator, total, pieces, window.as_of), sum(read)
 
     def _node(
-        self, kind: Kind[Total], threads: int, done: Callable[[Pieces, bool], None], pieces: Pieces
+        self,
+        aggregator: Aggregator[Total],
+        threads: int,
+        done: Callable[[Pieces, bool], None],
+        pieces: Pieces,
     ) -> Total:
         """The pieces' total, with weights as they are on the last of their days."""
-        name, last = self._name(kind, pieces), max(piece.last for piece in pieces)
-        if (total := kind.get(self._cache, name, pieces)) is not None:
+        name, last = self._name(aggregator, pieces), max(piece.last for piece in pieces)
+        if (total := aggregator.get(self._cache, name, pieces)) is not None:
             done(pieces, False)
             return total
         children = _children(pieces)
-        if any(kind.projected_bytes(_rows(child)) < _nbytes(child) for child in children):
+        if any(aggregator.projected_bytes(_rows(child)) < _nbytes(child) for child in children):
 
             def child_total(child: Pieces) -> Total:
                 share = round(threads * _rows(child) / _rows(pieces))
-                return self._aged(kind, self._node(kind, share, done, child), child, last)
+                return self._aged(
+                    aggregator, self._node(aggregator, share, done, child), child, last
+                )
 
             each = thread_map if threads > 1 else map
-            total = kind.merge(list(each(child_total, children)))
+            total = aggregator.merge(list(each(child_total, children)))
         else:
-            total = kind.scan(self._window.source(pieces, aged_to=last))
+            total = aggregator.scan(self._window.source(pieces, aged_to=last))
             done(pieces, True)
         if name in self._needed and self._will_last(pieces):
-            kind.put(self._cache, name, total, at_most=_nbytes(pieces))
+            aggregator.put(self._cache, name, total, at_most=_nbytes(pieces))
         return total
 
-    def _aged(self, kind: Kind[Total], total: Total, pieces: Pieces, day: int) -> Total:
-        factor = self._window.ageing(max(piece.last for piece in pieces), day)
-        return total if factor == 1 else kind.scaled(total, factor)
+    def _aged(self, aggregator: Aggregator[Total], total: Total, pieces: Pieces, day: int) -> Total:
+        factor = age_factor(day - max(piece.last for piece in pieces), self._window.half_life)
+        return total if factor == 1 else aggregator.scaled(total, factor)
 
     def _will_last(self, pieces: Pieces) -> bool:
         """A node at either end of the window has other pieces tomorrow, so is not worth keeping."""
@@ -135,9 +145,9 @@ class Totals:
         start = min(days) // span * span
         return span == 1 or (start >= self._window.first_day and start + span <= self._newest + 1)
 
-    def _name(self, kind: Kind[Any], pieces: Pieces) -> str:
+    def _name(self, aggregator: Aggregator[Any], pieces: Pieces) -> str:
         keys = sorted((piece.key, piece.name) for piece in pieces)
-        return digest(WORKDIR_VERSION, RELEASE, self._window.reading, kind.name, keys)
+        return digest(WORKDIR_VERSION, RELEASE, self._window.reading, aggregator.name, keys)
 
 
 def _children(pieces: Pieces) -> list[list[Piece]]:

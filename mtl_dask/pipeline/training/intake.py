@@ -107,7 +107,9 @@ def _unfinished(files: Sequence[InputFile], settle: float) -> list[str]:
 
 
 def _lacks_its_end(file: InputFile) -> bool:
-    if file.format != "parquet" or file.size < 8:
-        return file.size == 0 or file.format == "parquet"
+    if file.format != "parquet":
+        return file.size == 0
+    if file.size < 8:
+        return True
     with file.open() as raw:
-        return bool(raw.read_at(4, 0) == b"PAR1" != raw.read_at(4, file.size - 4))
+        return bool(raw.read_at(4, 0) == b"PAR1" and raw.read_at(4, file.size - 4) != b"PAR1")

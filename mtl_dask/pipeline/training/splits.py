@@ -13,18 +13,18 @@ from mtl_dask.pipeline.training.incremental import Totals
 from mtl_dask.selection.periods import kept_column, latest_period
 
 
-class Rows(NamedTuple):
+class TrainingRows(NamedTuple):
     source: Source
     statistics: Callable[[OnePass], Statistics]
 
 
 class Splits(NamedTuple):
-    whole: Rows
+    whole: TrainingRows
     #: All but the `held` rows, which the printed scores are of.
-    rest: Rows
+    rest: TrainingRows
     held: Source
     #: The same; or where those are the latest, all but some random rows, which the gate needs.
-    for_gate: Rows
+    for_gate: TrainingRows
     period: LatestPeriod | None
 
     @classmethod
@@ -38,15 +38,17 @@ class Splits(NamedTuple):
                 return totals.statistics(one_pass, holdout)
             return (one_pass.statistics(source, holdout.is_held),)
 
-        whole = Rows(source, cache(lambda each: each.whole(scanned(each)[0])))
-        for_gate = Rows(holdout.rest(source), cache(lambda each: each.rest(scanned(each)[0])))
+        whole = TrainingRows(source, cache(lambda each: each.whole(scanned(each)[0])))
+        for_gate = TrainingRows(
+            holdout.rest(source), cache(lambda each: each.rest(scanned(each)[0]))
+        )
         rest, held = for_gate, holdout.held(source)
         if totals and totals.period:
             earlier, held = totals.period_sources()
-            rest = Rows(earlier, cache(lambda each: each.whole(scanned(each)[1])))
+            rest = TrainingRows(earlier, cache(lambda each: each.whole(scanned(each)[1])))
         elif totals and period:
             earlier, held = period.rest(source), period.held(source)
-            rest = Rows(earlier, cache(lambda each: each.statistics(earlier)))
+            rest = TrainingRows(earlier, cache(lambda each: each.statistics(earlier)))
         return cls(whole, rest, held, for_gate, period)
 
 

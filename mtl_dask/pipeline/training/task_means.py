@@ -11,9 +11,8 @@ from mtl_dask.engine.source import Source
 from mtl_dask.estimators.passes import OnePass
 from mtl_dask.model import Model
 from mtl_dask.model.products import Coefficients
-from mtl_dask.moments import Moments
 from mtl_dask.moments.statistics import Statistics
-from mtl_dask.selection.wide import without_features
+from mtl_dask.selection.held_out import targets_alone
 
 
 def task_means(source: Source, statistics: Statistics | None, like: Model) -> Model:
@@ -23,9 +22,10 @@ def task_means(source: Source, statistics: Statistics | None, like: Model) -> Mo
     """
     family = like.family if like.family and like.family.link == "log" else None
     if statistics is None or family:
-        rows = without_features(source.map(_per_exposure) if family else source)
+        rows = source.map(_per_exposure) if family else source
+        rows = rows.map(_without_features, replace(rows.schema, numeric=()))
         statistics = OnePass(like.encoder, like.classes is not None).scan(rows)
-    moments = statistics.view(_of_targets).gathered()
+    moments = statistics.view(targets_alone).gathered()
     weight, tasks = moments.cells.weight, len(moments.tasks)
     if moments.n_targets:
         values = moments.cells.mean + moments.origin
@@ -37,7 +37,7 @@ def task_means(source: Source, statistics: Statistics | None, like: Model) -> Mo
     totals = np.bincount(moments.task, weight, tasks)[:, None]
     overall = sums.sum(axis=0) / totals.sum()
     # Under a link, one more row at the overall rate, or a task's zero would cost without bound.
-    row = weight.sum() / moments.rows.sum() * (family is not None or like.classes is not None)
+    row = weight.sum() / moments.rows.sum() if family or like.classes is not None else 0.0
     levels, calibration = np.vstack([(sums + row * overall) / (totals + row), overall]), None
     if family:
         levels = np.log(levels.clip(1e-12))
@@ -64,7 +64,5 @@ def _per_exposure(block: Block) -> Block:
     return replace(block, y=y / exposure, weight=block.weights * exposure, offset=None)
 
 
-def _of_targets(moments: Moments) -> Moments:
-    targets = np.arange(moments.n_features, moments.cells.width)
-    cells, origin = moments.cells.select(targets), moments.origin[targets]
-    return replace(moments.counts(), cells=cells, origin=origin)
+def _without_features(block: Block) -> Block:
+    return replace(block, X=np.empty((len(block), 0)))

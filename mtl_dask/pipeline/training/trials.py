@@ -14,7 +14,7 @@ from mtl_dask.features import Encoder
 from mtl_dask.model import Model
 from mtl_dask.model.details import penalties
 from mtl_dask.pipeline.training.carried_terms import could_flatter
-from mtl_dask.pipeline.training.splits import Rows
+from mtl_dask.pipeline.training.splits import TrainingRows
 from mtl_dask.pipeline.training.task_means import task_means
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class Trials:
     model: Model
     one_pass: OnePass | None
 
-    def for_scores(self, rows: Rows, given: Any, is_forecast: bool) -> dict[str, Model]:
+    def for_scores(self, rows: TrainingRows, given: Any, is_forecast: bool) -> dict[str, Model]:
         """`given` is the estimator as it was before any search."""
         if (ours := self.ours(rows, not could_flatter(self.model, is_forecast))) is None:
             return {}
@@ -54,7 +54,7 @@ class Trials:
         statistics = rows.statistics(one_pass) if one_pass else None
         return trials | {TASK_MEAN: task_means(rows.source, statistics, ours)}
 
-    def ours(self, rows: Rows, keeps_terms: bool = True) -> Model | None:
+    def ours(self, rows: TrainingRows, keeps_terms: bool = True) -> Model | None:
         # All the rows of a small task may be held out, which makes it a new one.
         estimator = clone(self.estimator).set_params(unknown_task="shared")
         if not isinstance(estimator, PlanningEstimator):

@@ -19,6 +19,7 @@ from mtl_dask.pipeline.config import inputs
 from mtl_dask.pipeline.config.spec import Pipeline
 from mtl_dask.pipeline.registry.workdir import digest
 from mtl_dask.pipeline.training.intake import Intake
+from mtl_dask.selection.ageing import age_factor
 from mtl_dask.selection.periods import first_of_latest
 from mtl_dask.selection.row_ids import with_file_row_ids
 
@@ -142,10 +143,6 @@ class WindowRows:
         read = partial(_read, part.read, self.time, days, decay)
         return replace(part, read=read, rows=part.rows if whole else None)
 
-    def ageing(self, day: int, to: int) -> float:
-        """The factor by which weights fall from one day to another."""
-        return float(2 ** ((day - to) / self.half_life)) if self.half_life else 1.0
-
 
 def window_days(pipeline: Pipeline) -> float:
     """How many days a run sees."""
@@ -236,6 +233,7 @@ def _read(
         if not (inside := days.hold(day)).all():
             block, day = block.take(inside), day[inside]
         if decay:
-            weight = np.exp2((day - decay[0]) / decay[1])
+            aged_to, half_life = decay
+            weight = age_factor(aged_to - day, half_life)
             block = replace(block, weight=weight if block.weight is None else weight * block.weight)
         yield block

@@ -47,8 +47,8 @@ def select_features(tasks: Sequence[Task], alpha: float, tol: float, max_iter: i
     for iteration in range(1, max_iter + 1):
         with sklearn.config_context(assume_finite=True, skip_parameter_validation=True):
             fits = [_svm(task, chances, precision) for task in tasks]
-        pulls, intercepts, multipliers, hinges = map(np.array, zip(*fits, strict=True))
-        evidence, slopes = (pulls**2).sum(axis=0) / 2, chances * pulls
+        support_sums, intercepts, multipliers, hinges = map(np.array, zip(*fits, strict=True))
+        evidence, slopes = (support_sums**2).sum(axis=0) / 2, chances * support_sums
         divergence = rel_entr(chances, prior) + rel_entr(1 - chances, 1 - prior)
         objective = hinges.sum() + chances @ evidence + divergence.sum()
         dual = multipliers.sum() - (np.logaddexp(log_odds, evidence) + np.log(prior)).sum()

@@ -4,7 +4,6 @@
 
 The norm is the trace norm of a group's weights, or the sum of each feature's l2 norm. Argyriou,
 Evgeniou and Pontil alternate a ridge under D⁻¹ with an update of D. ADMM reaches the same minimum
-from mtl_dask.solvers.mixed.isotropic import IsotropicProblem
 from one eigendecomposition per task, with exact zeros, and stops on the duality gap.
 """
 
@@ -57,7 +56,7 @@ def _shrunk(values: np.ndarray, strength: float) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Errors:
+class SquaredError:
     """One output's squared error: total − 2 loads·u + values·u², for u = w @ vectors by task."""
 
     values: np.ndarray
@@ -118,7 +117,7 @@ class Minimum(NamedTuple):
 class ADMMSolver:
     """ADMM for one output. Each call starts where the last one ended."""
 
-    def __init__(self, errors: Errors, norm: Norm, tol: float, max_iter: int) -> None:
+    def __init__(self, errors: SquaredError, norm: Norm, tol: float, max_iter: int) -> None:
         self.errors, self.norm, self.tol, self.max_iter = errors, norm, tol, max_iter
         #: The weights plus the scaled multipliers.
         self._state, self._rho = np.zeros(errors.vectors.shape[:2]), 0.0

@@ -72,23 +72,21 @@ class DirtyPenalty:
             return np.arange(len(used)) if current is None else current
         if at is None:
             return None
-        urgency = np.where(used, np.inf, self._excess(at))
-        if current is not None and np.delete(urgency, current).max(initial=0) <= 1 + tol / 2:
+        violation = np.where(used, np.inf, self._excess(at))
+        if current is not None and np.delete(violation, current).max(initial=0) <= 1 + tol / 2:
             return current
-        wanted, count = int((urgency > 1).sum()), int(used.sum())
+        wanted, count = int((violation > 1).sum()), int(used.sum())
         size = max(FEW_FEATURES // 4, min(2 * count, wanted + wanted // 4))
         if size > 0.75 * len(used):
             return np.arange(len(used))
-        return np.sort(np.argpartition(-urgency, size)[:size])
+        return np.sort(np.argpartition(-violation, size)[:size])
 
     def step(
         self, point: np.ndarray, gradient: np.ndarray, curvature: Curvature, precision: float
     ) -> np.ndarray:
         columns, weight, mean, scatter = curvature
-        start, intercept_gradient = (
-            by_task(point[:-1]).take(columns, axis=1),
-            gradient[..., -1].ravel(),
-        )
+        start = by_task(point[:-1]).take(columns, axis=1)
+        intercept_gradient = gradient[..., -1].ravel()
         if not self.intercept:
             scatter = scatter + weight[:, None, None] * mean[:, :, None] * mean[:, None, :]
             mean, intercept_gradient = 0 * mean, 0 * intercept_gradient

@@ -1,6 +1,6 @@
 """An interior-point method for the quadratic under the dirty norm, for when descent crawls.
 
-    minimise  q(θ) + Σⱼ priceⱼ (ratio · mⱼ + Σₜ sₜⱼ)   with  m + s ∓ θ ≥ 0,  s ≥ 0,  m ≥ 0
+    minimise  q(θ) + Σⱼ λⱼ (ratio · mⱼ + Σₜ sₜⱼ)   with  m + s ∓ θ ≥ 0,  s ≥ 0,  m ≥ 0
 
 Collinear features leave directions along which only the penalty changes, with a kink for every
 task. This takes a few dozen steps however many kinks there are, but its zeros are not exact.
@@ -33,11 +33,11 @@ def interior_point(
     dual = np.vstack(
         [share, share, l1_weight - 2 * share, ratio * l1_weight - 2 * share.sum(axis=0)]
     )
-    unmet = 1.0
+    infeasibility = 1.0
     for _ in range(STEPS):
         gap = np.vdot(slack, dual)
         penalty = l1_weight @ (ratio * slack[-1] + slack[2 * tasks : -1].sum(axis=0))
-        if gap <= 1e-11 * penalty and unmet <= 1e-11:
+        if gap <= 1e-11 * penalty and infeasibility <= 1e-11:
             break
         model_gradient = gradient + (hessian @ (slopes - start)[..., None])[..., 0]
         direction = _factorise(
@@ -51,20 +51,22 @@ def interior_point(
         length = 0.99 * _longest(slack, slack_step, dual, dual_step)
         slopes += length * step
         slack, dual = slack + length * slack_step, dual + length * dual_step
-        unmet *= 1 - length
+        infeasibility *= 1 - length
     return slopes
 
 
-def _factorise(hessian: np.ndarray, residual: np.ndarray, stiffness: np.ndarray) -> Direction:
+def _factorise(
+    hessian: np.ndarray, residual: np.ndarray, barrier_curvature: np.ndarray
+) -> Direction:
     """Eliminate s, then each task's θ, which leaves one system for the levels m."""
-    (upper, lower, own), index = np.split(stiffness[:-1], 3), np.arange(hessian.shape[1])
+    (upper, lower, own), index = np.split(barrier_curvature[:-1], 3), np.arange(hessian.shape[1])
     both, imbalance, total = upper + lower, upper - lower, upper + lower + own
     link = imbalance * own / total
     matrices = hessian.copy()
     matrices[:, index, index] *= 1 + 1e-13
     matrices[:, index, index] += (4 * upper * lower + both * own) / total
     inverses = np.linalg.inv(matrices)
-    diagonal = (1 + 1e-15) * (stiffness[-1] + (own * both / total).sum(axis=0))
+    diagonal = (1 + 1e-15) * (barrier_curvature[-1] + (own * both / total).sum(axis=0))
     levels = np.linalg.inv(np.diag(diagonal) - np.einsum("ti,tij,tj->ij", link, inverses, link))
 
     def solve(sides: np.ndarray) -> np.ndarray:
@@ -78,7 +80,7 @@ def _factorise(hessian: np.ndarray, residual: np.ndarray, stiffness: np.ndarray)
         step = solve(side + link * level)
         extra = spare + (imbalance * step - both * level) / total
         slack = np.vstack([level + extra - step, level + extra + step, extra, level])
-        return step, slack, wanted - stiffness * slack
+        return step, slack, wanted - barrier_curvature * slack
 
     return direction
 

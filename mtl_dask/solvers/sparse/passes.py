@@ -16,7 +16,7 @@ from mtl_dask.core.threads import even_slices, slices, thread_count, thread_map
 from mtl_dask.engine.scan import scan
 from mtl_dask.engine.source import Source, chained
 from mtl_dask.solvers.sparse.requests import Each, LossRequest, Scaling, in_turn
-from mtl_dask.solvers.sparse.rows import SolverRows, Sums
+from mtl_dask.solvers.sparse.rows import LossSums, SolverRows
 
 #: The most rows × outputs in one piece: a loss makes a dozen arrays of that size.
 PIECE_ENTRIES = 2**18
@@ -112,19 +112,19 @@ def _read(reader: Reader, blocks: Iterator[Block]) -> list[SolverRows]:
 
 def _scan(
     reader: Reader, requests: Sequence[LossRequest], scaling: Scaling, blocks: Iterator[Block]
-) -> list[Sums]:
+) -> list[LossSums]:
     return _add_up(requests, scaling, in_turn, chain.from_iterable(map(reader.read, blocks)))
 
 
 def _add_up(
     requests: Sequence[LossRequest], scaling: Scaling, each: Each, pieces: Iterable[SolverRows]
-) -> list[Sums]:
-    totals = [Sums.zeros(request) for request in requests]
+) -> list[LossSums]:
+    totals = [LossSums.zeros(request) for request in requests]
     for rows in pieces:
         for sums, request in zip(totals, requests, strict=True):
             sums.add(rows, request, scaling, each)
     return totals
 
 
-def _merge(parts: Sequence[list[Sums]]) -> list[Sums]:
-    return [Sums.merge(same) for same in zip(*parts, strict=True)]
+def _merge(parts: Sequence[list[LossSums]]) -> list[LossSums]:
+    return [LossSums.merge(same) for same in zip(*parts, strict=True)]

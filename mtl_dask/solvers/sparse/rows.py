@@ -60,7 +60,7 @@ class SolverRows:
 
 
 @dataclass
-class Sums:
+class LossSums:
     """What some rows add to the answer, in the features' own units."""
 
     losses: np.ndarray
@@ -69,7 +69,7 @@ class Sums:
     cells: Cells
 
     @classmethod
-    def zeros(cls, request: LossRequest) -> "Sums":
+    def zeros(cls, request: LossRequest) -> "LossSums":
         if request.step is not None:
             return cls(np.zeros(len(request.lengths)), np.zeros(0), Cells.zeros(0, 0))
         gradient = np.zeros(request.point[:-1].shape)
@@ -84,7 +84,7 @@ class Sums:
         return cls(np.zeros(4), gradient, Cells.zeros(count, width))
 
     @classmethod
-    def merge(cls, parts: Sequence["Sums"]) -> "Sums":
+    def merge(cls, parts: Sequence["LossSums"]) -> "LossSums":
         if len(parts) == 1:
             return parts[0]
         cells = Cells.merge([part.cells for part in parts])

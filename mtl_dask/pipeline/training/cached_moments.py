@@ -1,20 +1,13 @@
-"""The two things that a run adds up over rows and caches: a survey, and moments."""
+"""The moments of a window's rows, as a run adds them up and caches them."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from operator import methodcaller
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
-import pandas as pd
 from scipy.linalg import block_diag
 
-from mtl_dask.core.block import Block
-from mtl_dask.core.schema import Schema
-from mtl_dask.engine.partitions import Partitions
-from mtl_dask.engine.scan import scan
 from mtl_dask.engine.source import Source
 from mtl_dask.estimators.passes import OnePass
 from mtl_dask.features import Encoder, Summary
@@ -25,78 +18,20 @@ from mtl_dask.moments.merging import merge_statistics
 from mtl_dask.moments.statistics import Statistics
 from mtl_dask.pipeline.registry.workdir import digest
 from mtl_dask.pipeline.training.cache import Cache
+from mtl_dask.pipeline.training.cached_survey import WindowSurvey
 from mtl_dask.pipeline.training.holdout import Holdout
-from mtl_dask.pipeline.training.window import Piece, days_in
-
-
-@dataclass(frozen=True)
-class Census:
-    #: None for arrays, which need no encoding.
-    summary: Summary | None
-    #: The rows of each day.
-    days: Counter[int]
-    #: The most tasks in any one block, which tells how large moments are likely to be.
-    tasks: int
-
-    def to_document(self) -> Any:
-        return [self.summary and self.summary.to_document(), [*self.days.items()], self.tasks]
-
-    @classmethod
-    def from_document(cls, document: Any) -> Self:
-        summary, days, tasks = document
-        return cls(summary and Summary.from_document(summary), Counter(dict(days)), tasks)
+from mtl_dask.pipeline.training.window import Piece
+from mtl_dask.selection.ageing import reweighted_statistics
 
 
 @dataclass
-class Surveying:
-    schema: Schema
-    time: str | None
-    name: str = "survey"
-
-    def scan(self, source: Source) -> Census:
-        return scan(source, partial(_survey, self.schema, self.time), self.merge)
-
-    @staticmethod
-    def merge(parts: Sequence[Census]) -> Census:
-        summaries = [part.summary for part in parts if part.summary]
-        days = sum((part.days for part in parts), Counter[int]())
-        summary = Summary.merge(summaries) if summaries else None
-        return Census(summary, days, max(part.tasks for part in parts))
-
-    def scaled(self, total: Census, factor: float) -> Census:
-        assert total.summary is not None
-        totals = total.summary.totals * [[factor], [factor], [1]]
-        return replace(total, summary=replace(total.summary, totals=totals))
-
-    def projected_bytes(self, rows: int) -> int:
-        return 4096 + 64 * len(self.schema.features)
-
-    def put(self, cache: Cache, name: str, total: Census, at_most: int) -> None:
-        cache.put(name, Partitions([total]), Census.to_document, at_most)
-
-    def get(self, cache: Cache, name: str, pieces: Sequence[Piece]) -> Census | None:
-        found = cache.get(name, Census.from_document)
-        return found.gathered()[0] if found else None
-
-
-def _survey(schema: Schema, time: str | None, blocks: Iterator[Block]) -> Census:
-    survey = Census(Summary.empty(schema) if schema.tabular else None, Counter(), 1)
-    for block in blocks:
-        days = pd.Series(days_in(block, time)).value_counts().to_dict() if time else {0: len(block)}
-        summary = Summary.of(schema, [block]) if schema.tabular else None
-        tasks = 1 if block.task is None else len(pd.unique(block.task))
-        survey = Surveying.merge([survey, Census(summary, Counter(days), tasks)])
-    return survey
-
-
-@dataclass
-class Accumulating:
+class MomentsAggregator:
     """Moments are cached with the encoder of their night, and carried over to tonight's."""
 
     one_pass: OnePass
     holdout: Holdout
     tasks: int
-    survey_of: Callable[[Sequence[Piece]], Census]
+    survey_of: Callable[[Sequence[Piece]], WindowSurvey]
 
     def __post_init__(self) -> None:
         own = self.one_pass
@@ -113,7 +48,7 @@ class Accumulating:
         return merge_statistics(parts, self.one_pass.may_shard)
 
     def scaled(self, total: Statistics, factor: float) -> Statistics:
-        return total.view(methodcaller("reweighted", factor))
+        return reweighted_statistics(total, factor)
 
     def projected_bytes(self, rows: int) -> int:
         own = self.one_pass
