@@ -141,7 +141,7 @@ class DirtyEstimator(IterativeEstimator):
             return Newton(loss, point, training.oracle.costly, fold)
         mean = training.mean(fold)
         one_class = (np.abs(mean) > 1 - 1e-12) & (training.classes is not None)
-        point[:-1, :, -1] = np.where(one_class, CERTAIN * np.sign(mean), loss.intercept(mean))
+        point[..., -1] = np.where(one_class, CERTAIN * np.sign(mean), loss.intercept(mean))
         return Newton(loss, point, training.oracle.costly, fold, one_class)
 
     def _penalty(self, training: Training, sizes: Candidate, fold: int | None) -> DirtyPenalty:
@@ -183,8 +183,8 @@ def _move(solver: Newton, point: np.ndarray) -> None:
         point[..., -1] = 0
     else:
         # Tasks that have one class now, or had then, start afresh.
-        afresh = solver.settled | ~point[:-1, :, :-1].any(axis=2)
-        point[:-1][afresh] = solver.point[:-1][afresh]
+        afresh = solver.settled | ~point[..., :-1].any(axis=2)
+        point[afresh] = solver.point[afresh]
     solver.point = point
 
 
@@ -192,7 +192,7 @@ def _solution(
     training: Training, solver: Newton, penalty: DirtyPenalty
 ) -> tuple[Coefficients, np.ndarray | None, Details]:
     """The coefficients, the calibration, and the two parts of the weights."""
-    slopes, intercepts = (array[:-1] for array in training.scaling.coefficients(solver.point))
+    slopes, intercepts = training.scaling.coefficients(solver.point)
     block = penalty.block_part(solver.point) * training.scaling.scale
     counts = np.ones(intercepts.shape, bool) if solver.settled is None else ~solver.settled
     if training.columns_are_tasks:

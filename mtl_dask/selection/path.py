@@ -7,7 +7,8 @@ import numpy as np
 
 from mtl_dask.selection.cross_validation import follow_paths, has_stalled
 from mtl_dask.selection.training import Training
-from mtl_dask.solvers.sparse.minimise import Newton, Penalty
+from mtl_dask.solvers.sparse.dirty import DirtyPenalty
+from mtl_dask.solvers.sparse.minimise import Newton
 from mtl_dask.solvers.sparse.requests import together
 
 Candidate = tuple[float, float]
@@ -35,7 +36,7 @@ def validate_paths(
     training: Training,
     paths: Sequence[Sequence[Candidate]],
     start: Callable[[int], Newton],
-    penalty: Callable[[Candidate, int], Penalty],
+    penalty: Callable[[Candidate, int], DirtyPenalty],
 ) -> PathValidation:
     """Follow each path in each fold, from one candidate's solution to the next."""
     folds = training.folds

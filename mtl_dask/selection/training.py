@@ -88,7 +88,7 @@ class Training:
     @property
     def shape(self) -> tuple[int, int, int]:
         """That of a point."""
-        return len(self.tasks) + 1, len(self.scaling.level), len(self.scaling.scale) + 1
+        return len(self.tasks), len(self.scaling.level), len(self.scaling.scale) + 1
 
     @property
     def passes(self) -> int:
@@ -97,8 +97,9 @@ class Training:
 
     def point(self, coefficients: Coefficients) -> np.ndarray:
         """From a model's. The solver has the columns of a 2-D y as the outputs of one task."""
+        coefficients = coefficients.of_tasks(slice(-1))
         if self.columns_are_tasks:
-            coefficients = Coefficients(*(a[None, :-1, 0].repeat(2, 0) for a in coefficients))
+            coefficients = Coefficients(*(array.swapaxes(0, 1) for array in coefficients))
         return self.scaling.point(coefficients)
 
     def weight(self, fold: int | None = None) -> np.ndarray:

@@ -46,28 +46,30 @@ class DirtyPenalty:
         return cls(DirtyNorm(lambda_b / lambda_s, lambda_s * factor), noise, intercept)
 
     def value(self, point: np.ndarray) -> float:
-        slopes = by_task(point[:-1])
+        slopes = by_task(point)
         used = np.flatnonzero(slopes.any(axis=0))
         return DirtyNorm(self.norm.ratio, self.norm.l1_weight[used]).value(slopes[:, used])
 
     def block_part(self, point: np.ndarray) -> np.ndarray:
         """B, as (tasks, outputs, features)."""
-        level = self.norm.level(np.abs(by_task(point[:-1])))
-        return np.clip(point[:-1, :, :-1], -level, level) + 0.0
+        level = self.norm.level(np.abs(by_task(point)))
+        return np.clip(point[..., :-1], -level, level) + 0.0
 
     def lower_bound(self, point: np.ndarray, at: LocalLoss, reach: float) -> float:
+        """The dual objective that the gradient gives."""
         # Shrinking the dual point into the ball costs at most that share of its objective,
         # since the conjugate of a loss is convex, and zero at zero.
         shrink = max(1.0, self._excess(at).max())
         free = np.maximum(np.abs(at.gradient[..., -1]) - self.noise, 0).sum() * self.intercept
-        at_zero = at.tangent - np.einsum("tj,tj->", by_task(at.gradient), by_task(point[:-1]))
+        at_zero = at.tangent - np.einsum("tj,tj->", by_task(at.gradient), by_task(point))
         # Free intercepts want a gradient of zero, and are taken to be within reach of their best.
         return float(at_zero / shrink - reach * free)
 
     def working_set(
         self, point: np.ndarray, at: LocalLoss | None, current: np.ndarray | None, tol: float
     ) -> np.ndarray | None:
-        used = np.count_nonzero(by_task(point[:-1]), axis=0) > 0
+        """The features to step in: `current` itself if it will do, None if it cannot yet say."""
+        used = np.count_nonzero(by_task(point), axis=0) > 0
         if len(used) <= FEW_FEATURES:
             return np.arange(len(used)) if current is None else current
         if at is None:
@@ -84,8 +86,9 @@ class DirtyPenalty:
     def step(
         self, point: np.ndarray, gradient: np.ndarray, curvature: Curvature, precision: float
     ) -> np.ndarray:
+        """The point that minimises the penalty plus the quadratic model."""
         columns, weight, mean, scatter = curvature
-        start = by_task(point[:-1]).take(columns, axis=1)
+        start = by_task(point).take(columns, axis=1)
         intercept_gradient = gradient[..., -1].ravel()
         if not self.intercept:
             scatter = scatter + weight[:, None, None] * mean[:, :, None] * mean[:, None, :]
@@ -100,8 +103,8 @@ class DirtyPenalty:
         )
         shift += np.einsum("tj,tj->t", slopes - start, mean)
         target = point.copy()
-        target[:-1, :, columns] = slopes.reshape(*gradient.shape[:2], -1)
-        target[:-1, :, -1] -= shift.reshape(gradient.shape[:2])
+        target[..., columns] = slopes.reshape(*gradient.shape[:2], -1)
+        target[..., -1] -= shift.reshape(gradient.shape[:2])
         return target
 
     def _excess(self, at: LocalLoss) -> np.ndarray:

@@ -5,10 +5,11 @@ on a duality gap, which bounds the distance from the best objective over all fea
 """
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
+from mtl_dask.solvers.sparse.dirty import DirtyPenalty
 from mtl_dask.solvers.sparse.losses import Loss
 from mtl_dask.solvers.sparse.requests import Curvature, LocalLoss, LossRequest, SolverCoroutine
 
@@ -16,23 +17,6 @@ from mtl_dask.solvers.sparse.requests import Curvature, LocalLoss, LossRequest, 
 LENGTHS = 0.5 ** np.arange(1, 7)
 #: Above this gap, a step is sure to change the curvature.
 FAR = 0.5
-
-
-class Penalty(Protocol):
-    def value(self, point: np.ndarray) -> float: ...
-
-    def lower_bound(self, point: np.ndarray, at: LocalLoss, reach: float) -> float:
-        """The dual objective that the gradient gives."""
-
-    def working_set(
-        self, point: np.ndarray, at: LocalLoss | None, current: np.ndarray | None, tol: float
-    ) -> np.ndarray | None:
-        """The features to step in: `current` itself if it will do, None if it cannot yet say."""
-
-    def step(
-        self, point: np.ndarray, gradient: np.ndarray, curvature: Curvature, precision: float
-    ) -> np.ndarray:
-        """The point that minimises the penalty plus the quadratic model."""
 
 
 @dataclass
@@ -54,7 +38,9 @@ class Newton:
         self._curvature: Curvature | None = None
         self._fresh, self._stretch = False, 1.0
 
-    def minimise(self, penalty: Penalty, tol: float, max_iter: int) -> SolverCoroutine[LocalLoss]:
+    def minimise(
+        self, penalty: DirtyPenalty, tol: float, max_iter: int
+    ) -> SolverCoroutine[LocalLoss]:
         """Step until the relative gap is at most `tol`, for at most `max_iter` steps."""
         if self._at is None:
             yield from self._move(self.point, penalty.working_set(self.point, None, None, tol))
@@ -94,7 +80,7 @@ class Newton:
         assert self._at is not None
         return self._at
 
-    def _measure(self, penalty: Penalty, at: LocalLoss) -> float:
+    def _measure(self, penalty: DirtyPenalty, at: LocalLoss) -> float:
         """Set the objective and the gap. Returns the part of the gap that rounding a loss makes."""
         self.objective = at.exact + penalty.value(self.point)
         if self.objective <= 0:
@@ -104,7 +90,7 @@ class Newton:
         self.gap = float(np.clip(1 - bound / self.objective, 0, 1))
         return (at.exact - at.tangent) / self.objective
 
-    def _step(self, penalty: Penalty, precision: float, columns: Any) -> SolverCoroutine[bool]:
+    def _step(self, penalty: DirtyPenalty, precision: float, columns: Any) -> SolverCoroutine[bool]:
         """Go toward the model's minimum as far as lowers the objective, if any length does."""
         start, at = self.point, self._at
         assert at is not None
@@ -122,7 +108,7 @@ class Newton:
             self._accept(target, trial)
             # Curvature falls as a classifier grows surer, so its early steps all stop short.
             # Where this one ended still well on the way down, the next goes further.
-            first, last = (np.vdot(each.gradient, step[:-1]) + then - now for each in (at, trial))
+            first, last = (np.vdot(each.gradient, step) + then - now for each in (at, trial))
             if last < 0.1 * first < 0:
                 self._stretch = 1 + min(2 * last / first, 1.0)
             return True
@@ -135,7 +121,7 @@ class Newton:
                 return True
         return False
 
-    def _sharpen(self, penalty: Penalty, anchor: np.ndarray | None) -> SolverCoroutine[None]:
+    def _sharpen(self, penalty: DirtyPenalty, anchor: np.ndarray | None) -> SolverCoroutine[None]:
         """Narrow the loss's rounding. The solution moves with the width along nearly a line."""
         self.loss, point = self.loss.sharper(), self.point
         if anchor is not None:

@@ -72,7 +72,7 @@ class LossSums:
     def zeros(cls, request: LossRequest) -> "LossSums":
         if request.step is not None:
             return cls(np.zeros(len(request.lengths)), np.zeros(0), Cells.zeros(0, 0))
-        gradient = np.zeros(request.point[:-1].shape)
+        gradient = np.zeros(request.point.shape)
         if request.columns is None:
             return cls(np.zeros(4), gradient, Cells.zeros(0, 0))
         count, width = gradient[..., 0].size, len(request.columns)

@@ -48,7 +48,7 @@ class MomentOracle:
         return LocalLoss(value, value, value, held_out, gradient, curvature)
 
     def _loss(self, rows: Curvature, point: np.ndarray) -> tuple[float, np.ndarray]:
-        slopes, intercepts, n = point[:-1, :, :-1], point[:-1, :, -1], point.shape[2] - 1
+        slopes, intercepts, n = point[..., :-1], point[..., -1], point.shape[2] - 1
         cross = slopes @ rows.scatter[:, :n] - rows.scatter[:, n:]
         bias = np.einsum("tkj,tj->tk", slopes, rows.mean[:, :n]) + intercepts - rows.mean[:, n:]
         total = rows.weight[:, None] * bias
