@@ -28,6 +28,7 @@ from mtl_dask import (
 )
 from mtl_dask.cli.app import app
 from mtl_dask.errors import DataError, SettingsError
+from mtl_dask.estimators import backtesting
 from mtl_dask.pipeline.backtesting import backtest_pipeline
 from mtl_dask.pipeline.loading import build_pipeline
 from mtl_dask.selection import timeline
@@ -117,6 +118,15 @@ def test_coverage_is_that_of_predict_quantiles(sales):
     found = run(FIXED, X, y).by_origin.coverage
     assert found["multi-task"].iloc[-1] == pytest.approx(y[~past].between(low, high).mean())
     assert found["task-mean"].isna().all()
+
+
+def test_many_tasks_are_covered_alike_without_their_posterior(sales, monkeypatch):
+    estimator = MultiTaskRegressor("store", ["region"], features=NO_DATE)
+    exact = run(estimator, *sales).by_task.coverage["multi-task"]
+    monkeypatch.setattr(backtesting, "MOST_POSTERIOR_TASKS", 10)
+    monkeypatch.delattr("mtl_dask.solvers.mixed.solution.posterior")
+    found = run(estimator, *sales).by_task.coverage["multi-task"]
+    assert (found - exact).abs().mean() < 0.01
 
 
 @pytest.mark.parametrize("family", ["gaussian", "poisson"])

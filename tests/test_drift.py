@@ -10,6 +10,7 @@ from statsmodels.tsa.statespace.structural import UnobservedComponents
 import mtl_dask
 from mtl_dask import MultiTaskClassifier, MultiTaskRegressor
 from mtl_dask.errors import DataError, NewTaskWarning, NoTimeWarning, SettingsError
+from mtl_dask.estimators import mixed_fit
 from mtl_dask.moments import scanning
 from mtl_dask.solvers.mixed import series
 from tests.mixed_oracles import NAMED, expanded_design, learned_sds
@@ -233,12 +234,14 @@ def test_sharded_tasks_drift_as_columns(client, monkeypatch):
     X, t, eta, rng = drifting_rows(stores=40, days=20, each=2)
     y, settings = eta + rng.normal(size=len(t)), NAMED | {"drift": ["store"], "noise": "common"}
     model = MultiTaskRegressor("store", ["region"], time_column="day", **settings)
-    filtered = model.fit(X, y).predict(X)
+    with monkeypatch.context() as patched:
+        patched.setattr(series, "TABLE_ENTRIES", 1)
+        expected = model.fit(X, y).predict(X)
     monkeypatch.setattr(scanning, "WHOLE_BYTES", 100)
+    monkeypatch.setattr(mixed_fit, "SAMPLE_ROWS", 500)
     lazy = dd.from_pandas(X.assign(y=y), npartitions=3)
     sharded = model.fit(lazy.drop(columns="y"), lazy.y).predict(X)
-    # The two differ in the period at which a store's intercept has its prior.
-    assert 1e-6 < np.abs(sharded - filtered).mean() < 0.02
+    np.testing.assert_allclose(sharded, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("form", ["csv", "text in parquet", "numbers"])

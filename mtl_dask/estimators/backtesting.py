@@ -13,7 +13,7 @@ from mtl_dask.core import progress
 from mtl_dask.core.block import Block
 from mtl_dask.core.schema import Schema
 from mtl_dask.engine.scan import scan
-from mtl_dask.engine.source import Source, chained
+from mtl_dask.engine.source import Source
 from mtl_dask.errors import SettingsError, require_rows
 from mtl_dask.estimators.base import MultiTaskEstimator
 from mtl_dask.estimators.inputs import as_source, require_trainable
@@ -27,16 +27,14 @@ from mtl_dask.io.memory.frames import is_frame
 from mtl_dask.io.memory.held_frame import column_names
 from mtl_dask.metrics.backtests import Backtest, backtest_of
 from mtl_dask.metrics.baselines import Baselines, Target
-from mtl_dask.metrics.forecast_errors import INTERVAL_ROWS, ErrorSums, ForecastScorer, Sampling
+from mtl_dask.metrics.forecast_errors import ErrorSums, ForecastScorer
 from mtl_dask.model import Model
-from mtl_dask.model.posterior_by_task import DeferredByTask
 from mtl_dask.selection.ageing import reweighted_summary
-from mtl_dask.selection.folds import row_fraction
 from mtl_dask.selection.history import RollingWindows, RunningTotal, TrainingWindow
 from mtl_dask.selection.settings import SearchSettings
 from mtl_dask.selection.timeline import ROW_TIME, Timeline
 
-#: The posterior of more tasks would cost more than an origin's fit, so rows are sampled for it.
+#: The posterior of more tasks would cost more than an origin's fit, so their intervals do without.
 MOST_POSTERIOR_TASKS = 10_000
 
 
@@ -124,21 +122,10 @@ def backtest_rows(
 def _scan_errors(
     source: Source, model: Model, baselines: Baselines, target: Target
 ) -> ErrorSums | None:
-    rows, sampling = conformed(source, model.schema), None
-    has_many = len(model.tasks) > MOST_POSTERIOR_TASKS and not model.columns_are_tasks
-    if has_many and not target.is_class and isinstance(model.uncertainty, DeferredByTask):
-        sampling = partial(_sampled, min(INTERVAL_ROWS / (source.n_rows or 1), 1))
-        codes = scan(rows, partial(_sampled_tasks, model.for_workers(), sampling), chained)
-        model = replace(model, uncertainty=model.uncertainty.of_tasks(np.array(codes, np.intp)))
-    return scan(rows, ForecastScorer.of(model, baselines.naive, target, sampling), ErrorSums.merge)
-
-
-def _sampled(share: float, block: Block) -> np.ndarray:
-    return (row_fraction(block) < share) / share
-
-
-def _sampled_tasks(model: Model, sampling: Sampling, blocks: Iterator[Block]) -> list[int]:
-    return chained(model.task_codes(block.take(sampling(block) > 0)) for block in blocks)
+    if len(model.tasks) > MOST_POSTERIOR_TASKS and model.effects:
+        model = replace(model, uncertainty=None)
+    scorer = ForecastScorer.of(model, baselines.naive, target, sampling=None)
+    return scan(conformed(source, model.schema), scorer, ErrorSums.merge)
 
 
 def _name_of(column: str | int, X: Any) -> str:
