@@ -98,16 +98,21 @@ def compare(
     rival: str = "the champion",
     *,
     wild: bool = True,
+    suspect: bool = False,
 ) -> Check:
-    """With `wild`, it has to catch a challenger that makes a few huge errors."""
+    """With `wild`, it has to catch a challenger that makes a few huge errors.
+
+    For a `suspect` one, not even a small sample excuses more than a large one does.
+    """
     count = len(pairs)
     if count < gate.min_rows:
         return too_few(name, pairs.rows, count, gate)
     base, mean, error = pairs.without_wild_rows().difference()
     allowed = tolerance * base - ndtri(FALSE_ALARM) * error
-    if wild and pairs.loss != "error":
+    if (wild or suspect) and pairs.loss != "error":
         # A few huge errors make their own standard error huge as well, so it excuses only so much.
-        allowed = min(allowed, base * max(tolerance, MOST_EXCUSED, 5 / np.sqrt(count)))
+        few = 0 if suspect else 5 / np.sqrt(count)
+        allowed = min(allowed, base * max(tolerance, MOST_EXCUSED, few))
     failed = not mean <= max(allowed, _rounding(pairs))
     detail = (
         f"its {pairs.loss.replace('_', ' ')} on {count:,} held-out {pairs.rows} rows is "

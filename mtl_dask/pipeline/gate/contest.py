@@ -224,8 +224,9 @@ class Contest:
         means = tried.challenger.mean(axis=1, keepdims=True)
         pairs = replace(tried, challenger=means, champion=unharmed[:, None])
         gate, pairs = self._gate, pairs.take(~np.isnan(unharmed))
-        tolerance = ALL_SURPRISES * gate.tolerance
-        return compare(EARLIER, pairs, gate, tolerance, "an earlier champion", wild=False)
+        tolerance, rival = ALL_SURPRISES * gate.tolerance, "an earlier champion"
+        again = self._expected.was_surprised
+        return compare(EARLIER, pairs, gate, tolerance, rival, wild=False, suspect=again)
 
     def _unharmed(self) -> np.ndarray:
         """The champion's losses but for surprising nights. NaN for a row that came on one."""

@@ -40,7 +40,7 @@ class Expectation:
         self._swollen = _swollen_days(rows_by_day, old.rows_by_day) if old else set()
         last = max(old.rows_by_day if old else rows_by_day)
         self._missed_days = sorted(day for day in rows_by_day if last < day)[:-1]
-        self.limit = _limit(self._earlier)
+        self.limit, self.was_surprised = _limit(self._earlier)
 
     def caught_up(self, evidence: Evidence) -> Evidence:
         """With the ordinary days between the champion's last and the latest among the known ones.
@@ -143,8 +143,8 @@ class Expectation:
         return 2 * float(np.log(roots.mean() + np.finfo(float).tiny))
 
 
-def _limit(earlier: Sequence[float]) -> float:
-    """Given the surprises of the nights that were promoted, latest first.
+def _limit(earlier: Sequence[float]) -> tuple[float, bool]:
+    """And whether last night surprised, given those of the promoted nights, latest first.
 
     A champion that has learned from wrong rows is less surprised by more of them. So half the
     limit from before a surprise holds, for as long as the nights since have all been beyond that.
@@ -153,8 +153,8 @@ def _limit(earlier: Sequence[float]) -> float:
     for night in reversed(range(min(len(sizes), NIGHTS // 2))):
         before = _usual_limit(sizes[night + 1 :])
         if sizes[night] > before and (sizes[:night] > before / 2).all():
-            return before / 2
-    return _usual_limit(sizes)
+            return before / 2, True
+    return _usual_limit(sizes), False
 
 
 def _usual_limit(sizes: np.ndarray) -> float:
