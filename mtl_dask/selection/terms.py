@@ -6,9 +6,11 @@ residuals speak for. Learned variances shrink whatever is added in vain, so a st
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import combinations
 from math import log
 
+from mtl_dask.core.threads import thread_map
 from mtl_dask.features.basis import Basis
 from mtl_dask.selection.candidates import GROUP_INTERVALS, Candidate, Candidates
 from mtl_dask.selection.screening import Gain, Residuals
@@ -95,7 +97,8 @@ class TermSearch:
                 if sum(edf.get((each.own_group, name), 0) for name in names) < LEAST_EDF * scale:
                     del chosen[each]
             others = [each for each in self._all(self._strongest(solution)) if each not in tried]
-            gains = {each: self.candidates.gain(each, residuals) for each in others}
+            found = thread_map(partial(self.candidates.gain, residuals=residuals), others)
+            gains = dict(zip(others, found, strict=True))
             # Until the shared curves are in, what they would explain speaks for others too.
             bends = {
                 each.sources[0]: gain.deviance for each, gain in gains.items() if each in curves
