@@ -91,3 +91,12 @@ def test_terms_chosen_on_a_sample_do_not_depend_on_the_chunks(monkeypatch):
     assert {"curve(a)", "c | task"} <= optional_terms(whole, X)
     chunked = MultiTaskRegressor("task").fit(lazy[list(X)], lazy.y)
     np.testing.assert_allclose(chunked.predict(X), whole.predict(X), atol=1e-7)
+
+
+def test_a_feature_that_was_constant_has_no_say_once_it_varies():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"store": rng.integers(0, 30, 3000), "a": rng.normal(size=3000)})
+    X["lag"] = 1.5697983
+    y = np.sin(3 * X.a) + rng.normal(size=30)[X.store] + rng.normal(0, 0.3, 3000)
+    model = MultiTaskRegressor("store", curves=False).fit(X, y)
+    np.testing.assert_allclose(model.predict(X.assign(lag=5.0)), model.predict(X), atol=1e-6)

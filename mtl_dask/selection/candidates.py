@@ -82,9 +82,13 @@ class Candidates:
         some = self.X[:: max(1, len(self.X) // 5000)]
         return ~varies(some.mean(axis=0), some.std(axis=0), some[0]) & (np.ptp(some, axis=0) > 0)
 
+    @cached_property
+    def _is_constant(self) -> np.ndarray:
+        return np.equal(self.X, self.X[:1]).all(axis=0)
+
     def is_informative(self, name: str) -> bool:
-        """False for a column that holds nothing but rounding error."""
-        return not self._is_residue[list(self.sources[name])].all()
+        """False for a column that is constant, or holds nothing but rounding error."""
+        return not (self._is_residue | self._is_constant)[list(self.sources[name])].all()
 
     def can_bend(self, name: str) -> bool:
         if name not in self.numbers or not self.is_informative(name):
