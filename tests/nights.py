@@ -102,7 +102,8 @@ class Chain:
         found = self.model(version)
         expected = getattr(mtl_dask, type(found).__name__)(**found.get_params())
         columns = self.settings["data"].get("features") or rows.columns.drop(["day", "units"])
-        X = rows[list(dict.fromkeys(["store", *columns]))]
+        time = ["day"] if found.get_params().get("time_column") else []
+        X = rows[list(dict.fromkeys(["store", *columns, *time]))]
         expected.set_params(**dict.fromkeys({"warm_start"} & set(found.get_params()), False))
         expected.fit(X, rows.units, weight)
         assert_same_model(found, expected, tolerance)

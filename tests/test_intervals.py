@@ -92,6 +92,12 @@ def stores(rng, rows=400):
     return X, sum(effects) + (1 + 0.5 * rng.normal(size=40)[store]) * X.x + rng.normal(size=rows)
 
 
+@pytest.mark.parametrize("seed", [2, 12, 21])
+def test_a_crossed_variance_that_vanishes_stays_away(seed):
+    model = MultiTaskPSVR("store", groups=["region", "day"], shrinkage=0)
+    assert model.fit(*stores(np.random.default_rng(seed))).model_.details["rounds"] < 30
+
+
 @pytest.mark.parametrize(("groups", "tolerance"), [(["region"], 1e-4), (["region", "day"], 0.03)])
 def test_standard_deviations_with_groups_match_a_dense_solve(groups, tolerance):
     X, y = stores(np.random.default_rng(2))

@@ -101,7 +101,10 @@ def test_scores_are_of_the_latest_period_predicted_from_the_earlier(tmp_path, wr
     rows = pd.concat([sales(n).eval(f"units = units + {n}") for n in range(10)], ignore_index=True)
     late = rows.day >= pd.Timestamp(day(8))
     rows["day"] = written(rows.day)
-    record = fit(tmp_path, rows.sample(frac=1, random_state=0), time="day")
+    shuffled = rows.sample(frac=1, random_state=0)
+    # The last level that drift can have seen is 7, and the scored days have 8 and 9.
+    assert 1.8 < fit(tmp_path, shuffled, time="day").scores["multi-task"]["rmse"] < 3
+    record = fit(tmp_path, shuffled, {"drift": False}, time="day")
     earlier, latest = rows[~late], rows[late]
     means = earlier.groupby("store").units.mean()[latest.store].to_numpy()
     assert record.held_out_rows == late.sum()
@@ -124,8 +127,8 @@ def test_fit_says_which_rows_it_scored(tmp_path):
 def test_a_date_feature_that_worsens_the_forecast_worsens_the_score(tmp_path, time):
     level = [0, 1, 2, 3, 4, 5, 6, 7, 3, 3]
     rows = pd.concat(sales(n).eval(f"units = units + {level[n]}") for n in range(10))
-    without = fit(tmp_path, rows, time="day").scores["multi-task"]["rmse"]
-    dated = fit(tmp_path, rows, time=time, features=["price", "visits", "day"])
+    without = fit(tmp_path, rows, {"drift": False}, time="day").scores["multi-task"]["rmse"]
+    dated = fit(tmp_path, rows, {"drift": False}, time=time, features=["price", "visits", "day"])
     assert dated.scores["multi-task"]["rmse"] > 2 * without
 
 

@@ -82,7 +82,7 @@ class CrossedSystem:
         own_y, shared_y = self._main.posterior_means()
         size, k = self._bounds[-1], own_y.shape[1]
         scale = np.sqrt(np.concatenate([s.local_variances for s in self._others]))[:, None]
-        edf = np.maximum(1 - scale**2 / self._variances, 1e-9)
+        edf = np.maximum(1 - scale**2 / self._variances, 1e-14)
         signs = _probes(size, k) if evidence else np.empty((size, 0))
         count = signs.shape[1]
         probes, left = slice(k, k + count), slice(k + count, k + 2 * count)
