@@ -25,7 +25,8 @@ def lightgbm(X, y, train, test):
     from lightgbm import LGBMRegressor
 
     offset = np.log(X["product_id"].map(y[train].groupby(X["product_id"]).mean()) + 0.01)
-    X = X[FEATURES].assign(category=X["category"].astype("category"), level=offset)
+    ids = dict.fromkeys(["product_id", "category"], "category")
+    X = X.drop(columns="date").astype(ids).assign(level=offset)
     model = LGBMRegressor(
         objective="poisson", n_estimators=150, learning_rate=0.08, num_leaves=63, verbose=-1
     ).fit(X[train], y[train], init_score=offset[train])

@@ -4,7 +4,7 @@ Each stage fits the terms so far, drops those whose variance has vanished, and a
 residuals speak for. Learned variances shrink whatever is added in vain, so a stage can be generous.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations
@@ -146,14 +146,18 @@ class TermSearch:
         }
         return sorted(strength, key=lambda name: -strength[name])[:PAIRED_SOURCES]
 
-    def _least_gain(self, candidate: Candidate) -> float:
+    def _least_gain(self, candidate: Candidate, chosen: Iterable[Candidate]) -> float:
         """What a term must gain to be worth the time that it adds."""
         candidates, rows = self.candidates, len(self.candidates.X)
         least = max(LEAST_GAIN, LEAST_SHARE * rows)
         if candidate.kind == "lattice":
             return 3 * LEAST_GAIN + LATTICE_SHARE * rows
+        if candidate.kind == "surface":
+            # Each task keeps the products of its own columns with the surface's.
+            own = sum(candidates.width(each) for each in chosen if each.group == self.nested[0])
+            return 3 * least + NESTED_COST * own * candidates.levels[self.nested[0]]
         if candidate.group == SHARED:
-            return least * (3 if candidate.kind == "surface" else 1)
+            return least
         width = (
             GROUP_INTERVALS if candidate.kind in ("curve", "drift") else candidates.width(candidate)
         )
@@ -168,7 +172,7 @@ class TermSearch:
         # What the best of so many useless candidates gains by chance.
         chance = LEAST_GAIN + 2 * log(len(gains) or 1) * self.is_sample
         for each in sorted(gains, key=lambda each: -gains[each].deviance):
-            if gains[each].deviance < max(self._least_gain(each), chance):
+            if gains[each].deviance < max(self._least_gain(each, chosen), chance):
                 continue
             columns = sum(width(c) for c in [*taken, each] if c.kind in ("curve", "surface"))
             slopes = sum(width(c) for c in [*taken, each] if c.group == each.group)
