@@ -120,12 +120,13 @@ def features_by_interface(settings):
 @case(slow=True)
 def features_ten_times_larger(settings):
     rows = settings.rows(500_000)
-    larger = {"rows": {"rows": 10 * rows}, "levels": {"stores": 3000}, "groups": {"regions": 100}}
+    larger = {"rows": {"rows": 10 * rows}, "levels": {"stores": 3000}}
     for name in MODELS:
         fit = estimator(name).fit
         base, _ = settings.time(partial(fit, *sales(name, rows)))
         periods = {"periods": {"days": 600}} if name == "drift" else {}
-        for what, change in (larger | periods).items():
+        regions = {"groups": {"regions": 100}} if name != "crossed" else {}
+        for what, change in (larger | regions | periods).items():
             seconds, note = measured(
                 settings, partial(fit, *sales(name, **{"rows": rows} | change))
             )
