@@ -2,9 +2,13 @@
 
 import io
 import json
+import threading
 from typing import Any
 
 import numpy as np
+
+#: NumPy parses a header with `ast`, which fails in Python 3.11 if two threads do so at once.
+LOADING_ARRAYS = threading.Lock()
 
 
 def dump(document: Any) -> tuple[Any, bytes]:
@@ -31,7 +35,7 @@ def dump(document: Any) -> tuple[Any, bytes]:
 
 def restore(values: Any, arrays: io.BytesIO) -> Any:
     """The inverse of `dump`."""
-    with np.load(arrays, allow_pickle=False) as archive:
+    with LOADING_ARRAYS, np.load(arrays, allow_pickle=False) as archive:
 
         def rich(fields: dict[str, Any]) -> Any:
             if fields.keys() == {"$array"}:

@@ -30,6 +30,7 @@ from mtl_dask.kernels.vectors import (
 )
 from mtl_dask.solvers.mixed.design import Design, group_column
 from mtl_dask.solvers.mixed.hierarchy import Hierarchy
+from mtl_dask.storage.documents import LOADING_ARRAYS
 
 #: Each thread keeps this much in memory, unless the rows were there already.
 HELD_BYTES = 2**26
@@ -136,7 +137,7 @@ def _product(
     aligned[:] = table
     for piece in pieces:
         if isinstance(piece, Path):
-            with piece.open("rb") as file:
+            with LOADING_ARRAYS, piece.open("rb") as file:
                 piece = Piece(*(np.load(file) for _ in Piece._fields))
         starts, values, weight = map(frozen, piece)
         _add_product(starts, values, weight, *layout, chains, aligned, out)
