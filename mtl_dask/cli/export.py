@@ -16,12 +16,12 @@ def export(
 ) -> None:
     """Write one SELECT that scores the table `input`, and the tables that it joins."""
     from mtl_dask.io.sql_export import QUERY, export_sql
-    from mtl_dask.pipeline.opening import open_workdir
+    from mtl_dask.pipeline.opening import is_pipeline, open_workdir
     from mtl_dask.storage.folder import Folder
     from mtl_dask.storage.model_files import champion
 
-    is_pipeline = model.lower().endswith((".yaml", ".yml"))
-    place, output = open_workdir(model).folder if is_pipeline else Folder.at(model), Folder.at(out)
+    place = open_workdir(model).folder if is_pipeline(model) else Folder.at(model)
+    output = Folder.at(out)
     folder, _ = champion(place)
     if f"{output}/".startswith(f"{folder}/"):
         raise StorageError(f"{folder} is for the model alone, but the output lies in it")

@@ -10,7 +10,7 @@ from mtl_dask.storage.folder import Folder
 
 def open_workdir(location: str) -> Workdir:
     """By its path or URL, or by its pipeline's file, which also gives the storage options."""
-    if not _is_pipeline(location):
+    if not is_pipeline(location):
         return Workdir.open(Folder.at(location))
     pipeline = load_pipeline(location)
     if pipeline.workdir is None:
@@ -20,7 +20,7 @@ def open_workdir(location: str) -> Workdir:
 
 def open_model(location: str, number: int | None = None) -> tuple[Model, int | None]:
     """A saved model; or a work directory's champion or numbered version, and its number."""
-    if _is_pipeline(location) or is_workdir(Folder.at(location)):
+    if is_pipeline(location) or is_workdir(Folder.at(location)):
         registry = Registry(open_workdir(location).registry)
         version = registry.find(number)
         return registry.model(version), version.number
@@ -29,5 +29,5 @@ def open_model(location: str, number: int | None = None) -> tuple[Model, int | N
     return read_model(Folder.at(location)), None
 
 
-def _is_pipeline(location: str) -> bool:
+def is_pipeline(location: str) -> bool:
     return location.lower().endswith((".yaml", ".yml"))

@@ -35,14 +35,12 @@ class Residuals:
     ) -> Gain:
         """`prior` gives the columns' relative variances, and `codes` each row's level."""
         codes = np.zeros(len(Z), np.intp) if codes is None else codes
-        rows = frozen(codes, np.intp), frozen(self.weight), frozen(self.residual), frozen(Z, float)
-        scores, information, own = _level_sums(*rows, int(codes.max()) + 1)
+        scores, information, own = self._by_level(Z, codes)
         return self._best(scores, information, own, prior)
 
     def design_effect(self, Z: np.ndarray, codes: np.ndarray) -> float:
         """By how many times levels disagree about a shared effect more than their rows would."""
-        rows = frozen(codes, np.intp), frozen(self.weight), frozen(self.residual), frozen(Z, float)
-        scores, information, own = _level_sums(*rows, int(codes.max()) + 1)
+        scores, information, own = self._by_level(Z, codes)
         common = scores.sum(axis=0) / np.maximum(information.sum(axis=0), 1e-200)
         return max(float(np.square(scores - information * common).sum() / (own.sum() or 1)), 1.0)
 
@@ -55,6 +53,10 @@ class Residuals:
         errors = self.weight * self.residual
         scores, information, own = (np.bincount(codes, v) for v in (errors, self.weight, errors**2))
         return self._best(scores, information, own, 1.0)
+
+    def _by_level(self, Z: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, ...]:
+        rows = frozen(codes, np.intp), frozen(self.weight), frozen(self.residual), frozen(Z, float)
+        return _level_sums(*rows, int(codes.max()) + 1)
 
     def _best(
         self,

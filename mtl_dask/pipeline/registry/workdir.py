@@ -86,8 +86,7 @@ def require_room_for_workdir(folder: Folder, name: str) -> bool:
         if (owner := read_document(folder, _MARKER)["pipeline"]) != name:
             raise StorageError(f"{folder} is the work directory of {owner!r}, not of {name!r}")
         return True
-    above, own = folder.split()
-    if others or above.fingerprint(own):
+    if others or folder.is_file():
         problem = f"holds {others[0]}" if others else "is a file"
         raise StorageError(f"{folder} {problem}, so it cannot become a work directory")
     return False
