@@ -56,6 +56,10 @@ class NewLevelWarning(UserWarning):
     """Rows with a level that was not in training got a category's mean, or no group effect."""
 
 
+class FarOutWarning(UserWarning):
+    """Under a log link, rows would have got means far beyond all of training, and were bounded."""
+
+
 class NoTimeWarning(UserWarning):
     """Rows came without the model's time column, and were taken to be of the next period."""
 

@@ -25,8 +25,7 @@ from mtl_dask.model import Deferred, Uncertainty, coefficient_table, intervals
 from mtl_dask.model.deferred import resolved
 from mtl_dask.model.details import Details
 from mtl_dask.model.intervals import checked_levels, uncertainty_for_intervals
-from mtl_dask.model.terms import Noise, variance_table
-from mtl_dask.solvers.mixed.noise import MOST_PRECISION
+from mtl_dask.model.terms import variance_table
 from mtl_dask.solvers.mixed.solution import Solution
 
 Value = TypeVar("Value")
@@ -80,7 +79,7 @@ def solution_fields(
         "drifts": solution.predictor.drifts,
         "terms": solution.fitted_terms,
         "centre": solution.feature_means,
-        "noise": _outcome_noise(solution),
+        "noise": solution.fitted_noise,
     }
     if solution.family.link == "softmax":
         details["no_uncertainty"] = (
@@ -93,15 +92,6 @@ def solution_fields(
             partial(solution.uncertainty, features), solution.is_sharded
         )
     return fields
-
-
-def _outcome_noise(solution: Solution) -> Noise:
-    """The fit caps the weight of quiet tasks, whose errors therefore pull its σ² down."""
-    if (noise := solution.fitted_noise).multiples is None:
-        return noise
-    weighted = np.minimum(MOST_PRECISION * noise.multiples[:-1], 1)
-    mean = np.average(weighted, weights=solution.rows[noise.group])
-    return replace(noise, multiples=noise.multiples / mean)
 
 
 def unless_sharded(work: Callable[[], Value], is_sharded: bool) -> Value | Deferred[Value]:

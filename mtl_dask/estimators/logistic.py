@@ -22,10 +22,12 @@ from mtl_dask.model.families import Binomial
 from mtl_dask.moments import Moments
 from mtl_dask.solvers.mixed.design import Design
 from mtl_dask.solvers.mixed.fit import fit
+from mtl_dask.solvers.mixed.iteration import Start
 from mtl_dask.solvers.mixed.predictor import Predictor
 from mtl_dask.solvers.mixed.reweighting import Targets
 from mtl_dask.solvers.mixed.solution import Solution
 from mtl_dask.solvers.mixed.standardization import Standardization
+from mtl_dask.solvers.mixed.stopping import Stopping
 from mtl_dask.solvers.mixed.targets import ClassWeight, class_factors, class_totals
 from mtl_dask.solvers.mixed.terms import ABSENT, SHARED, Term, Terms
 from mtl_dask.solvers.sparse.survey import FAR, survey
@@ -33,8 +35,6 @@ from mtl_dask.solvers.sparse.survey import FAR, survey
 TASK = "task"
 #: The rows cannot tell a single task from the shared model, so this λ keeps the two close.
 ONE_TASK_LAM = 256.0
-#: The tolerance of `fit` on the relative Newton decrement, which its `looseness` multiplies.
-FIT_TOL = 1e-14
 
 
 class MultiTaskLogistic(ProbabilisticClassifier, IterativeEstimator):
@@ -117,24 +117,23 @@ class MultiTaskLogistic(ProbabilisticClassifier, IterativeEstimator):
         start, passes = None, 1
         if self.warm_start and hasattr(self, "model_"):
             earlier = carried_over(self.model_, encoder, tasks, classes)
-            start = _predictor(tasks, _moved(earlier, shift))
+            start = _start(tasks, _moved(earlier, shift))
         nu, lam = (None if value == "auto" else float(value) for value in (self.nu, self.lam))
         lam = lam or (ONE_TASK_LAM if len(tasks) == 1 else None)
         if not (nu and lam):
             deviations = None if len(tasks) > 1 else ABSENT
             learned = solve(self._terms(encoder, nu, deviations), start=start)
             nu, lam = _penalties(learned, len(tasks), nu, lam)
-            start = _predictor(tasks, learned.task_coefficients(n))
+            start = _start(tasks, learned.task_coefficients(n))
             passes += learned.passes
         solution = solve(
             self._terms(encoder, nu, nu * len(tasks) / lam),
             start=start,
-            looseness=self._tol / FIT_TOL,
-            most_passes=self.max_iter + 1,
+            stopping=Stopping(relative=self._tol, most_passes=self.max_iter + 1),
         )
         # The deviance is twice the loss.
-        objective = nu * (solution.objective - solution.decrement) / 2
-        gap = solution.decrement / solution.objective
+        objective = nu * solution.objective / 2
+        gap = solution.gain / solution.objective
         details = self._convergence([Convergence(objective, gap, solution.passes - 1)])
         details |= {"nu": nu, "lam": lam, "passes": passes + solution.passes}
         details |= {"task_rows": counts.task_rows}
@@ -176,9 +175,9 @@ def _moved(coefficients: Coefficients, origin: np.ndarray) -> Coefficients:
     return Coefficients(slopes, intercepts + slopes @ origin)
 
 
-def _predictor(tasks: np.ndarray, coefficients: Coefficients) -> Predictor:
+def _start(tasks: np.ndarray, coefficients: Coefficients) -> Start:
     columns, variance = np.arange(coefficients.slopes.shape[2]), 0 * coefficients.intercepts
-    return Predictor(TASK, {TASK: Effects(TASK, tasks, columns, coefficients, variance)})
+    return Start(Predictor(TASK, {TASK: Effects(TASK, tasks, columns, coefficients, variance)}))
 
 
 def _penalties(

@@ -80,6 +80,7 @@ class MixedEstimator(InferentialEstimator, PlanningEstimator):
             basis=basis if basis.expansions or basis.lattices else None,
             family=solution.family,
             averaged=solution.averaged,
+            bounds=solution.bounds,
             **fields,
         )
 

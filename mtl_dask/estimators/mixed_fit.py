@@ -36,20 +36,18 @@ from mtl_dask.selection.terms import Choice, TermSearch
 from mtl_dask.solvers.mixed.design import Design
 from mtl_dask.solvers.mixed.fit import fit
 from mtl_dask.solvers.mixed.forecasts import with_forecasts
+from mtl_dask.solvers.mixed.iteration import Start
 from mtl_dask.solvers.mixed.predictor import Predictor
 from mtl_dask.solvers.mixed.reweighting import Targets
 from mtl_dask.solvers.mixed.solution import Solution
+from mtl_dask.solvers.mixed.stopping import CHOSEN, NAMED, TRIAL, Stopping
 from mtl_dask.solvers.mixed.targets import regression_statistics
 from mtl_dask.solvers.mixed.terms import Terms
 
 #: Terms are chosen on at most so many rows, and so many values of their features.
 SAMPLE_ROWS, SAMPLE_VALUES = 200_000, 4_000_000
-#: Factors on the tolerances: while terms are being chosen, and for the fit of the chosen ones.
-TRIAL_LOOSENESS, CHOSEN_LOOSENESS = 1000.0, 20.0
 #: Up to this many bytes, tasks keep the products of shared-only features for themselves.
 UNPOOLED_BYTES = 2**25
-#: A trial is repeated if it raises the noisiest task's variance by this factor.
-WILD_NOISE = 100.0
 
 
 @dataclass(frozen=True)
@@ -62,11 +60,9 @@ class MixedProblem:
     #: Without the basis's columns.
     design: Design
     classes: np.ndarray | None = None
-    start: Predictor | None = None
+    start: Start | None = None
     #: The number of tasks, where the rows are few enough for it to be known.
     tasks: int = 0
-    #: Whether trials on these very rows have put the tasks' noise in the design.
-    has_noise: bool = False
 
     @property
     def drifts(self) -> bool:
@@ -80,7 +76,7 @@ class MixedProblem:
             return None
         if chain[0] != self.design.task:
             return None
-        layout = replace(self, has_noise=False).terms.layout(chain)
+        layout = replace(self, design=replace(self.design, labels={})).terms.layout(chain)
         return OnePass(
             self.settings.encoder, layout=layout, basis=basis if basis.expansions else None
         )
@@ -93,7 +89,7 @@ class MixedProblem:
         if given and not dispersion and self.family.least_dispersion:
             dispersion = self.family.least_dispersion
         unpooled, is_nested = Terms.unpooled, len(self.design.chains) == 1 and not basis.lattices
-        if self.tasks and is_gaussian and is_nested and not self.has_noise:
+        if self.tasks and is_gaussian and is_nested and not self.design.labels:
             unpooled = max(unpooled, int(np.sqrt(UNPOOLED_BYTES / 4 / self.tasks)))
         return Terms(
             basis.width,
@@ -101,7 +97,7 @@ class MixedProblem:
             settings.with_given_variances(self.choice.terms),
             shrinkage=parameters["shrinkage"],
             restricted=parameters["likelihood"] == "reml",
-            task_noise=self.learns_noise and not (self.has_noise and is_gaussian),
+            task_noise=self.learns_noise,
             dispersion=dispersion,
             unpooled=unpooled,
             periods=settings.periods,
@@ -111,14 +107,14 @@ class MixedProblem:
     def learns_noise(self) -> bool:
         given = self.settings.parameters
         wanted = given["noise"] == "task" and given["shrinkage"] and not given["variances"]
-        return bool(wanted and self.family.has_dispersion)
+        return bool(wanted)
 
     def solve(self, statistics: Statistics | None) -> Solution:
         """Rows that are in memory already have no use for their statistics."""
         design = self.expanded()
         if statistics and not design.labels:
             design = replace(design, statistics=regression_statistics(statistics, None))
-        solution = self.fit(design, CHOSEN_LOOSENESS if self.settings.chooses else 1.0)
+        solution = self.fit(design, CHOSEN if self.settings.chooses else NAMED)
         named = [group.name for group in self.settings.encoder.groups if not group.is_category]
         require_useful_groups(solution, named, self.family.link == "identity")
         return with_forecasts(solution, design)
@@ -129,9 +125,9 @@ class MixedProblem:
         design = replace(design, source=basis.expanded(design.rows), chains=chains)
         return design.materialised()
 
-    def fit(self, design: Design, looseness: float) -> Solution:
+    def fit(self, design: Design, stopping: Stopping) -> Solution:
         signs = self.settings.signs
-        return fit(self.terms, design, self.family, signs, looseness=looseness, start=self.start)
+        return fit(self.terms, design, self.family, signs, stopping=stopping, start=self.start)
 
 
 def pose(
@@ -151,7 +147,7 @@ def pose(
         rows = encoded(source, encoder)
         if family and not earlier.drifts:
             return _taken_over(earlier, settings, rows)
-        sample = draw_sample(rows, 1, classes=family is None)
+        sample = draw_sample(rows, groups, 2, classes=family is None)
         if family or np.array_equal(sample.classes, earlier.classes):  # type: ignore[arg-type]
             return _taken_over(earlier, _with_periods(settings, sample), rows)
     if family and needs_no_sample:
@@ -161,7 +157,8 @@ def pose(
         return MixedProblem(settings, family, _required(search), design)
 
     rows = encoded(with_row_ids(source), encoder)
-    sample, classes = draw_sample(rows, _sample_size(encoder), classes=family is None), None
+    sample = draw_sample(rows, groups, _sample_size(encoder), classes=family is None)
+    classes = None
     if family is None:
         require_two_classes(classes := sample.classes)
         family = Binomial() if len(classes) == 2 else Multinomial()
@@ -185,6 +182,7 @@ def _targets(family: Family, classes: np.ndarray | None) -> Targets:
 def _taken_over(earlier: Model, settings: TermSettings, rows: Source) -> MixedProblem:
     """Its terms and nesting, with its variances and coefficients to start from."""
     assert earlier.family is not None
+    assert earlier.noise is not None
     basis, chains = (
         earlier.basis or Basis.of(len(earlier.encoder.names), (), ()),
         chains_of(earlier),
@@ -199,7 +197,7 @@ def _taken_over(earlier: Model, settings: TermSettings, rows: Source) -> MixedPr
         Choice(basis, settings.terms_of(earlier, basis.width)),
         design,
         classes,
-        Predictor(design.task, earlier.tables, earlier.drifts, basis),
+        Start(Predictor(design.task, earlier.tables, earlier.drifts, basis), earlier.noise.dispersion[0]),
         len(earlier.tables[chains[0][0]].labels) if is_small else 0,
     )
 
@@ -226,30 +224,21 @@ def _from_sample(
         held,
         classes,
         tasks=len(held.labels.get(held.chains[0][0], ())),
-        has_noise=settings.chooses,
     )
 
     def trial(choice: Choice) -> tuple[Solution, Residuals]:
-        """Each leaves its predictor, and the sampled tasks' noise, to the next fit."""
+        """Each leaves its predictor to the next fit."""
         nonlocal problem
         problem = replace(problem, choice=choice)
-        solution = problem.fit(design := problem.expanded(), TRIAL_LOOSENESS)
-        residuals, noise = working_residuals(solution, design, problem.learns_noise)
-        known = 1.0 if design.noise is None else design.noise.max()
-        problem = replace(
-            problem,
-            design=replace(held, noise=noise if family.link == "identity" else None),
-            start=replace(solution.predictor, basis=choice.basis),
-        )
-        if (noise := problem.design.noise) is not None and noise.max() > WILD_NOISE * known:
-            # A wild task has spoiled the others' residuals, until it is weighed down.
-            return trial(choice)
-        return solution, residuals
+        solution = problem.fit(design := problem.expanded(), TRIAL)
+        start = Start(replace(solution.predictor, basis=choice.basis), solution.dispersion[0])
+        problem = replace(problem, family=solution.family, start=start)
+        return solution, working_residuals(solution, design)
 
     if settings.chooses:
         choice = replace(search, is_sample=not sample.is_whole).run(trial)
         problem = replace(problem, choice=choice)
-    return problem if sample.is_whole else replace(problem, design=whole, tasks=0, has_noise=False)
+    return problem if sample.is_whole else replace(problem, design=whole, tasks=0)
 
 
 def _search(

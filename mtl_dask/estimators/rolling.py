@@ -113,9 +113,9 @@ def _share_beyond(basis: Basis, rows: Source) -> float:
 
 def _count_beyond(basis: Basis, blocks: Iterator[Block]) -> list[int]:
     """In each block, the encoded rows at which a curve is flat, or a lattice has no level."""
-    counts, curved = [], np.flatnonzero(np.isfinite(basis.high))
+    counts, splines = [], [(margin.columns[0], margin.knots) for margin in basis.splines]
     for X in (dense(block.X) for block in blocks):
-        beyond = [(X[:, j] < basis.low[j]) | (X[:, j] > basis.high[j]) for j in curved]
+        beyond = [(X[:, j] < knots[0]) | (X[:, j] > knots[-1]) for j, knots in splines]
         beyond += [lattice.labels(X) < 0 for lattice in basis.lattices]
         counts.append(int(np.any(beyond, axis=0).sum()))
     return counts

@@ -99,7 +99,7 @@ class TermSettings:
 
     def allows(self, candidate: Candidate) -> bool:
         curves = "task_curves" if candidate.group else "curves"
-        kind = {"slope": "slopes", "curve": curves, "drift": "drift"}
+        kind = {"slope": "slopes", "log": curves, "curve": curves, "drift": "drift"}
         if not self._is_auto(kind.get(candidate.kind, "interactions")):
             return False
         cycles = min(self._cycles.get(name, np.inf) for name in candidate.sources)

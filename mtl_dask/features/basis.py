@@ -1,8 +1,8 @@
-"""Curves and pair surfaces, as further columns behind the encoded features.
+"""Curves, logarithms and pair surfaces, as further columns behind the encoded features.
 
 A curve is a linear spline. Its columns are ramps, each rising from 0 to 1 between two knots, so
 independent priors on their coefficients penalise the spline's first differences. Beyond its knots
-a feature that has a curve counts as being at the nearest one, so predictions there are flat.
+it stays as it is at the nearest one, while the feature's own straight line goes on.
 """
 
 from collections.abc import Iterator, Sequence
@@ -23,24 +23,37 @@ PIECE_ENTRIES = 2**21
 
 @dataclass(frozen=True, eq=False)
 class Margin:
-    """One feature's ramps, or with no knots some features as they are; less a straight line."""
+    """One feature's ramps or logarithm, or with no knots some features as they are."""
 
     columns: list[int]
     knots: np.ndarray
     #: What is taken from each column: centre + slope × the feature.
     centre: np.ndarray
     slope: np.ndarray
+    #: What is added to the feature for its logarithm, which is flat below the first knot. The
+    #: other knots only say where to show it.
+    shift: float | None = None
 
     @classmethod
     def spline(cls, column: int, x: np.ndarray, intervals: int, detrended: bool) -> Self:
         """With knots at quantiles. If `detrended`, the feature's own slope is its best line's."""
-        knots = np.unique(x)
-        if len(knots) > intervals + 1:
-            knots = np.unique(np.quantile(x, np.linspace(0, 1, intervals + 1), method="nearest"))
+        knots = _knots(x, intervals)
         zeros = np.zeros(len(knots) - 1)
         ramps, gap = cls([0], knots, zeros, zeros).values(x[:, None]), x - x.mean()
         slope = gap @ ramps / (gap @ gap) * detrended
         return cls([column], knots, ramps.mean(axis=0) - slope * x.mean(), slope)
+
+    @classmethod
+    def logarithm(cls, column: int, x: np.ndarray, intervals: int) -> Self:
+        """Unless all values are positive, the least comes as far above zero as most are above it."""
+        least = x.min()
+        shift = 0.0 if least > 0 else float(np.quantile(x[x > least] - least, 0.1) - least)
+        centre = np.log(x + shift).mean(keepdims=True)
+        return cls([column], _knots(x, intervals), centre, np.zeros(1), shift)
+
+    @property
+    def is_spline(self) -> bool:
+        return len(self.knots) > 0 and self.shift is None
 
     @classmethod
     def plain(cls, columns: Sequence[int], X: np.ndarray) -> Self:
@@ -49,6 +62,9 @@ class Margin:
     def values(self, X: np.ndarray) -> np.ndarray:
         if not len(self.knots):
             return X[:, self.columns] - self.centre
+        if self.shift is not None:
+            x = np.maximum(X[:, self.columns], self.knots[0], dtype=float)
+            return np.log(x + self.shift) - self.centre
         ramps = np.empty((len(X), len(self.centre)))
         _ramps(
             frozen(X[:, self.columns[0]], float),
@@ -58,6 +74,12 @@ class Margin:
             ramps,
         )
         return ramps
+
+
+def _knots(x: np.ndarray, intervals: int) -> np.ndarray:
+    if len(knots := np.unique(x)) <= intervals + 1:
+        return knots
+    return np.unique(np.quantile(x, np.linspace(0, 1, intervals + 1), method="nearest"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +121,7 @@ class Lattice:
 
 @dataclass(frozen=True, eq=False)
 class Basis:
-    #: The range within which each encoded feature is held.
+    #: The range within which each encoded feature is held: no bounds, but in a model of format 2.
     low: np.ndarray
     high: np.ndarray
     expansions: tuple[Expansion, ...] = ()
@@ -110,9 +132,6 @@ class Basis:
         cls, features: int, expansions: Sequence[Expansion], lattices: Sequence[Lattice]
     ) -> Self:
         low, high = np.full(features, -np.inf), np.full(features, np.inf)
-        for margin in (margin for each in expansions for margin in each.margins):
-            if len(margin.knots):
-                low[margin.columns], high[margin.columns] = margin.knots[0], margin.knots[-1]
         return cls(low, high, tuple(expansions), tuple(lattices))
 
     @cached_property
@@ -120,6 +139,10 @@ class Basis:
         """Those of each expansion."""
         bounds = np.cumsum([len(self.low), *(each.width for each in self.expansions)])
         return [range(start, stop) for start, stop in zip(bounds, bounds[1:], strict=False)]  # noqa: RUF007
+
+    @property
+    def splines(self) -> list[Margin]:
+        return [margin for each in self.expansions for margin in each.margins if margin.is_spline]
 
     @property
     def width(self) -> int:
@@ -172,6 +195,7 @@ def _ramps(
 ) -> None:
     steepness = 1 / (knots[1:] - knots[:-1])
     for row in range(len(x)):
+        held = min(max(x[row], knots[0]), knots[-1])
         for j in range(len(steepness)):
             ramp = min(max((x[row] - knots[j]) * steepness[j], 0.0), 1.0)
-            out[row, j] = ramp - centre[j] - slope[j] * x[row]
+            out[row, j] = ramp - centre[j] - slope[j] * held

@@ -154,7 +154,7 @@ class Encoding:
         return ("+", ("*", positions[0], float(sizes[1])), positions[1])
 
     def expand(self, basis: Document) -> None:
-        """Hold the features within their knots, and add the columns of curves and surfaces."""
+        """Hold the features within their bounds, and add the columns of curves and surfaces."""
         step, bounds = self._formula.step, (basis["low"].tolist(), basis["high"].tolist())
         self.features = [
             step(("clip", x, low, high)) if math.isfinite(low) else x
@@ -169,7 +169,10 @@ class Encoding:
         columns = [self._formula.step(self.features[column]) for column in margin["columns"]]
         if not knots:
             return [("-", x, mean) for x, mean in zip(columns, centre, strict=True)]
+        if (shift := margin.get("shift")) is not None:
+            return [("-", ("ln", ("+", ("clip", columns[0], knots[0], 1e308), shift)), centre[0])]
+        held = self._formula.step(("clip", columns[0], knots[0], knots[-1]))
         return [
-            ("ramp", columns[0], knots[j], 1 / (knots[j + 1] - knots[j]), centre[j], slope[j])
+            ("ramp", held, knots[j], 1 / (knots[j + 1] - knots[j]), centre[j], slope[j])
             for j in range(len(centre))
         ]

@@ -7,8 +7,6 @@ from mtl_dask.formula.operations import Expression
 
 #: Past this, the exponential of a predictor is of no use and may overflow.
 LARGEST_LOG = 200.0
-#: A log-normal mean past this variance would rest on a tail that no data has shown.
-MOST_LOG_VARIANCE = 2.0
 LINKS = {"gaussian": "identity", "binomial": "logit", "multinomial": "softmax"}
 LINKS |= dict.fromkeys(("poisson", "negative_binomial", "tweedie", "gamma"), "log")
 
@@ -52,7 +50,7 @@ def averaged(
         return [("/", eta, attenuation) for eta in etas]
     (eta,), (variance,) = etas, variances
     if link == "log":
-        return [("+", eta, ("/", ("least", variance, MOST_LOG_VARIANCE), 2.0))]
+        return [("+", eta, ("/", variance, 2.0))]
     node_odds = formula.step(("exp", ("sqrt", ("*", 3.0, ("clip", variance, 0.0, 100.0)))))
 
     def probability(odds: Expression) -> Expression:

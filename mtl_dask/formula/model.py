@@ -88,15 +88,22 @@ class ModelFormula:
             if name:
                 variances.append(self._cells(f"{name} variance", effects["variance"], row))
         parts += [self._drift(each, levels[each["group"]]) for each in document.get("drifts", ())]
-        if offset := self._schema["offset"]:
-            parts.append([self._encoding.number(offset)] * len(parts[0]))
+        offset = self._schema["offset"] and self._encoding.number(self._schema["offset"])
+        if offset:
+            parts.append([offset] * len(parts[0]))
         etas = [formula.step(combined("+", list(each))) for each in zip(*parts, strict=True)]
         for eta in etas:
             formula.require(("is_finite", eta), "the offset or score is not finite")
-        if not (variances and document["averaged"]) or self._link in (None, "identity"):
-            return etas
-        totals = [formula.step(combined("+", list(each))) for each in zip(*variances, strict=True)]
-        return [*map(formula.step, links.averaged(formula, self._link, etas, totals))]
+        if variances and document["averaged"] and self._link not in (None, "identity"):
+            totals = [combined("+", list(each)) for each in zip(*variances, strict=True)]
+            if most := document.get("most_variance"):
+                totals = [("least", total, most) for total in totals]
+            averaged = links.averaged(formula, self._link, etas, [*map(formula.step, totals)])
+            etas = [*map(formula.step, averaged)]
+        if bounds := document.get("bounds"):
+            low, high = (("+", bound, offset) if offset else bound for bound in bounds)
+            etas = [formula.step(("clip", eta, low, high)) for eta in etas]
+        return etas
 
     def _drift(self, drift: Document, level: Expression) -> list[Expression]:
         values, name = drift["values"], f"{drift['group']} {drift['name']}"

@@ -39,6 +39,7 @@ from mtl_dask.storage.model_files import (
     digest,
     read_files,
     read_header,
+    upgraded,
 )
 
 #: Arrays that no model.json names may belong to a save in progress for this long.
@@ -79,7 +80,7 @@ def write_model(model: Model, folder: Folder) -> None:
 def read_model(folder: Folder) -> Model:
     with blaming(folder / HEADER):
         header, arrays = read_files(folder)
-        model = _from_fields(documents.restore(header["model"], io.BytesIO(arrays)))
+        model = _from_fields(documents.restore(upgraded(header), io.BytesIO(arrays)))
         validate(model)
     return model
 

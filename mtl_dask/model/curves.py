@@ -1,4 +1,4 @@
-"""A model's curves, as values at their knots. Between knots they are straight, and beyond flat."""
+"""A model's curves, as values at their knots. A logarithm counts as one."""
 
 from typing import NamedTuple
 

@@ -1,28 +1,35 @@
 """How a target is distributed about its linear predictor η.
 
-Arrays have a column for each output. `variance` is the posterior variance of η: the mean of a new
-or thin level is the inverse link averaged over it, not the inverse link of its mode.
+Arrays have a column for each output. `variance` is the posterior variance of η: a fit lowers the
+deviance as averaged over it, and the mean of a new or thin level is averaged over it too.
 """
 
-from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple, Self
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from scipy import special
 
-from mtl_dask.formula.links import LARGEST_LOG, MOST_LOG_VARIANCE
+from mtl_dask.formula.links import LARGEST_LOG
 
 Variance = np.ndarray | float
 #: A row whose mean is at the edge of the family's range keeps this much weight.
 LEAST_CURVATURE = 1e-10
+#: Gauss-Hermite quadrature on three points, in standard deviations, serves up to this variance.
+NODE, MOST_VARIANCE = np.sqrt(3), 100.0
 
 
 class Working(NamedTuple):
-    """The least-squares problem that stands for the loss near a predictor."""
+    """Each row's expected deviance, and the least-squares problem that stands for it nearby.
+
+    Its slope in η is −2 × weight × residual, and its slope in the variance is the weight.
+    """
 
     weight: np.ndarray
     residual: np.ndarray
-    mean: np.ndarray
+    deviance: np.ndarray
+    #: The slope in η of the log of the weight.
+    skew: np.ndarray | float = 0.0
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,10 @@ class Family:
         """A first guess of each row's predictor, given the target's rough mean."""
         raise NotImplementedError
 
+    def curvature(self, mean: np.ndarray) -> np.ndarray:
+        """Where a row's expected weight is a power of its mean, that power of it; else one."""
+        return np.ones_like(mean)
+
     def mean(self, eta: np.ndarray, variance: Variance = 0.0) -> np.ndarray:
         raise NotImplementedError
 
@@ -57,13 +68,6 @@ class Family:
         """Twice each row's loss, above the least that it can be."""
         raise NotImplementedError
 
-    def shape_terms(self, working: Working, variance: Variance) -> list[np.ndarray]:
-        """Columns from whose sums `with_shape` learns the family's own parameter, if it has one."""
-        return []
-
-    def with_shape(self, sums: np.ndarray) -> Self:
-        return self
-
 
 @dataclass(frozen=True)
 class Gaussian(Family):
@@ -76,7 +80,7 @@ class Gaussian(Family):
         return eta
 
     def working(self, y: np.ndarray, eta: np.ndarray, variance: Variance) -> Working:
-        return Working(np.ones(eta.shape), y - eta, eta)
+        return Working(np.ones(eta.shape), y - eta, (y - eta) ** 2 + variance)
 
     def deviance(self, y: np.ndarray, mean: np.ndarray) -> np.ndarray:
         return (y - mean) ** 2
@@ -93,18 +97,10 @@ class LogLinear(Family):
         return np.log(y + 0.3 * np.minimum(typical, 2.0) + 1e-300)
 
     def mean(self, eta: np.ndarray, variance: Variance = 0.0) -> np.ndarray:
-        return np.exp(np.clip(self.averaged(eta, variance), -LARGEST_LOG, LARGEST_LOG))
+        return bounded_exp(self.averaged(eta, variance))
 
     def averaged(self, eta: np.ndarray, variance: Variance) -> np.ndarray:
-        return eta + np.minimum(variance, MOST_LOG_VARIANCE) / 2
-
-    def curvature(self, mean: np.ndarray) -> np.ndarray:
-        """The squared mean over the variance, at a dispersion of one."""
-        raise NotImplementedError
-
-    def working(self, y: np.ndarray, eta: np.ndarray, variance: Variance) -> Working:
-        mean = self.mean(eta, variance)
-        return Working(self.curvature(mean), y / mean - 1, mean)
+        return eta + variance / 2
 
 
 @dataclass(frozen=True)
@@ -115,6 +111,12 @@ class Poisson(LogLinear):
 
     def curvature(self, mean: np.ndarray) -> np.ndarray:
         return mean
+
+    def working(self, y: np.ndarray, eta: np.ndarray, variance: Variance) -> Working:
+        mean = self.mean(eta, variance)
+        ratio = y / mean
+        deviance = 2 * (_times_log(y, ratio) - y + mean) + y * variance
+        return Working(mean, ratio - 1, deviance, 1.0)
 
     def deviance(self, y: np.ndarray, mean: np.ndarray) -> np.ndarray:
         return 2 * (_times_log(y, y / mean) - y + mean)
@@ -127,21 +129,21 @@ class NegativeBinomial(LogLinear):
     name, least_dispersion, has_dispersion = "negative_binomial", 1.0, False
     alpha: float = 0.3
 
-    def curvature(self, mean: np.ndarray) -> np.ndarray:
-        return mean / (1 + self.alpha * mean)
+    def working(self, y: np.ndarray, eta: np.ndarray, variance: Variance) -> Working:
+        size, middle = 1 / self.alpha, bounded_exp(eta)
+        reach = NODE * np.sqrt(np.clip(variance, 1e-12, MOST_VARIANCE))
+        low, high = middle * np.exp(-reach), middle * np.exp(reach)
+        score = _quadrature(*((y - mean) / (size + mean) for mean in (low, middle, high))) * size
+        # The slope of the score between the outer points, written so that nothing cancels.
+        weight = (y + size) * size / (size + low) * middle / (size + high) * np.sinh(reach) / reach
+        spread = np.log((size + low) / (size + middle) * (size + high) / (size + middle))
+        deviance = self.deviance(y, middle) + (y + size) * spread / 3
+        return Working(weight, score / weight, deviance, size / (size + low) - high / (size + high))
 
     def deviance(self, y: np.ndarray, mean: np.ndarray) -> np.ndarray:
         size = 1 / self.alpha
-        return 2 * (_times_log(y, y / mean) - (y + size) * np.log1p((y - mean) / (mean + size)))
-
-    def shape_terms(self, working: Working, variance: Variance) -> list[np.ndarray]:
-        """Pearson's squared residuals should average one less the row's leverage."""
-        weight, residual, _ = working
-        return [weight * residual**2 - 1 / (1 + weight * variance), weight]
-
-    def with_shape(self, sums: np.ndarray) -> Self:
-        step = np.clip(sums[0] / sums[1], -0.8 * self.alpha, 2 * self.alpha)
-        return replace(self, alpha=max(float(self.alpha + step), 1e-8))
+        ratio = (size + y) / (size + mean)
+        return 2 * (_times_log(y, y / mean / ratio) - size * np.log(ratio))
 
 
 @dataclass(frozen=True)
@@ -157,6 +159,15 @@ class Tweedie(LogLinear):
     def curvature(self, mean: np.ndarray) -> np.ndarray:
         return mean ** (2 - self.power)
 
+    def working(self, y: np.ndarray, eta: np.ndarray, variance: Variance) -> Working:
+        low, high = 1 - self.power, 2 - self.power
+        falling = y * bounded_exp(low * eta + low**2 * variance / 2)
+        rising = bounded_exp(high * eta + high**2 * variance / 2)
+        weight = high * rising - low * falling
+        deviance = 2 * (y**high / (low * high) + rising / high - falling / low)
+        skew = (high**2 * rising - low**2 * falling) / weight
+        return Working(weight, (falling - rising) / weight, deviance, skew)
+
     def deviance(self, y: np.ndarray, mean: np.ndarray) -> np.ndarray:
         low, high = 1 - self.power, 2 - self.power
         return 2 * (y**high / (low * high) + mean**low * (mean / high - y / low))
@@ -170,10 +181,12 @@ class Gamma(LogLinear):
         return np.isfinite(y) & (y > 0)
 
     def start(self, y: np.ndarray, typical: np.ndarray) -> np.ndarray:
-        return np.log(y + 0.05 * typical)
+        return np.log(y)
 
-    def curvature(self, mean: np.ndarray) -> np.ndarray:
-        return np.ones(mean.shape)
+    def working(self, y: np.ndarray, eta: np.ndarray, variance: Variance) -> Working:
+        gap = np.log(y) - eta
+        ratio = bounded_exp(gap + variance / 2)
+        return Working(ratio, 1 - 1 / ratio, 2 * (ratio - gap - 1), -1.0)
 
     def deviance(self, y: np.ndarray, mean: np.ndarray) -> np.ndarray:
         return 2 * (y / mean - np.log(y / mean) - 1)
@@ -181,7 +194,7 @@ class Gamma(LogLinear):
 
 @dataclass(frozen=True)
 class Binomial(Family):
-    """y is 1 for the class of each output, and else 0."""
+    """y is the share of the class of each output: 1 or 0, unless it is a proportion."""
 
     name, link, least_dispersion, has_dispersion = "binomial", "logit", 1.0, False
 
@@ -191,30 +204,26 @@ class Binomial(Family):
         return special.logit(rate) + (y - rate) / np.maximum(rate * (1 - rate), 0.1)
 
     def mean(self, eta: np.ndarray, variance: Variance = 0.0) -> np.ndarray:
-        return self._mean_and_slope(eta, variance)[0]
+        odds = bounded_exp(-eta)
+        factor = np.exp(NODE * np.sqrt(np.minimum(variance, MOST_VARIANCE)))
+        return _quadrature(1 / (1 + odds * factor), 1 / (1 + odds), factor / (factor + odds))
 
     def averaged(self, eta: np.ndarray, variance: Variance) -> np.ndarray:
         return np.log(self.mean(eta, variance) / self.mean(-eta, variance))
 
     def working(self, y: np.ndarray, eta: np.ndarray, variance: Variance) -> Working:
-        mean, slope = self._mean_and_slope(eta, variance)
-        weight = np.maximum(slope, LEAST_CURVATURE)
-        return Working(weight, (y - mean) / weight, mean)
+        reach = NODE * np.sqrt(np.clip(variance, 1e-12, 1e4))
+        # These are the chances of the likelier class, whose odds cannot overflow.
+        distance, factor = np.abs(eta), np.exp(reach)
+        odds = np.exp(-np.minimum(distance, LARGEST_LOG))
+        low, middle, high = 1 / (1 + odds * factor), 1 / (1 + odds), factor / (factor + odds)
+        weight = np.maximum((high - low) / (2 * reach), LEAST_CURVATURE)
+        mean = 0.5 + np.copysign(_quadrature(low, middle, high) - 0.5, eta)
+        deviance = distance + (1 - 2 * y) * eta - np.log(low * high * (middle**2) ** 2) / 3
+        return Working(weight, (y - mean) / weight, deviance, np.copysign(low + high - 1, -eta))
 
     def deviance(self, y: np.ndarray, mean: np.ndarray) -> np.ndarray:
-        return -2 * np.log(np.maximum(np.abs(1 - y - mean), 1e-300))
-
-    @staticmethod
-    def _mean_and_slope(eta: np.ndarray, variance: Variance) -> tuple[np.ndarray, np.ndarray]:
-        """Averaged by Gauss-Hermite quadrature on three points."""
-        odds = np.exp(np.clip(-eta, -LARGEST_LOG, LARGEST_LOG))
-        middle = 1 / (1 + odds)
-        if not np.any(variance):
-            return middle, middle * (1 - middle)
-        reach = np.exp(np.sqrt(3 * np.minimum(variance, 100)))
-        low, high = reach / (reach + odds), 1 / (1 + odds * reach)
-        mean = (4 * middle + low + high) / 6
-        return mean, mean - (4 * middle**2 + low**2 + high**2) / 6
+        return -2 * (_times_log(y, mean) + _times_log(1 - y, 1 - mean))
 
 
 @dataclass(frozen=True)
@@ -234,12 +243,20 @@ class Multinomial(Binomial):
 
     def working(self, y: np.ndarray, eta: np.ndarray, variance: Variance) -> Working:
         # All classes move at once, so each takes its share of the step that it would take alone.
-        mean, classes = self.mean(eta, variance), eta.shape[1]
+        mean, classes = self.mean(eta), eta.shape[1]
         weight = np.maximum(mean * (1 - mean), LEAST_CURVATURE) * classes / (classes - 1)
-        return Working(weight, (y - mean) / weight, mean)
+        return Working(weight, (y - mean) / weight, self.deviance(y, mean))
 
     def deviance(self, y: np.ndarray, mean: np.ndarray) -> np.ndarray:
         return -2 * _times_log(y, mean)
+
+
+def bounded_exp(logs: np.ndarray) -> np.ndarray:
+    return np.exp(np.clip(logs, -LARGEST_LOG, LARGEST_LOG))
+
+
+def _quadrature(low: np.ndarray, middle: np.ndarray, high: np.ndarray) -> np.ndarray:
+    return (low + 4 * middle + high) / 6
 
 
 def _times_log(factor: np.ndarray, values: np.ndarray) -> np.ndarray:

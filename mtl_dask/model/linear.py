@@ -1,6 +1,6 @@
 """A fitted model: a linear function for each task, any further effects, and a link."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -59,6 +59,10 @@ class Model:
     family: Family | None = None
     #: Whether the inverse link is averaged over the effects' posterior.
     averaged: bool = False
+    #: The most of that variance that counts, in a model of format 2.
+    most_variance: float | None = None
+    #: Under a log link: the range within which a score is held, before any offset.
+    bounds: Sequence[float] | None = None
     #: Whether the predicted class is the likeliest one, where that is not the best-scoring one.
     decides_by_odds: bool = False
 
@@ -126,9 +130,24 @@ class Model:
         """The scores of raw rows, one column per output, and which rows have a new task."""
         if self.effects:
             eta, variance, levels = self.predictor(block)
+            if self.most_variance:
+                variance = np.minimum(variance, self.most_variance)
             scores = self.family.averaged(eta, variance) if self.family and self.averaged else eta
+            scores = np.clip(scores, *self._limits(block)) if self.bounds else scores
             return scores, levels[self.task_group] < 0
         return self._linear_score(block)
+
+    def far_out(self, block: Block, scores: np.ndarray) -> np.ndarray:
+        """Which of some raw rows' scores were held at their bounds."""
+        if not self.bounds:
+            return np.zeros(len(block), bool)
+        low, high = self._limits(block)
+        return ((scores <= low) | (scores >= high))[:, 0]
+
+    def _limits(self, block: Block) -> list[Any]:
+        assert self.bounds is not None
+        offset = 0.0 if block.offset is None else block.offset.astype(np.float64)[:, None]
+        return [bound + offset for bound in self.bounds]
 
     def expanded(self, block: Block) -> Iterator[tuple[Block, dict[str, np.ndarray]]]:
         """Raw rows in pieces, encoded and expanded, and each row's code in each grouping."""

@@ -1,4 +1,4 @@
-"""Scored rows that had a task or a level which training did not have."""
+"""Scored rows that had a task, a level or a mean which training did not have."""
 
 import warnings
 from collections import Counter
@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from mtl_dask.core.block import Block, Column
-from mtl_dask.errors import NewLevelWarning, NewTaskWarning
+from mtl_dask.errors import FarOutWarning, NewLevelWarning, NewTaskWarning
 from mtl_dask.features.levels import level_texts
 from mtl_dask.model.linear import Model
 
@@ -45,9 +45,10 @@ class Unseen(NamedTuple):
     level_rows: Counter[str]
     #: By group: the `first_labels` of its new levels.
     labels: Mapping[str, list[str]]
+    far_out_rows: int
 
     @classmethod
-    def of(cls, model: Model, block: Block, new_task: np.ndarray) -> "Unseen":
+    def of(cls, model: Model, block: Block, scores: np.ndarray, new_task: np.ndarray) -> "Unseen":
         groups = new_levels(model, block)
         masks = model.encoder.unseen_levels(block) | {
             name: new.rows for name, new in groups.items()
@@ -56,23 +57,32 @@ class Unseen(NamedTuple):
             int(new_task.sum()),
             Counter({name: int(mask.sum()) for name, mask in masks.items()}),
             {name: first_labels(new.labels) for name, new in groups.items()},
+            int(model.far_out(block, scores).sum()),
         )
 
     @classmethod
     def total(cls, parts: Iterable["Unseen"]) -> "Unseen":
         task_rows, level_rows, labels = 0, Counter[str](), dict[str, list[str]]()
+        far_out_rows = 0
         for part in parts:
+            far_out_rows += part.far_out_rows
             task_rows += part.task_rows
             level_rows += part.level_rows
             for name, own in part.labels.items():
                 labels[name] = first_labels([*labels.get(name, ()), *own])
-        return cls(task_rows, level_rows, labels)
+        return cls(task_rows, level_rows, labels, far_out_rows)
 
     def warn(self) -> None:
         if rows := self.task_rows:
             message = f"{rows:,} row(s) of tasks that were not seen in fit got the shared model"
             message += " and their groups' effects" * bool(self.labels)
             warnings.warn(message, NewTaskWarning, stacklevel=5)
+        if rows := self.far_out_rows:
+            message = (
+                f"{rows:,} row(s) would have got a mean far beyond those of all training rows, "
+                "and got the nearest bound: look for wrong values among their features"
+            )
+            warnings.warn(message, FarOutWarning, stacklevel=5)
         for name, rows in (+self.level_rows).items():
             message = f"{rows:,} row(s) with a level of {name!r} that was not seen in fit got "
             if name in self.labels:

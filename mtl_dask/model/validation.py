@@ -59,7 +59,7 @@ def _validate_basis(basis: Basis, features: int) -> None:
     _require_floats("the features' upper bounds", basis.high, features)
     for expansion in basis.expansions:
         for margin in expansion.margins:
-            width = len(margin.knots) - 1 if len(margin.knots) else len(margin.columns)
+            width = len(margin.knots) - 1 if margin.is_spline else len(margin.columns)
             _require_floats(f"the knots of {expansion.name}", margin.knots, len(margin.knots))
             _require_floats(f"the centre of {expansion.name}", margin.centre, width)
             _require_floats(f"the slope of {expansion.name}", margin.slope, width)

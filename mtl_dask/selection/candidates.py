@@ -17,10 +17,14 @@ from mtl_dask.solvers.mixed.terms import SHARED, Term
 CURVE_INTERVALS, MOST_INTERVALS, GROUP_INTERVALS, SURFACE_INTERVALS = 12, 32, 6, 5
 #: A feature with no more different values than this is discrete.
 LATTICE_VALUES = 64
+#: A number with more skewness than this may act through its logarithm.
+SKEWED = 1.0
+#: The kinds of term that add columns.
+EXPANDED = ("log", "curve", "surface")
 
 
 class Candidate(NamedTuple):
-    kind: Literal["slope", "curve", "surface", "lattice", "drift"]
+    kind: Literal["slope", "log", "curve", "surface", "lattice", "drift"]
     group: str
     #: One source column, or two.
     sources: tuple[str, ...]
@@ -30,7 +34,7 @@ class Candidate(NamedTuple):
         """As in a model's tables, within its group."""
         if self.kind == "lattice":
             return INTERCEPT
-        if self.kind in ("curve", "drift"):
+        if self.kind in ("log", "curve", "drift"):
             return f"{self.kind}({self.sources[0]})"
         return " × ".join(self.sources)
 
@@ -65,6 +69,8 @@ class Candidates:
     def __post_init__(self) -> None:
         self._curve_gains: dict[str, float] = {}
         self.levels = {name: int(codes.max()) + 1 for name, codes in self.codes.items()}
+        #: Those with rows enough to show more than an intercept.
+        self.full_levels = {name: int((np.bincount(c) > 2).sum()) for name, c in self.codes.items()}
         self.distinct: Callable[[str], np.ndarray] = cache(lambda name: np.unique(self._x(name)))
         self._cosines: Callable[[str], np.ndarray] = cache(lambda name: cosines(self._x(name), 8))
         self.expansion: Callable[[Candidate], Expansion] = cache(self._expansion)
@@ -95,6 +101,12 @@ class Candidates:
             return False
         return len(np.unique(self._x(name)[:500])) > 2 or len(self.distinct(name)) > 2
 
+    def is_skewed(self, name: str) -> bool:
+        if not self.can_bend(name):
+            return False
+        gaps = self._x(name) - self._x(name).mean()
+        return bool(np.mean(gaps * gaps * gaps) > SKEWED * np.mean(gaps * gaps) ** 1.5)
+
     def describes_levels(self, name: str) -> bool:
         """Whether a number is nearly constant within some grouping's levels."""
         x = self._x(name) - self._x(name).mean()
@@ -106,7 +118,7 @@ class Candidates:
         return few and len(self.distinct(name)) <= LATTICE_VALUES
 
     def width(self, candidate: Candidate) -> int:
-        if candidate.kind in ("curve", "surface"):
+        if candidate.kind in EXPANDED:
             return self.expansion(candidate).width
         return len(self.sources[candidate.sources[0]]) if candidate.kind == "slope" else 1
 
@@ -115,6 +127,8 @@ class Candidates:
         codes = self.codes.get(group)
         if kind == "slope":
             return residuals.gain(self.X[:, self.sources[first]], codes=codes)
+        if kind == "log":
+            return residuals.gain(self.expansion(candidate).values(self.X), codes=codes)
         if kind == "drift":
             assert self.periods is not None
             shapes = self._time_cosines, cosine_prior(self._time_cosines.shape[1])
@@ -167,6 +181,8 @@ class Candidates:
             )
 
         def margin(name: str) -> Margin:
+            if candidate.kind == "log":
+                return Margin.logarithm(self.numbers[name], self._x(name), CURVE_INTERVALS)
             if not self.can_bend(name):
                 return Margin.plain(self.sources[name], self.X)
             return Margin.spline(
@@ -179,7 +195,11 @@ class Candidates:
         """The columns that some candidates need, and each one's terms in those."""
         chosen = sorted(chosen, key=lambda each: (each.group != SHARED, each))
         # Groupings whose curves are in one feature have the same columns.
-        keys = {c: (c.name, bool(c.group)) for c in chosen if c.kind in ("curve", "surface")}
+        keys = {
+            each: (each.name, each.kind == "curve" and each.group != SHARED)
+            for each in chosen
+            if each.kind in EXPANDED
+        }
         expanded = {key: each for each, key in keys.items()}
         lattices = [self.lattice(each) for each in chosen if each.kind == "lattice"]
         basis = Basis.of(self.X.shape[1], [*map(self.expansion, expanded.values())], lattices)

@@ -1,14 +1,17 @@
 """A bounded sample of the rows, the same however they are chunked.
 
-Half of it is random rows, which show the features' range and shape. The other half is random tasks,
-whose rows together show how tasks differ.
+Half of it is random levels of each grouping, whose rows together show how levels differ. No level
+brings more than a few hundred, so that none can crowd out the others. The rest is random rows, which
+show the features' range and shape.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 
 from mtl_dask.core import labels
 from mtl_dask.core.block import Block
@@ -18,14 +21,17 @@ from mtl_dask.errors import require_rows
 from mtl_dask.features.periods import NO_TIMES, TIME, Times
 from mtl_dask.moments.hashing import label_hashes
 from mtl_dask.selection.folds import row_fraction
+from mtl_dask.solvers.mixed.design import group_column
 
 _SEED = 0x5A3F
+LEVEL_ROWS = 256
 
 
 @dataclass(frozen=True)
 class Sample:
     blocks: list[Block]
-    #: For each block: its rows' keys. The sample has the rows whose keys are least.
+    #: For each block, (1 + groupings, rows): its rows' keys, and those of their levels. The sample
+    #: has the rows and levels whose keys are least.
     keys: list[np.ndarray]
     #: Of all the rows: their number, their classes where y holds those, and their times.
     rows: int
@@ -33,59 +39,118 @@ class Sample:
     times: Times = NO_TIMES
 
     @property
+    def size(self) -> int:
+        return sum(map(len, self.blocks))
+
+    @property
     def is_whole(self) -> bool:
-        return self.rows == sum(map(len, self.blocks))
+        return self.rows == self.size
 
     def as_source(self, like: Source) -> Source:
         parts = [Part(partial(iter, [block]), len(block), len(block)) for block in self.blocks]
         return Source(like.schema, parts, in_memory=True)
 
+    def of_rows(self, kept: np.ndarray) -> Self:
+        """Given a mask over all its blocks."""
+        masks = np.split(kept, np.cumsum([len(block) for block in self.blocks[:-1]]))
+        triples = [each for each in zip(self.blocks, self.keys, masks, strict=True) if each[2].any()]
+        blocks = [block if mask.all() else block.take(mask) for block, _, mask in triples]
+        return replace(self, blocks=blocks, keys=[keys[:, mask] for _, keys, mask in triples])
 
-def draw_sample(source: Source, size: int, classes: bool) -> Sample:
-    """One pass over rows that have ids. Those of weight zero do not count."""
-    # Keys are about as dense as uniform ones would be twice over, so most rows need no copy.
-    bound = 4 * size / source.n_rows if source.n_rows else np.inf
-    found = scan(source, partial(_sample, size, bound, classes), partial(_merge, size), "Sampling")
+
+class _LevelLimits(NamedTuple):
+    """The greatest keys that one grouping's part of the sample may still take."""
+
+    level: float
+    #: The keys of the levels that have all their rows, and for each the greatest row's; then 1.
+    full: pd.Index
+    rows: np.ndarray
+
+    @classmethod
+    def of(cls, row_keys: np.ndarray, level_keys: np.ndarray, size: int) -> Self:
+        levels, codes, counts = np.unique(level_keys, return_inverse=True, return_counts=True)
+        last = np.searchsorted(np.minimum(counts, LEVEL_ROWS).cumsum(), size)
+        full = np.flatnonzero(counts[: last + 1] >= LEVEL_ROWS)
+        is_full = np.isin(codes, full)
+        ordered = row_keys[is_full][np.lexsort((row_keys[is_full], codes[is_full]))]
+        greatest = ordered[counts[full].cumsum() - counts[full] + LEVEL_ROWS - 1]
+        level = levels[last] if last < len(levels) else 1.0
+        return cls(level, pd.Index(levels[full]), np.append(greatest, 1.0))
+
+    def admit(self, row_keys: np.ndarray, level_keys: np.ndarray) -> np.ndarray:
+        kept = level_keys <= self.level
+        kept[kept] = row_keys[kept] <= self.rows[self.full.get_indexer(level_keys[kept])]
+        return kept
+
+
+class _Limits(NamedTuple):
+    row: float
+    levels: list[_LevelLimits]
+
+    @classmethod
+    def of(cls, keys: np.ndarray, size: int) -> Self:
+        """More rows can only lower them. They keep enough random rows to fill the sample."""
+        rows, *groupings = keys
+        each = size // 2 // len(groupings)
+        return cls(_least(rows, size), [_LevelLimits.of(rows, own, each) for own in groupings])
+
+    def by_level(self, keys: np.ndarray) -> np.ndarray:
+        pairs = zip(self.levels, keys[1:], strict=True)
+        return np.any([limits.admit(keys[0], own) for limits, own in pairs], axis=0)
+
+    def admit(self, keys: np.ndarray) -> np.ndarray:
+        return (keys[0] <= self.row) | self.by_level(keys)
+
+
+def draw_sample(source: Source, groups: Sequence[str], most: int, classes: bool) -> Sample:
+    """One pass over rows that have ids. Those of weight zero do not count.
+
+    Up to the `most` rows are all taken. Of more, half as many are, since a fit on all follows.
+    """
+    found = scan(source, partial(_sample, groups, most, classes), partial(_merge, most), "Sampling")
     require_rows(found.rows)
-    # A fit on all rows follows, so the sample's own need not be as precise.
-    return found if found.is_whole else _merge(size // 2, [found])
+    if found.rows <= most:
+        return found
+    keys = np.hstack(found.keys)
+    row_keys = np.where(_Limits.of(keys, most // 2).by_level(keys), -1.0, keys[0])
+    return found.of_rows(row_keys <= _least(row_keys, most // 2))
 
 
-def _sample(size: int, bound: float, classes: bool, blocks: Iterator[Block]) -> Sample:
-    sample = Sample([], [], 0, np.empty(0, np.int64))
+def _least(keys: np.ndarray, count: int) -> float:
+    """The greatest of so many least keys."""
+    return float(np.partition(keys, count - 1)[count - 1]) if len(keys) > count else 1.0
+
+
+def _sample(groups: Sequence[str], most: int, classes: bool, blocks: Iterator[Block]) -> Sample:
+    sample, limits = Sample([], [], 0, np.empty(0, np.int64)), None
     for block in filter(len, map(Block.counted, blocks)):
-        key = row_fraction(block, _SEED)
-        if block.task is not None:
-            task = (label_hashes(block.task, block, "task") >> np.uint64(11)) * 2.0**-53
-            # A task's rows enter together, but those of a large one no faster than the root allows.
-            key = np.minimum(key, np.maximum(task, key**3))
+        hashes = (label_hashes(group_column(groups[0], g, block), block, g) for g in groups)
+        keys = np.stack([row_fraction(block, _SEED), *(each * 2.0**-64 for each in hashes)])
         seen = labels.distinct(block.y, block, "class")[1] if classes else sample.classes
         times = Times.of(block.columns[TIME]) if TIME in block.columns else NO_TIMES
-        own = _below(Sample([block], [key], len(block), seen, times), bound)
-        sample = _merge(np.inf, [sample, own])
-        if sum(map(len, sample.blocks)) > 2 * size:
-            sample = _merge(size, [sample])
-            bound = max(keys.max() for keys in sample.keys)
+        own = Sample([block], [keys], len(block), seen, times)
+        sample = _joined([sample, own.of_rows(limits.admit(keys)) if limits else own])
+        if sample.size > most:
+            sample, limits = _thinned(sample, most)
     return sample
 
 
-def _merge(size: float, parts: Sequence[Sample]) -> Sample:
-    merged = Sample(
+def _merge(most: int, parts: Sequence[Sample]) -> Sample:
+    merged = _joined(parts)
+    return _thinned(merged, most)[0] if merged.size > most else merged
+
+
+def _joined(parts: Sequence[Sample]) -> Sample:
+    return Sample(
         [block for part in parts for block in part.blocks],
         [keys for part in parts for keys in part.keys],
         sum(part.rows for part in parts),
         labels.union([part.classes for part in parts], "class")[0],
         Times.merge([part.times for part in parts]),
     )
-    if sum(map(len, merged.blocks)) <= size:
-        return merged
-    return _below(merged, np.partition(np.concatenate(merged.keys), int(size))[int(size)])
 
 
-def _below(sample: Sample, bound: float) -> Sample:
-    blocks, keys = [], []
-    for block, key in zip(sample.blocks, sample.keys, strict=True):
-        if (kept := key <= bound).any():
-            blocks.append(block if kept.all() else block.take(kept))
-            keys.append(key[kept])
-    return replace(sample, blocks=blocks, keys=keys)
+def _thinned(sample: Sample, most: int) -> tuple[Sample, _Limits]:
+    keys = np.hstack(sample.keys)
+    limits = _Limits.of(keys, most // 2)
+    return sample.of_rows(limits.admit(keys)), limits

@@ -12,7 +12,6 @@ import numpy as np
 
 from mtl_dask.kernels.compilation import frozen, kernel
 from mtl_dask.solvers.mixed.design import Design
-from mtl_dask.solvers.mixed.noise import TaskNoise
 from mtl_dask.solvers.mixed.solution import Solution
 
 #: The variances that are tried, as multiples of a typical coefficient's sampling variance.
@@ -79,38 +78,21 @@ class Residuals:
         )
 
 
-def working_residuals(
-    solution: Solution, design: Design, task_noise: bool
-) -> tuple[Residuals, np.ndarray | None]:
-    """Of coded rows in memory. With `task_noise`, each task's noise too, which then weighs them."""
-    predictor, task, parts = solution.predictor.with_codes(design.labels), solution.noise_group, []
+def working_residuals(solution: Solution, design: Design) -> Residuals:
+    """Of coded rows in memory."""
+    predictor, weights, residuals = solution.predictor.with_codes(design.labels), [], []
     # Of several classes, the commonest stands for all.
     output = 0 if design.typical_target is None else int(design.typical_target.argmax())
     for block in design.rows.blocks():
         eta, variance, codes = predictor(block)
         eta = eta if block.offset is None else eta + block.offset[:, None]
         working = solution.family.working(block.y, eta, variance * solution.averaged)
-        counts = block.weights if design.rows.schema.frequency_weights else np.ones(len(block))
-        parts.append(
-            (
-                block.weights * working.weight[:, output],
-                working.residual[:, output],
-                codes[task],
-                counts,
-            )
-        )
-    weight, residual, level, counts = map(np.concatenate, zip(*parts, strict=True))
-    if not task_noise:
-        return Residuals(weight, residual), None
-    total, mean = np.bincount(level, weight), np.bincount(level, weight * residual)
-    errors = np.bincount(level, weight * (residual - (mean / total)[level]) ** 2)
-    edf = predictor.effects[task].variance[:-1, output] * total / solution.dispersion[output]
-    if (earlier := TaskNoise(solution.noise).precision) is not None:
-        edf = edf * earlier
-    noise = TaskNoise().with_errors(errors, np.bincount(level, counts) - np.maximum(edf, 1))
-    return Residuals(
-        weight if noise.precision is None else weight * noise.precision[level], residual
-    ), noise.variances
+        weight = block.weights * working.weight[:, output]
+        if solution.precision is not None:
+            weight *= solution.precision[codes[solution.noise_group]]
+        weights.append(np.maximum(weight, 1e-200))
+        residuals.append(working.residual[:, output])
+    return Residuals(np.concatenate(weights), np.concatenate(residuals))
 
 
 def cosines(x: np.ndarray, count: int) -> np.ndarray:

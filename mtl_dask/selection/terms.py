@@ -10,6 +10,8 @@ from functools import partial
 from itertools import combinations
 from math import log
 
+import numpy as np
+
 from mtl_dask.core.threads import thread_map
 from mtl_dask.features.basis import Basis
 from mtl_dask.selection.candidates import GROUP_INTERVALS, Candidate, Candidates
@@ -30,6 +32,8 @@ WORTH_A_STAGE = 1e-2
 LEAST_EDF = 0.3
 #: The most curves that are tried without evidence, and the strongest columns that may be paired.
 HIDDEN_CURVES, PAIRED_SOURCES = 8, 8
+#: The same of logarithms. One stays if its slope is two standard errors from zero.
+MOST_LOGS, LEAST_LOG_EDF = 32, 0.75
 #: Related features speak for the same effect, so a stage adds only the best few surfaces, lattices,
 #: or curves of one grouping.
 MOST_ALIKE = 3
@@ -80,6 +84,9 @@ class TermSearch:
     def run(self, fit: TrialFit) -> Choice:
         curves = [each for each in self._all([]) if each.kind == "curve" and each.group == SHARED]
         chosen: dict[Candidate, float | None] = dict.fromkeys(self.required)
+        # On the wrong scale, a skewed feature's few largest values would set the first residuals.
+        logs = [each for each in self._all([]) if each.kind == "log" and each.group == SHARED]
+        chosen |= dict.fromkeys(logs[:MOST_LOGS])
         # A level's intercept would hide such a curve from the residuals.
         chosen |= dict.fromkeys(
             [c for c in curves if self.candidates.describes_levels(c.sources[0])][:HIDDEN_CURVES]
@@ -94,7 +101,8 @@ class TermSearch:
                 # However many rows there are, a few degrees of freedom may hold their latest level.
                 scale = 1 if (each.kind, each.group) == ("drift", SHARED) else 1 + rows / 1e4
                 names = each.name, each.transient_name * (each.kind == "drift")
-                if sum(edf.get((each.own_group, name), 0) for name in names) < LEAST_EDF * scale:
+                least = LEAST_LOG_EDF if each in logs else LEAST_EDF * scale
+                if sum(edf.get((each.own_group, name), 0) for name in names) < least:
                     del chosen[each]
             others = [each for each in self._all(self._strongest(solution)) if each not in tried]
             found = thread_map(partial(self.candidates.gain, residuals=residuals), others)
@@ -107,12 +115,12 @@ class TermSearch:
             gains = {
                 c: gain
                 for c, gain in gains.items()
-                if c in curves or c.kind == "slope" or waiting.isdisjoint(c.sources)
+                if c in curves or c.kind in ("slope", "log") or waiting.isdisjoint(c.sources)
             }
             added = self._affordable(gains, chosen)
-            chosen |= {
-                each: max(gains[each].variance, 1e-4) / residuals.weight.mean() for each in added
-            }
+            most = np.inf if solution.family.link == "identity" else 1 / solution.dispersion[0]
+            for each in added:
+                chosen[each] = min(max(gains[each].variance, 1e-4) / residuals.weight.mean(), most)
             tried |= set(added)
             if sum(gains[each].deviance for each in added) < WORTH_A_STAGE * rows:
                 break
@@ -123,6 +131,8 @@ class TermSearch:
         every = list(self.drifts)
         for name in filter(candidates.is_informative, candidates.sources):
             every += [Candidate("slope", group, (name,)) for group in candidates.codes]
+            if candidates.is_skewed(name):
+                every += [Candidate("log", group, (name,)) for group in (SHARED, *candidates.codes)]
             if candidates.can_bend(name):
                 every += [
                     Candidate("curve", group, (name,)) for group in (SHARED, *candidates.codes)
@@ -140,7 +150,7 @@ class TermSearch:
         strength = {
             name: sum(
                 variances.get(Candidate(kind, SHARED, (name,)).name, 0)
-                for kind in ("slope", "curve")
+                for kind in ("slope", "log", "curve")
             )
             for name in filter(self.candidates.is_informative, self.candidates.sources)
         }
@@ -162,7 +172,8 @@ class TermSearch:
             GROUP_INTERVALS if candidate.kind in ("curve", "drift") else candidates.width(candidate)
         )
         cost = NESTED_COST if candidate.group in self.nested else CROSSED_COST
-        return least + cost * width * candidates.levels[candidate.group]
+        levels = candidates.full_levels if self.is_sample else candidates.levels
+        return least + cost * width * levels[candidate.group]
 
     def _affordable(
         self, gains: Mapping[Candidate, Gain], chosen: Mapping[Candidate, object]
@@ -181,7 +192,7 @@ class TermSearch:
                 c.kind == each.kind != "slope" and c.group == each.group
                 for c in taken[len(chosen) :]
             )
-            if alike >= MOST_ALIKE and (each.group or each.kind != "curve"):
+            if alike >= (1 if each.kind == "lattice" else MOST_ALIKE) and (each.group or each.kind != "curve"):
                 continue
             if columns <= MOST_COLUMNS and (each.group == SHARED or slopes <= most):
                 taken.append(each)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from mtl_dask.errors import StorageError
 from mtl_dask.formula.model import ModelFormula
 from mtl_dask.storage import documents
-from mtl_dask.storage.model_files import HEADER, Header, ReadableFolder, blaming, read_files
+from mtl_dask.storage.model_files import HEADER, Header, ReadableFolder, blaming, read_files, upgraded
 
 
 class LocalFolder(NamedTuple):
@@ -48,4 +48,4 @@ def folder_at(
 def read_formula(folder: ReadableFolder) -> tuple[ModelFormula, Header]:
     with blaming(folder / HEADER):
         header, arrays = read_files(folder)
-        return ModelFormula(documents.restore(header["model"], io.BytesIO(arrays))), header
+        return ModelFormula(documents.restore(upgraded(header), io.BytesIO(arrays))), header

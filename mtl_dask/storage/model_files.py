@@ -13,13 +13,14 @@ from typing import Any, Protocol, Self, TypeVar
 
 from mtl_dask.errors import StorageError, first_line, require_intact, require_known_format
 
-FORMAT, VERSION = "mtl-dask model", 2
+FORMAT, VERSION = "mtl-dask model", 3
 HEADER = "model.json"
 #: Format 1 has no time in the name.
 ARRAYS = re.compile(r"arrays-(?:(?P<time>\d+)-)?[0-9a-f]{16}\.npz")
 #: Of every document in a work directory, and of its layout.
 WORKDIR_VERSION = 2
 _LOAD_ATTEMPTS = 100
+_LOG_LINEAR = ("poisson", "negative_binomial", "tweedie", "gamma")
 
 Header = dict[str, Any]
 
@@ -63,6 +64,14 @@ def read_files(folder: ReadableFolder) -> tuple[Header, bytes]:
         require_intact(folder / name, hashlib.sha256(arrays).hexdigest(), header["sha256"])
         return header, arrays
     raise StorageError(f"{folder} is being replaced faster than it can be read")
+
+
+def upgraded(header: Header) -> dict[str, Any]:
+    """A header's model, with whatever its format left unsaid."""
+    model: dict[str, Any] = header["model"]
+    if header["version"] < 3 and (model.get("family") or {}).get("name") in _LOG_LINEAR:
+        return model | {"most_variance": 2.0}
+    return model
 
 
 @contextmanager

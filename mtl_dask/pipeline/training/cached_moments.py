@@ -36,7 +36,7 @@ class MomentsAggregator:
     def __post_init__(self) -> None:
         own = self.one_pass
         margins = [m for each in own.basis.expansions for m in each.margins] if own.basis else []
-        curves = [np.concatenate([*vars(margin).values()]).tolist() for margin in margins]
+        curves = [np.hstack([*vars(margin).values()]).tolist() for margin in margins]
         layout = sorted(own.layout.items())
         self.name = digest(own.classifies, own.weighs_classes, own.folds, layout, curves)
         self.name += repr(self.holdout)

@@ -46,4 +46,4 @@ def could_flatter(model: Model, is_forecast: bool) -> bool:
 def _bends_in_time(model: Model) -> bool:
     """A curve in a date has knots up to the last day that it was fitted on, and none beyond."""
     dates = [origin in model.schema.dates for origin in model.encoder.origins]
-    return model.basis is not None and bool((model.basis.high[dates] < float("inf")).any())
+    return model.basis is not None and any(dates[m.columns[0]] for m in model.basis.splines)

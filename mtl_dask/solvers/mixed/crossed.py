@@ -38,6 +38,17 @@ class Estimate(NamedTuple):
     deviations: dict[str, np.ndarray]
     #: Each output's penalised squared error.
     squares: np.ndarray
+    #: By grouping: what each level's posterior adds to the variance of a typical row's predictor,
+    #: for the first output.
+    variances: Mapping[str, np.ndarray] = {}
+
+    def halfway_to(self, other: "Estimate") -> "Estimate":
+        return Estimate(
+            (self.shared + other.shared) / 2,
+            {name: (own + other.deviations[name]) / 2 for name, own in self.deviations.items()},
+            other.squares,
+            {name: (own + other.variances[name]) / 2 for name, own in self.variances.items()},
+        )
 
 
 @dataclass
@@ -221,7 +232,6 @@ class CrossedSystem:
                     own,
                     squares=squares.sum(axis=0),
                     edf=_less(own.edf, extra[grouping.name].sum(axis=(0, 2))),
-                    level_squares=squares[..., 0].sum(axis=1),
                 )
         own, ridges = alone[SHARED], self._main.shared.ridges
         squares = estimate.shared[own.columns] ** 2 * ridges[:, None]

@@ -46,8 +46,6 @@ class Design:
     classes: bool = False
     #: For rows that are held with codes in place of their labels: the sorted labels.
     labels: Mapping[str, np.ndarray] = field(default_factory=dict)
-    #: For coded rows: the noise of each level of the innermost grouping, where it is known.
-    noise: np.ndarray | None = None
     #: Under a link: the rough mean of each column of y.
     typical_target: np.ndarray | None = None
     #: Whether each pass reads the rows again, even for one chain.

@@ -30,18 +30,17 @@ class Evidence:
     #: The same given the coefficients above, and twice the Fisher information for log τ.
     local_edf: np.ndarray
     information: np.ndarray
-    #: For each level, summed over its coefficients.
-    level_squares: np.ndarray
+    #: For each level: the edf of all its coefficients, and its filtered drift's u²/τ and edf.
     level_edf: np.ndarray
-    #: For each level, where they were asked for: its errors' scatter about their mean, and the edf
-    #: of the slopes that were fitted to it.
+    drift_squares: np.ndarray
+    drift_edf: np.ndarray
+    #: For each level, where they were asked for: its squared errors, and those of its drift.
     level_errors: np.ndarray
-    slope_edf: np.ndarray
 
     @classmethod
     def merge(cls, parts: Sequence[Self]) -> Self:
         sums = ("squares", "edf", "local_edf", "information")
-        by_level = ("level_squares", "level_edf", "level_errors", "slope_edf")
+        by_level = ("level_edf", "drift_squares", "drift_edf", "level_errors")
         return cls(
             parts[0].columns,
             *(np.sum([getattr(part, name) for part in parts], axis=0) for name in sums),
@@ -90,6 +89,9 @@ def _of_levels(columns: np.ndarray, outputs: int, with_errors: bool, found: Devi
         residual[:, random] -= found.total[:, :-1, 0]
         residual[:, : random.start] *= not elimination.cells.omitted
         errors = elimination.cells.quadratic_forms(residual)
+        # The intercept's prior balances the sum of the level's errors.
+        total = found.own[:, -1, 0] / elimination.intercept_variance
+        errors += total**2 / elimination.cells.weight
     local = edf.sum(axis=0)
     return Evidence(
         columns,
@@ -97,27 +99,20 @@ def _of_levels(columns: np.ndarray, outputs: int, with_errors: bool, found: Devi
         local - inherited,
         local,
         np.einsum("tij,tji->ij", square, square),
-        squares[..., 0].sum(axis=1),
         edf.sum(axis=1),
+        np.zeros(len(edf)),
+        np.zeros(len(edf)),
         errors,
-        elimination.slope_edf.sum(axis=1),
     )
 
 
 def _with_walks(
     visit: Callable[[Deviations], Evidence], walks: Walks, found: Deviations
 ) -> tuple[Evidence, WalkSums]:
-    """In the figures of each level, its drift counts as further slopes."""
     own, sums = visit(found), walks.sums(found)
     squares, edf = sums.squares.sum(axis=1), sums.edf.clip(min=0).sum(axis=1)
-    errors = own.level_errors
-    return replace(
-        own,
-        level_squares=own.level_squares + squares,
-        level_edf=own.level_edf + edf,
-        level_errors=errors - squares / found.elimination.precision if len(errors) else errors,
-        slope_edf=own.slope_edf + edf,
-    ), sums
+    squares = squares / found.elimination.precision
+    return replace(own, level_edf=own.level_edf + edf, drift_squares=squares, drift_edf=edf), sums
 
 
 def _of_walks(parts: Sequence[WalkSums], dispersion: float) -> Evidence:

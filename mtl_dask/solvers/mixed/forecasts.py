@@ -22,7 +22,6 @@ from mtl_dask.model.drift import Drift
 from mtl_dask.model.families import Family
 from mtl_dask.solvers.mixed.design import Design
 from mtl_dask.solvers.mixed.kalman import filter_columns, gains_of
-from mtl_dask.solvers.mixed.noise import TaskNoise
 from mtl_dask.solvers.mixed.predictor import Predictor
 from mtl_dask.solvers.mixed.solution import Solution
 
@@ -41,8 +40,7 @@ def with_forecasts(solution: Solution, design: Design) -> Solution:
     if not places:
         return solution
     predictor = solution.predictor.with_codes(design.labels)
-    precision = TaskNoise(solution.noise).precision
-    about = solution.family, solution.averaged, solution.noise_group, precision
+    about = solution.family, solution.averaged, solution.noise_group, solution.precision
     add_up = partial(_residual_sums, predictor, places, *about)
     tables = scan(design.rows, add_up, _added, "Reading periods")
     drifts = list(solution.predictor.drifts)

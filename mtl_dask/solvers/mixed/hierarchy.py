@@ -125,9 +125,13 @@ class Hierarchy:
         """The weight of a typical observation."""
         return float(self.total.weight[0] / self.observations)
 
+    def every(self, step: int) -> np.ndarray:
+        """The position of every so-manieth innermost level by its label."""
+        return np.sort(np.argsort(self.groupings[0].labels)[::step])
+
     def sample(self, step: int) -> "Hierarchy":
-        """Every so-manieth innermost level by its label, with its parents, in this process."""
-        chosen = np.sort(np.argsort(self.groupings[0].labels)[::step])
+        """Those levels, with their parents, in this process."""
+        chosen = self.every(step)
         cells, groupings = gather_cells(self.cells, self.bounds, chosen), []
         for grouping in self.groupings:
             some = Grouping(grouping.name, *(values[chosen] for values in grouping[1:]))

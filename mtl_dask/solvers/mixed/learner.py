@@ -8,27 +8,26 @@ from mtl_dask.errors import DataError
 from mtl_dask.model.families import Family
 from mtl_dask.solvers.mixed.covariance import learn_covariance
 from mtl_dask.solvers.mixed.crossed import Estimate, WarmStart
+from mtl_dask.solvers.mixed.dispersion import Deviance
 from mtl_dask.solvers.mixed.evidence import Evidence
-from mtl_dask.solvers.mixed.noise import TaskNoise
+from mtl_dask.solvers.mixed.noise import posterior_variances
 from mtl_dask.solvers.mixed.signs import Signs, solve_with_signs
 from mtl_dask.solvers.mixed.system import Factorized, Priors, System
 from mtl_dask.solvers.mixed.terms import ABSENT, FILTERED, FLAT, SHARED, Term, Terms
-from mtl_dask.solvers.mixed.variances import TermSums, Variances
+from mtl_dask.solvers.mixed.variances import Proposal, TermSums, Variances
 
 MOST_ROUNDS, SAMPLED_TASKS = 200, 10_000
-#: After so many rounds the tasks' noise stays as it is, so that the variances can settle.
-NOISE_ROUNDS = 10
 #: Classes that a term separates would raise its variance for ever.
 MOST_LINK_VARIANCE = 100.0
-#: Below this dispersion, counts that seem to differ in it do so by chance.
-OVERDISPERSED = 1.25
 
 
 class Learner:
     def __init__(self, system: System, family: Family, signs: Signs) -> None:
         self.system, self.signs, self.warm = system, signs, WarmStart()
         self.terms = terms = _without_idle_terms(system, family)
-        self._least_dispersion = family.least_dispersion
+        self.family = family
+        #: Under a link, where the dispersion is learned.
+        self.deviance: Deviance | None = None
         #: σ², where it is not to be learned.
         self._known = terms.dispersion or (None if family.has_dispersion else 1.0)
         total, n = system.main.total, terms.n_features
@@ -42,9 +41,16 @@ class Learner:
         )
         if not family.has_dispersion:
             self.variances.most = MOST_LINK_VARIANCE
-        self.noise = TaskNoise(power=float(family.link == "identity"))
+        #: For each innermost level: the factor on its weights where some are wild, and its noise
+        #: variance where they differ.
+        self.precision: np.ndarray | None = None
+        self.noise: np.ndarray | None = None
+        #: Whether those factors are applied to the cells here, and not to the rows.
+        self._weighs_cells = False
         self.evidence: dict[str, Evidence] = {}
         self.sums: TermSums | None = None
+        #: What the dispersion was estimated from, unless it is known or at its least.
+        self._dispersion_dof: float | None = None
         self.converged, self.rounds = True, 0
         self.priors = self._priors()
         self.estimate: Estimate
@@ -59,7 +65,8 @@ class Learner:
     @property
     def dof(self) -> float:
         """The observations, less the coefficients that have no prior."""
-        terms, observations = self.terms, self.system.main.observations
+        terms = self.terms
+        observations = self.deviance.dof if self.deviance else self.system.main.observations
         if not terms.restricted:
             return observations
         flat = terms.free_intercept + len(self.system.main.groupings[0].labels) * any(
@@ -69,36 +76,37 @@ class Learner:
             flat += round(self.sums.edf[[term.variance == np.inf for term in terms.terms]].sum())
         return observations - flat
 
-    def learn(self, tolerance: float, rounds: int = MOST_ROUNDS, own_noise: bool = False) -> float:
-        """Step until a step gains less than `tolerance` in deviance. Returns the last one's gain.
-
-        With `own_noise`, the tasks' noise is learned too, from the system's cells.
-        """
+    def learn(self, tolerance: float, errors: bool = False) -> None:
+        """Step until a step gains less than `tolerance` in deviance. `errors` is for `measure`."""
         self.variances.forget_steps()
-        for number in range(rounds):
-            self.rounds += 1
-            updates_noise = own_noise and number < NOISE_ROUNDS
-            self.priors = self._priors(reweighted=own_noise)
-            squares = self.measure(tolerance, errors=updates_noise)
-            assert self.sums is not None
-            gain = self.variances.step(
-                self.sums, self.dispersion, self._estimate_dispersion(squares)
-            )
-            task = self.evidence[self.system.main.groupings[0].name]
-            self.noise, own = self.noise.with_effects(
-                task.level_squares / self.dispersion[0], task.level_edf
-            )
-            gain += own
-            if updates_noise:
-                earlier, self.noise = self.noise, self.noise_from(task.level_errors)
-                gain += self.noise.distance(earlier) ** 2 * task.level_edf.sum()
-            if gain < tolerance:
+        for _ in range(MOST_ROUNDS):
+            self.measure(tolerance, errors)
+            proposal = self.propose()
+            self.take(proposal)
+            if proposal.promised < tolerance:
                 break
-        self.priors = self._priors(reweighted=own_noise)
-        self.converged = rounds < MOST_ROUNDS or gain < max(tolerance, 1e-2)
-        return gain
+        self.converged = proposal.promised < max(tolerance, 1e-2)
 
-    def learn_on_sample(self, tolerance: float, own_noise: bool) -> float:
+    def propose(self) -> Proposal:
+        """The variances' next step, from the last measurement."""
+        assert self.sums is not None
+        self.rounds += 1
+        return self.variances.propose(self.sums, self.dispersion, self._dispersion_dof)
+
+    def take(self, proposal: Proposal) -> None:
+        self.variances.take(proposal)
+        self.priors = self._priors()
+
+    def weigh(self, precision: np.ndarray | None, cells: bool = False) -> None:
+        """Scale the tasks' priors by these factors, and their `cells` unless the rows have been."""
+        self.precision, self._weighs_cells = precision, cells
+        self.priors = self._priors()
+
+    @property
+    def edf(self) -> float:
+        return float(self.sums.edf.sum()) if self.sums else 0.0
+
+    def learn_on_sample(self, tolerance: float) -> float:
         """Among many tasks, take the first steps on some. Returns the last steps' tolerance."""
         system, step = self.system, int(self.system.main.bounds[-1]) // SAMPLED_TASKS
         if (
@@ -106,14 +114,16 @@ class Learner:
             or system.series
             or not system.is_reweightable
             or not self.terms.shrinkage
-            or self.noise.variances is not None
         ):
             return tolerance
+        precision = self.precision
         self.system = replace(system, hierarchies=[system.main.sample(step)])
+        self.weigh(None if precision is None else precision[system.main.every(step)], cells=True)
         # What the sample's error is worth, in deviance on all the tasks.
         error = float(self.variances.learned.sum() * step)
-        self.learn(error / step, own_noise=own_noise)
-        self.system, self.noise = system, replace(self.noise, variances=None)
+        self.learn(error / step)
+        self.system = system
+        self.weigh(precision, cells=True)
         return max(tolerance, 5 * error)
 
     def measure(self, tolerance: float, errors: bool = False) -> np.ndarray:
@@ -122,22 +132,15 @@ class Learner:
         unpinned = replace(self.priors, pinned={})
         squares, self.evidence = self.system.evidence(unpinned, self.warm, accuracy, errors)
         self.sums = self.variances.sums(self.evidence)
-        self._estimate_dispersion(squares)
+        self.estimate_dispersion(squares)
         return squares
 
-    def noise_from(self, errors: np.ndarray) -> TaskNoise:
-        """Given each task's squared errors about their mean."""
+    def noise_of_cells(self) -> np.ndarray | None:
+        """From a measurement with errors. A task's drift counts toward it."""
         task = self.system.main.groupings[0]
-        dof = task.observations - 1 - self.evidence[task.name].slope_edf
-        noise, pooled = self.noise.with_errors(errors, dof), errors.sum() / max(dof.sum(), 1)
-        if not (least := self._least_dispersion) or noise.variances is None:
-            return noise
-        if pooled < OVERDISPERSED * least:
-            return replace(noise, variances=None)
-        # No task's counts vary less than Poisson's, however few and equal they happen to be.
-        own = noise.variances * pooled / np.average(noise.variances, weights=np.maximum(dof, 1e-9))
-        own = np.maximum(own, least)
-        return replace(noise, variances=own / np.exp(np.log(own).mean()))
+        evidence = self.evidence[task.name]
+        dof = task.observations - evidence.level_edf + evidence.drift_edf
+        return posterior_variances(evidence.level_errors, dof)
 
     def correlate(self, shrinkage: float) -> None:
         """Learn the task's full covariance, from the diagonal one."""
@@ -159,7 +162,42 @@ class Learner:
         solved = solve_with_signs(self.system, self.priors, self.signs, self.warm, accuracy)
         self.estimate, self.chains, self.priors = solved
         if self.sums and not self.variances.absolute.any() and not self.priors.pinned:
-            self._estimate_dispersion(self.estimate.squares)
+            self.estimate_dispersion(self.estimate.squares)
+        self.estimate = self.estimate._replace(variances=self._level_variances())
+
+    def hold_dispersion(self, dispersion: float) -> None:
+        """Until a pass brings the deviance that it is learned from."""
+        if not self._known:
+            self.dispersion = np.array([dispersion])
+
+    @property
+    def sorted_precision(self) -> np.ndarray | None:
+        precision, task = self.precision, self.system.main.groupings[0]
+        return None if precision is None else precision[np.argsort(task.labels)]
+
+    def move_to(self, estimate: Estimate, variances: np.ndarray, dispersion: float) -> None:
+        self.estimate = estimate
+        self.variances.values = variances.copy()
+        self.dispersion = np.array([dispersion])
+        self.priors = self._priors()
+
+    def posterior_change(self, earlier: Estimate) -> float:
+        """The gain from giving the levels' posteriors the variances that were last measured."""
+        gain = 0.0
+        for name, own in self._level_variances().items():
+            before = earlier.variances[name]
+            change = (own - before) / (own + before + 1e-300)
+            gain += 2 * self.evidence[name].level_edf @ change**2
+        return gain
+
+    def _level_variances(self) -> dict[str, np.ndarray]:
+        variances = {}
+        for name, (grouping, _) in self.system.groupings.items():
+            edf = self.evidence[name].level_edf.clip(min=0) if self.evidence else 0.0
+            variances[name] = self.dispersion[0] * edf / grouping.weight
+        if self.priors.precision is not None:
+            variances[self.system.main.groupings[0].name] /= self.priors.precision
+        return variances
 
     def penalty(self, estimate: Estimate) -> float:
         """What the present priors charge for some coefficients."""
@@ -179,20 +217,19 @@ class Learner:
             total += (squares if self.priors.spread is None else squares / self.priors.spread).sum()
         return float(total)
 
-    def _priors(self, reweighted: bool = False) -> Priors:
-        """With `reweighted`, the tasks' precisions are applied to their cells."""
+    def _priors(self, ) -> Priors:
         variances = {
             group: self.variances.of_group(group) for group in (SHARED, *self.terms.groups)
         }
         variances[FILTERED] = self.variances.of_drift(FILTERED)
-        precision = self.noise.precision if reweighted else None
+        precision = self.precision if self._weighs_cells else None
+        spread = None if self.precision is None else 1 / self.precision
         pinned = self.priors.pinned if hasattr(self, "priors") else {}
-        return Priors(variances, precision, self.noise.spread, pinned=pinned)
+        return Priors(variances, precision, spread, pinned=pinned)
 
-    def _estimate_dispersion(self, squares: np.ndarray) -> float | None:
-        """Returns the degrees of freedom behind it, or None if it is known or at its least."""
-        if self._known:
-            return None
+    def estimate_dispersion(self, squares: np.ndarray) -> None:
+        if self._known or (self.family.link != "identity" and not self.deviance):
+            return
         assert self.sums is not None
         # A prior that is given does not scale with the noise, so it tells nothing of it.
         given = (
@@ -209,9 +246,14 @@ class Learner:
                 f"{observations - self.dof:g} unpenalised coefficient(s)"
             )
         errors = np.maximum(squares - self.sums.squares[given].sum(axis=0), 1e-14 * squares)
-        found = errors / max(dof, 1e-6 if given.any() else 1)
-        self.dispersion = np.maximum(found, self._least_dispersion)
-        return max(dof, 1) if (found >= self._least_dispersion).all() else None
+        dof = max(dof, 1e-6 if given.any() else 1)
+        found, least = errors / dof, self.family.least_dispersion
+        if self.deviance:
+            found = self.deviance.dispersion(found + self.deviance.excess / dof)
+            least = max(least, self.deviance.least)
+            dof *= self.deviance.curvature
+        self.dispersion = np.maximum(found, least)
+        self._dispersion_dof = max(dof, 1) if (found >= least).all() else None
 
 
 def _without_idle_terms(system: System, family: Family) -> Terms:

@@ -13,6 +13,7 @@ from mtl_dask.features.periods import TIME
 from mtl_dask.model.drift import Drift
 from mtl_dask.model.effects import Effects
 from mtl_dask.solvers.mixed.design import group_column
+from mtl_dask.solvers.mixed.terms import SHARED
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,11 @@ class Predictor:
         for drift in self.drifts:
             eta = eta + drift.scores(codes[drift.group], block.columns[TIME])
         return eta, variance, codes
+
+    def shifted(self, shift: float) -> Self:
+        shared = self.effects[SHARED]
+        moved = shared.coefficients._replace(intercepts=shared.coefficients.intercepts + shift)
+        return replace(self, effects={**self.effects, SHARED: replace(shared, coefficients=moved)})
 
     def with_labels(self, labels: Mapping[str, np.ndarray]) -> Self:
         """From one whose levels are codes for these."""

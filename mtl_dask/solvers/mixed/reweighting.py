@@ -1,24 +1,32 @@
 """One pass of iteratively reweighted least squares: each row's working target and weight.
 
-Columns behind the target carry what else the pass must add up: the residual, whose scatter tells
-each task's noise, the deviance, and the terms of the family's own parameter.
+Columns behind the target carry what else the pass must add up: the residual, the deviance, and
+what the family's dispersion or shape is learned from.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from mtl_dask.core.block import Block, as_numbers
 from mtl_dask.core.labels import LabelCodes, positive_classes
-from mtl_dask.model.families import Family, Working
+from mtl_dask.model.families import Family, NegativeBinomial
 from mtl_dask.moments import Moments
 from mtl_dask.moments.statistics import Statistics
+from mtl_dask.solvers.mixed.design import Design
+from mtl_dask.solvers.mixed.dispersion import dof_columns, least_loss, shape_columns
 from mtl_dask.solvers.mixed.predictor import Predictor
+from mtl_dask.solvers.mixed.terms import Terms
 
 #: A working residual is at most this, and its weight grows to keep their product. The fixed point
 #: stays the same, and a row far from its mean cannot throw a step far past the optimum.
 LONGEST_RESIDUAL = 50.0
+#: What a row adds up beside its working target. They are all functions of the target.
+RESIDUAL, SKEW, DEVIANCE = "residual", "skew", "deviance"
+DOF, SHAPE = ("dof", "dof slope"), ("loss below", "loss above", "information")
 
 
 @dataclass(frozen=True)
@@ -50,14 +58,21 @@ class Targets:
 
 @dataclass(frozen=True)
 class Starting:
-    """The first pass fits a guess of the predictor, under the rows' own weights."""
+    """The first pass fits a guess of the predictor, with the same curvature for every row."""
 
     family: Family
     typical: np.ndarray
     output: int
 
+    @property
+    def weight(self) -> float:
+        """It keeps the units of the later passes' weights."""
+        return float(self.family.curvature(self.typical)[self.output]) or 1.0
+
     def __call__(self, block: Block) -> Block:
         guess = self.family.start(block.y, self.typical)[:, self.output]
+        if self.weight != 1:
+            block = replace(block, weight=self.weight * block.weights)
         if block.offset is not None and self.family.link in ("logit", "softmax"):
             return replace(block, y=guess, offset=None)
         return replace(block, y=guess)
@@ -68,54 +83,70 @@ class Reweighting:
     family: Family
     predictor: Predictor
     output: int
-    #: Whether the mean is averaged over the posterior.
+    #: Whether the deviance is averaged over the posterior.
     averaged: bool
-    #: A grouping, and the factor on the weights of each of its sorted levels.
-    noise_group: str = ""
-    precision: np.ndarray | None = None
+    #: The present one. None where neither it nor a shape is to be learned.
+    dispersion: float | None
+    frequency_weights: bool
+    longest: float = LONGEST_RESIDUAL
 
     @property
     def columns(self) -> tuple[str, ...]:
-        shape = self.family.shape_terms(Working(*np.ones((3, 1))), 0.0)
-        return ("the target", "the residual", "the deviance", *["the dispersion"] * len(shape))
+        further: tuple[str, ...] = ()
+        if self.dispersion and isinstance(self.family, NegativeBinomial):
+            further = SHAPE
+        elif self.dispersion and self.family.has_dispersion:
+            further = DOF
+        return (RESIDUAL, SKEW, DEVIANCE, *further)
+
+    def applied_to(self, design: Design) -> Design:
+        return design.mapped(self, ("the target",) * (1 + len(self.columns)))
 
     def __call__(self, block: Block) -> Block:
-        block = block.counted()
-        eta, variance, codes = self.predictor(block)
+        block, family = block.counted(), self.family
+        eta, level_variance, _ = self.predictor(block)
+        variance = level_variance if self.averaged else 0.0
         whole = eta if block.offset is None else eta + block.offset[:, None]
-        working = self.family.working(block.y, whole, variance if self.averaged else 0.0)
-        shape = self.family.shape_terms(working, variance)
         own = slice(self.output, self.output + 1)
-        deviance = self.family.deviance(block.y[:, own], working.mean[:, own])
-        weight, residual = working.weight[:, own], working.residual[:, own]
-        if self.family.link != "identity" and np.abs(residual).max(initial=0) > LONGEST_RESIDUAL:
-            excess = np.maximum(np.abs(residual) / LONGEST_RESIDUAL, 1)
+        working = np.broadcast_arrays(*family.working(block.y, whole, variance))
+        weight, residual, deviance, skew = (each[:, own] for each in working)
+        if np.abs(residual).max(initial=0) > self.longest:
+            excess = np.maximum(np.abs(residual) / self.longest, 1)
             weight, residual = weight * excess, residual / excess
-        y = np.hstack([eta[:, own] + residual, residual, deviance / weight, *shape])
-        weight = weight[:, 0] if block.weight is None else weight[:, 0] * block.weight
-        if self.precision is not None:
-            weight = weight * self.precision.take(codes[self.noise_group])
-        return replace(block, y=y, weight=weight, offset=None)
+        given = 1.0 if block.weight is None else block.weights[:, None]
+        sums = [deviance]
+        if self.dispersion and isinstance(family, NegativeBinomial):
+            loss = deviance + least_loss(family, block.y)
+            sums = [loss, *shape_columns(family, block.y, whole, variance)]
+        elif self.dispersion and family.has_dispersion:
+            # Unlike its deviance, a row's degrees of freedom do not scale with its precision.
+            precision = 1.0 if self.frequency_weights else given
+            log_mean = family.averaged(whole, variance)
+            found = dof_columns(family, block.y, log_mean, precision / self.dispersion)
+            sums += [each / precision for each in found]
+        y = np.hstack([eta[:, own] + residual, residual, skew, *(each / weight for each in sums)])
+        return replace(block, y=y, weight=(weight * given)[:, 0], offset=None)
 
 
 class Tally(NamedTuple):
     """What a pass found of the predictor that it started from."""
 
-    #: For each task, in the order of the partitions: its residuals' scatter about their mean.
-    task_errors: np.ndarray
+    #: The working residuals' weighted squares.
     squares: float
-    deviance: float
-    shape: np.ndarray
-
-    @classmethod
-    def of(cls, statistics: Statistics) -> "Tally":
-        errors, squares, sums = zip(*statistics.partitions.map(_sums), strict=True)
-        total = np.sum(sums, axis=0)
-        return cls(np.concatenate(errors), float(sum(squares)), float(total[0]), total[1:])
+    #: The weighted sum of each further column.
+    sums: dict[str, float]
 
 
-def _sums(moments: Moments) -> tuple[np.ndarray, float, np.ndarray]:
+def tallied(rows: Design, terms: Terms, columns: Sequence[str]) -> tuple[Statistics, Tally]:
+    """The moments of the features and the working target, and what else the pass added up."""
+    statistics = rows.scan(terms, rows.chains[0])
+    squares, sums = zip(*statistics.partitions.map(_sums), strict=True)
+    tally = Tally(float(sum(squares)), dict(zip(columns, np.sum(sums, axis=0), strict=True)))
+    return statistics.view(partial(Moments.leading, width=terms.n_features + 1)), tally
+
+
+def _sums(moments: Moments) -> tuple[float, np.ndarray]:
     cells, residual = moments.cells, moments.n_features + 1
     mean = cells.mean[:, residual:] + moments.origin[residual:]
-    errors = cells.scatter[:, cells.positions[residual, residual]]
-    return errors, errors.sum() + cells.weight @ mean[:, 0] ** 2, cells.weight @ mean[:, 1:]
+    scatter = cells.scatter[:, cells.positions[residual, residual]].sum()
+    return scatter + cells.weight @ mean[:, 0] ** 2, cells.weight @ mean

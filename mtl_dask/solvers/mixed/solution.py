@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from scipy.special import logsumexp
 
 from mtl_dask.model import Coefficients, Uncertainty
 from mtl_dask.model.drift import Drift
@@ -44,6 +45,8 @@ class Solution:
     #: The grouping whose levels have a noise variance each, and those as multiples of σ².
     noise_group: str
     noise: np.ndarray | None
+    #: The factor on each one's weights, where some are wild.
+    precision: np.ndarray | None
     terms: tuple[Term, ...]
     #: (terms, outputs): θ, the standard deviation of a term's coefficients, and their edf.
     variances: np.ndarray
@@ -64,9 +67,11 @@ class Solution:
     uncertainty: Callable[..., Uncertainty]
     task_covariance: Callable[[], np.ndarray]
     log_likelihood: Callable[[], float]
-    #: Under a link: the penalised deviance, and what the last Newton step took off it.
+    #: Under a link: the penalised deviance, and what the last step gained.
     objective: float = np.nan
-    decrement: float = np.nan
+    gain: float = np.nan
+    #: Under a log link: the range within which the predictor is held, before any offset.
+    bounds: tuple[float, float] | None = None
 
     @classmethod
     def of(
@@ -79,7 +84,7 @@ class Solution:
         first, predictor = learners[0], predictor_of(learners, [each.estimate for each in learners])
         groupings = {name: grouping for name, (grouping, _) in first.system.groupings.items()}
         inner, standardization = first.system.main.groupings[0], first.system.standardization
-        noise = first.noise.variances
+        noise = _noise_multiples(first)
         variances, deviations, edf = map(np.hstack, zip(*map(_term_figures, learners), strict=True))
         return cls(
             predictor.with_labels(design.labels),
@@ -87,6 +92,7 @@ class Solution:
             np.concatenate([learner.dispersion for learner in learners]),
             inner.name,
             None if noise is None else noise[np.argsort(inner.labels)],
+            first.sorted_precision,
             given_terms(first.terms),
             variances,
             deviations,
@@ -173,16 +179,12 @@ def _effects(learner: Learner, estimate: Estimate) -> dict[str, Effects]:
             )
             slopes[:-1] = values[order[:, None], used].mT
             intercepts[:-1] = values[order, -1] - slopes[:-1] @ centre[columns]
-            variance = np.zeros(len(order) + 1)
-            if name in learner.evidence:
-                variance[:-1] = (learner.evidence[name].level_edf / grouping.weight)[order]
-                if (
-                    number == 0
-                    and hierarchy is system.main
-                    and learner.priors.precision is not None
-                ):
-                    variance[:-1] /= learner.priors.precision[order]
-            variance[-1] = prior[columns] @ system.standardization.variance[columns] + prior[-1]
+            known = estimate.variances[name]
+            of_slopes = prior[columns] @ system.standardization.variance[columns]
+            new = (of_slopes + prior[-1]) * learner.dispersion[0]
+            if learner.family.link == "log":
+                new = _smeared_variance(values[:, -1, 0], known, of_slopes * learner.dispersion[0])
+            variance = np.append(known[order], new) / learner.dispersion[0]
             outer = hierarchy.groupings[number + 1].name if number + 1 < len(ranks) else ""
             kept = np.searchsorted(columns, given)
             found[name] = Effects(
@@ -195,6 +197,20 @@ def _effects(learner: Learner, estimate: Estimate) -> dict[str, Effects]:
                 grouping.parent[order] if outer else None,
             )
     return found
+
+
+def _smeared_variance(intercepts: np.ndarray, variances: np.ndarray, of_slopes: float) -> float:
+    """The variance that gives a new level the known levels' mean, however they are distributed."""
+    log_mean = logsumexp(intercepts + variances / 2) - np.log(len(intercepts))
+    return float(max(2 * log_mean, 0) + min(of_slopes, 1))
+
+
+def _noise_multiples(learner: Learner) -> np.ndarray | None:
+    """The tasks' variances over the one that the fit found for their rows, as it weighed them."""
+    if (noise := learner.noise) is None:
+        return None
+    weighted = noise if learner.precision is None else noise * learner.precision
+    return noise / np.average(weighted, weights=learner.system.main.groupings[0].observations)
 
 
 def _side_by_side(parts: Sequence[Effects]) -> Effects:
@@ -252,7 +268,7 @@ def _task_covariance(learner: Learner) -> np.ndarray:
 
 def _log_likelihood(learner: Learner) -> float:
     """Of a Gaussian model with no crossed groupings; else NaN."""
-    if learner.system.crossing is not None:
+    if learner.system.crossing is not None or learner.family.link != "identity":
         return np.nan
     terms, hierarchy, (factorized,) = learner.terms, learner.system.main, learner.chains
     value = deviance(factorized, learner.dof, terms.restricted)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mtl_dask.errors import require_rows
 from mtl_dask.moments import Cells, Moments
 from mtl_dask.moments.statistics import Statistics
 from mtl_dask.solvers.mixed.block_solver import BlockSolver
@@ -59,9 +60,11 @@ class System:
         terms: Terms,
         design: Design,
         statistics: Statistics,
-        standardization: Standardization,
+        standardization: Standardization | None,
     ) -> "System":
         """Given the task's chain's statistics. Any other chain costs a pass, as does coupling."""
+        require_rows(len(statistics.counts.cells))
+        standardization = standardization or Standardization.of(statistics.pooled)
         build = partial(
             Hierarchy.of,
             standardization=standardization,

@@ -4,7 +4,8 @@
 
 The sum is over the terms of a pool, whose common variance θ̄ is learned too. A level's information
 gives the curvature within its grouping, and the last few steps correct it for what couples one
-grouping to another (BFGS).
+grouping to another (BFGS). The slopes at a step's two ends tell what it gained, so a step that
+gained too little is halved.
 """
 
 from collections.abc import Mapping
@@ -22,6 +23,8 @@ LEAST, MOST = 1e-13, 1e10
 #: A step multiplies a variance by no less and no more than these.
 SHORTEST, LONGEST = 0.03, 30.0
 SECANTS = 4
+#: A step stands if it brings this share of what its first slope promised.
+SUFFICIENT = 0.1
 #: Too large a variance costs predictions more than too small a one. So a pool is charged up to this
 #: many further degrees of freedom, which matters only where the evidence is weak.
 CAUTION = 5.0
@@ -32,6 +35,15 @@ class TermSums(NamedTuple):
     squares: np.ndarray
     edf: np.ndarray
     information: np.ndarray
+
+
+class Proposal(NamedTuple):
+    values: np.ndarray
+    #: The fall in deviance that its first slope promises, and that which the last step brought.
+    promised: float
+    realised: float
+    #: The step in the logs that will then have been taken, and the slope at its start.
+    last: tuple[np.ndarray, np.ndarray] | None
 
 
 class Variances:
@@ -56,9 +68,8 @@ class Variances:
         self.learned = np.array([term.is_learned for term in terms.terms], bool)
         self.absolute = np.array([term.sd is not None for term in terms.terms], bool)
         self.values = np.array([self._start(term) for term in terms.terms])
-        self._set_absolute(dispersion)
+        self.values = self._with_absolute(dispersion)
         self._pools = _pools(terms, self.learned)
-        self._damping = 1.0
         self._secants: list[tuple[np.ndarray, np.ndarray]] = []
         self._last: tuple[np.ndarray, np.ndarray] | None = None
 
@@ -76,10 +87,12 @@ class Variances:
         is_intercept = term.columns == (self.terms.n_features,)
         return self._unit * (START_INTERCEPT if is_intercept else START_SLOPES)
 
-    def _set_absolute(self, dispersion: float) -> None:
+    def _with_absolute(self, dispersion: float) -> np.ndarray:
+        values = self.values.copy()
         for k in np.flatnonzero(self.absolute):
             wanted = (self.terms.terms[k].sd or 0.0) ** 2 / self.units[k] / dispersion
-            self.values[k] = np.clip(wanted, ABSENT, MOST * self._unit)
+            values[k] = np.clip(wanted, ABSENT, MOST * self._unit)
+        return values
 
     def of_group(self, group: str) -> np.ndarray:
         """The prior variance of each feature's coefficient, and of the intercept."""
@@ -119,17 +132,16 @@ class Variances:
             sums.information[np.ix_(own, own)] = information * np.outer(left, left)
         return sums
 
-    def step(self, sums: TermSums, dispersion: np.ndarray, dof: float | None) -> float:
-        """Move toward the optimum, and return the fall in deviance that is expected of the move.
+    def take(self, proposal: Proposal) -> None:
+        self.values, self._last = proposal.values, proposal.last
 
-        `dof` is what the dispersion was estimated from, if it was.
-        """
-        before = self.values.copy()
-        self._set_absolute(float(dispersion.mean()))
-        gain = float(sums.edf @ np.log(self.values / before) ** 2) if self.absolute.any() else 0.0
+    def propose(self, sums: TermSums, dispersion: np.ndarray, dof: float | None) -> Proposal:
+        """A step toward the optimum. `dof` is what the dispersion was estimated from, if it was."""
+        values = self._with_absolute(float(dispersion.mean()))
+        gain = float(sums.edf @ np.log(values / self.values) ** 2) if self.absolute.any() else 0.0
         # A term that no row informs, such as one on a constant feature, stays as it is.
         if not (learned := self.learned & (sums.information.diagonal() > 1e-60)).any():
-            return gain
+            return Proposal(values, gain, 0.0, None)
         information = np.where(learned, sums.information.diagonal(), 1.0)
         pools = [own for pool in self._pools if len(own := pool[learned[pool]])]
         slope = (sums.squares / dispersion).mean(axis=1) - sums.edf
@@ -140,17 +152,21 @@ class Variances:
         curvature = _positive(curvature * np.outer(learned, learned), np.sqrt(information))
         self._add_priors(slope, curvature, pools)
         slope *= learned
+        realised = 0.0
+        if self._last is not None:
+            step, earlier = self._last
+            promised, realised = _gains(step, earlier, slope, information / (sums.edf + 1e-300))
+            if realised < SUFFICIENT * promised > 0:
+                return Proposal(values * np.exp(-step / 2), promised / 2, 0.0, (step / 2, earlier))
         curvature = self._with_secants(curvature, slope)
         # A variance that has sunk out of sight may come back in one step.
         longest = np.maximum(LONGEST, 0.1 * sums.edf / information)
         lowest = np.maximum(SHORTEST, LEAST * self._unit / self.values).clip(max=1) - 1
         highest = np.minimum(longest, self.most / self.values).clip(min=1) - 1
-        self._damp_overshoot(slope)
-        step = self._damping * _bounded_solve(curvature, slope, lowest * learned, highest * learned)
+        step = _bounded_solve(curvature, slope, lowest * learned, highest * learned)
         factors = self._factors(step, information, pools)
-        self.values = self.values * factors
-        self._last = np.log(factors), slope
-        return gain + float(abs(slope @ step))
+        gain += float(abs(slope @ step))
+        return Proposal(values * factors, gain, max(realised, 0), (np.log(factors), slope))
 
     def _factors(
         self, step: np.ndarray, information: np.ndarray, pools: list[np.ndarray]
@@ -162,12 +178,6 @@ class Variances:
             by_ratio = (1 + common) * np.clip(1 + step[pool] - common, 0.2, 5)
             factors[pool] *= (by_ratio / factors[pool]) ** (weight / (weight + information[pool]))
         return factors
-
-    def _damp_overshoot(self, slope: np.ndarray) -> None:
-        if self._last is not None:
-            step, earlier = self._last
-            overshot = step @ slope < -0.7 * abs(step @ earlier)
-            self._damping = self._damping / 2 if overshot else min(1.0, 1.3 * self._damping)
 
     def forget_steps(self) -> None:
         """The moments have changed, so earlier slopes say nothing of the curvature."""
@@ -207,6 +217,21 @@ class Variances:
                 )
                 curvature += np.outer(change, change) / (step @ change)
         return curvature
+
+
+def _gains(
+    step: np.ndarray, earlier: np.ndarray, later: np.ndarray, informed: np.ndarray
+) -> tuple[float, float]:
+    """What a step's first slope promised, and what it gained, from the slopes at its two ends.
+
+    The trapezoid rule serves in the log of a variance plus its coefficients' sampling variance,
+    of which sum the variance is now the `informed` share.
+    """
+    informed = informed.clip(1e-9, 1)
+    shrinking = 1 + informed * np.expm1(-step)
+    length = -np.log1p(informed * np.expm1(-step)) / informed
+    promised = float(length @ (earlier * shrinking * np.exp(step)))
+    return promised, (promised + float(length @ later)) / 2
 
 
 def _drift_unit(terms: Terms, term: Term) -> float:
