@@ -13,7 +13,8 @@ from mtl_dask.engine.source import Source
 from mtl_dask.errors import DataError
 from mtl_dask.estimators.base import ProbabilisticClassifier, Regressor
 from mtl_dask.estimators.inference import InferentialEstimator, column_name, solution_fields
-from mtl_dask.estimators.mixed_fit import MixedProblem, pose
+from mtl_dask.estimators.mixed_fit import pose
+from mtl_dask.estimators.mixed_problem import MixedProblem
 from mtl_dask.estimators.outputs import outputs
 from mtl_dask.estimators.planning import Plan, PlanningEstimator
 from mtl_dask.features import Encoder
@@ -69,6 +70,7 @@ class MixedEstimator(InferentialEstimator, PlanningEstimator):
             solution = problem.solve(statistics)
         features, task = len(encoder.names), solution.predictor.task
         fields = solution_fields(solution, features, self.uncertainty, type(self).__name__)
+        fields["details"]["stepped_down"] = list(problem.stepped_down)
         if classes is not None:
             fields["calibration"] = np.tile([1.0, 0.0], (len(solution.dispersion), 1))
         return self._model(

@@ -1,7 +1,7 @@
-"""From rows and an estimator's parameters to its terms, chosen or taken over, and their fit."""
+"""From rows and an estimator's parameters to its terms, chosen or taken over."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,118 +16,28 @@ from mtl_dask.estimators.grouping import (
     design_of,
     group_names,
     level_codes,
-    require_useful_groups,
 )
-from mtl_dask.estimators.passes import OnePass
+from mtl_dask.estimators.mixed_problem import MixedProblem
 from mtl_dask.estimators.term_settings import TermSettings
+from mtl_dask.estimators.trials import Trials
 from mtl_dask.features import Encoder
 from mtl_dask.features.basis import Basis
 from mtl_dask.features.fitting import encoded
 from mtl_dask.features.periods import TIME, Periods
 from mtl_dask.model import Model
 from mtl_dask.model.families import Binomial, Family, Multinomial
-from mtl_dask.model.terms import NOISE
-from mtl_dask.moments.statistics import Statistics
 from mtl_dask.selection.candidates import Candidates
 from mtl_dask.selection.row_ids import with_row_ids
 from mtl_dask.selection.sampling import Sample, draw_sample
-from mtl_dask.selection.screening import Residuals, working_residuals
 from mtl_dask.selection.terms import Choice, TermSearch
 from mtl_dask.solvers.mixed.design import Design
-from mtl_dask.solvers.mixed.fit import fit
-from mtl_dask.solvers.mixed.forecasts import with_forecasts
 from mtl_dask.solvers.mixed.iteration import Start
 from mtl_dask.solvers.mixed.predictor import Predictor
 from mtl_dask.solvers.mixed.reweighting import Targets
-from mtl_dask.solvers.mixed.solution import Solution
-from mtl_dask.solvers.mixed.stopping import CHOSEN, NAMED, TRIAL, Stopping
-from mtl_dask.solvers.mixed.targets import regression_statistics
-from mtl_dask.solvers.mixed.terms import Terms
+from mtl_dask.solvers.mixed.stopping import TRIAL
 
 #: Terms are chosen on at most so many rows, and so many values of their features.
 SAMPLE_ROWS, SAMPLE_VALUES = 200_000, 4_000_000
-#: Up to this many bytes, tasks keep the products of shared-only features for themselves.
-UNPOOLED_BYTES = 2**25
-
-
-@dataclass(frozen=True)
-class MixedProblem:
-    """Terms, and the rows that they are to be fitted to."""
-
-    settings: TermSettings
-    family: Family
-    choice: Choice
-    #: Without the basis's columns.
-    design: Design
-    classes: np.ndarray | None = None
-    start: Start | None = None
-    #: The number of tasks, where the rows are few enough for it to be known.
-    tasks: int = 0
-
-    @property
-    def drifts(self) -> bool:
-        return any(term.drift for term in self.choice.terms)
-
-    @property
-    def one_pass(self) -> OnePass | None:
-        """For a Gaussian model whose groups all hold whole tasks, and whose levels stay."""
-        basis, (chain, *crossed) = self.choice.basis, self.design.chains
-        if self.family.link != "identity" or crossed or basis.lattices or self.drifts:
-            return None
-        if chain[0] != self.design.task:
-            return None
-        layout = replace(self, design=replace(self.design, labels={})).terms.layout(chain)
-        return OnePass(
-            self.settings.encoder, layout=layout, basis=basis if basis.expansions else None
-        )
-
-    @property
-    def terms(self) -> Terms:
-        settings, parameters, basis = self.settings, self.settings.parameters, self.choice.basis
-        given, is_gaussian = parameters["variances"] or {}, self.family.link == "identity"
-        dispersion = given[NOISE] ** 2 if NOISE in given else None
-        if given and not dispersion and self.family.least_dispersion:
-            dispersion = self.family.least_dispersion
-        unpooled, is_nested = Terms.unpooled, len(self.design.chains) == 1 and not basis.lattices
-        if self.tasks and is_gaussian and is_nested and not self.design.labels:
-            unpooled = max(unpooled, int(np.sqrt(UNPOOLED_BYTES / 4 / self.tasks)))
-        return Terms(
-            basis.width,
-            (*settings.groups, *(lattice.name for lattice in basis.lattices)),
-            settings.with_given_variances(self.choice.terms),
-            shrinkage=parameters["shrinkage"],
-            restricted=parameters["likelihood"] == "reml",
-            task_noise=self.learns_noise,
-            dispersion=dispersion,
-            unpooled=unpooled,
-            periods=settings.periods,
-        )
-
-    @property
-    def learns_noise(self) -> bool:
-        given = self.settings.parameters
-        wanted = given["noise"] == "task" and given["shrinkage"] and not given["variances"]
-        return bool(wanted)
-
-    def solve(self, statistics: Statistics | None) -> Solution:
-        """Rows that are in memory already have no use for their statistics."""
-        design = self.expanded()
-        if statistics and not design.labels:
-            design = replace(design, statistics=regression_statistics(statistics, None))
-        solution = self.fit(design, CHOSEN if self.settings.chooses else NAMED)
-        named = [group.name for group in self.settings.encoder.groups if not group.is_category]
-        require_useful_groups(solution, named, self.family.link == "identity")
-        return with_forecasts(solution, design)
-
-    def expanded(self) -> Design:
-        design, basis = self.design, self.choice.basis
-        chains = (*design.chains, *((lattice.name,) for lattice in basis.lattices))
-        design = replace(design, source=basis.expanded(design.rows), chains=chains)
-        return design.materialised()
-
-    def fit(self, design: Design, stopping: Stopping) -> Solution:
-        signs = self.settings.signs
-        return fit(self.terms, design, self.family, signs, stopping=stopping, start=self.start)
 
 
 def pose(
@@ -226,19 +136,18 @@ def _from_sample(
         tasks=len(held.labels.get(held.chains[0][0], ())),
     )
 
-    def trial(choice: Choice) -> tuple[Solution, Residuals]:
-        """Each leaves its predictor to the next fit."""
-        nonlocal problem
-        problem = replace(problem, choice=choice)
-        solution = problem.fit(design := problem.expanded(), TRIAL)
-        start = Start(replace(solution.predictor, basis=choice.basis), solution.dispersion[0])
-        problem = replace(problem, family=solution.family, start=start)
-        return solution, working_residuals(solution, design)
-
+    parameters = settings.parameters
+    if parameters["variances"] or not (parameters["shrinkage"] or settings.chooses):
+        return problem if sample.is_whole else replace(problem, design=whole, tasks=0)
+    trials, choice, least = Trials(problem), problem.choice, None
     if settings.chooses:
-        choice = replace(search, is_sample=not sample.is_whole).run(trial)
-        problem = replace(problem, choice=choice)
-    return problem if sample.is_whole else replace(problem, design=whole, tasks=0)
+        choice = replace(search, is_sample=not sample.is_whole).run(trials.fit)
+    if settings.chooses and not settings.required and not settings.signs:
+        least = replace(problem.choice, terms=tuple(t for t in problem.choice.terms if t.group))
+    best = trials.checked(choice, least, problem.stopping if sample.is_whole else TRIAL)
+    if sample.is_whole:
+        return replace(best.problem, solution=best.solution)
+    return replace(best.continued, design=whole, tasks=0)
 
 
 def _search(

@@ -57,8 +57,8 @@ def new_level_flags(model: Model, block: Block, _: np.ndarray) -> np.ndarray:
 
 
 def _piece(model: Model, output: Output, block: Block) -> tuple[np.ndarray, Unseen]:
-    scores, new = model.score(block)
-    return output(model, block, scores), Unseen.of(model, block, scores, new)
+    scores = model.scored(block)
+    return output(model, block, scores.values), Unseen.of(model, block, scores)
 
 
 def _pieces(model: Model, output: Output, blocks: Iterator[Block]) -> list[tuple[Any, Unseen]]:

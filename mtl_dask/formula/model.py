@@ -79,12 +79,21 @@ class ModelFormula:
         if basis := document.get("basis"):
             self._encoding.expand(basis)
         rows = map(float, range(len(self.tasks))) if self.columns_are_tasks else [self._task]
-        name, coefficients = self._schema["task"] or "task", (own["slopes"], own["intercepts"])
-        parts = [[x for row in rows for x in self._products(name, linear, coefficients, row)]]
+        task, coefficients = self._schema["task"] or "task", (own["slopes"], own["intercepts"])
+        parts = [[x for row in rows for x in self._products(task, linear, coefficients, row)]]
         variances = []
         for effects in document.get("effects", ()):
             name, row = effects["group"], levels[effects["group"]]
-            parts.append(self._products(name, effects["columns"], effects["coefficients"], row))
+            added = self._products(name, effects["columns"], effects["coefficients"], row)
+            if (bounds := effects.get("bounds")) is not None:
+                if name == task:
+                    # The task's table holds the shared linear function too.
+                    (shared,) = self._products(task, linear, coefficients, float(len(self.tasks)))
+                    shared = formula.step(shared)
+                    added = [("-", ("+", added[0], parts[0][0]), shared)]
+                    parts[0] = [shared]
+                added = [("clip", formula.step(added[0]), *self._cells(f"{name} bounds", bounds, row))]
+            parts.append(added)
             if name:
                 variances.append(self._cells(f"{name} variance", effects["variance"], row))
         parts += [self._drift(each, levels[each["group"]]) for each in document.get("drifts", ())]

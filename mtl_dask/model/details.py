@@ -37,6 +37,8 @@ class Details(TypedDict, total=False):
     task_covariance: np.ndarray
     noise_variance: np.ndarray
     log_likelihood: float
+    #: The simpler forms that the fit stepped down to, since they were clearly better.
+    stepped_down: list[str]
     #: Why the model has no standard errors.
     no_uncertainty: str
 

@@ -28,6 +28,9 @@ class Effects:
     #: The grouping that this one is nested in, and each level's code there.
     parent: str = ""
     parent_codes: np.ndarray | None = None
+    #: (levels + 1, 2), under a log link where levels have slopes: the range within which what a
+    #: level adds to a row is held.
+    bounds: np.ndarray | None = None
 
     @cached_property
     def _codes(self) -> LabelCodes:

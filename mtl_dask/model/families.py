@@ -212,13 +212,16 @@ class Binomial(Family):
         return np.log(self.mean(eta, variance) / self.mean(-eta, variance))
 
     def working(self, y: np.ndarray, eta: np.ndarray, variance: Variance) -> Working:
-        reach = NODE * np.sqrt(np.clip(variance, 1e-12, 1e4))
+        reach = NODE * np.sqrt(np.clip(variance, 1e-12, MOST_VARIANCE))
         # These are the chances of the likelier class, whose odds cannot overflow.
         distance, factor = np.abs(eta), np.exp(reach)
         odds = np.exp(-np.minimum(distance, LARGEST_LOG))
         low, middle, high = 1 / (1 + odds * factor), 1 / (1 + odds), factor / (factor + odds)
-        weight = np.maximum((high - low) / (2 * reach), LEAST_CURVATURE)
-        mean = 0.5 + np.copysign(_quadrature(low, middle, high) - 0.5, eta)
+        likelier = _quadrature(low, middle, high)
+        # Under a wide posterior the three points' slopes in η and in the variance part ways.
+        curvature = likelier - _quadrature(low**2, middle**2, high**2)
+        weight = np.maximum((high - low) / (2 * reach), np.maximum(curvature, LEAST_CURVATURE))
+        mean = 0.5 + np.copysign(likelier - 0.5, eta)
         deviance = distance + (1 - 2 * y) * eta - np.log(low * high * (middle**2) ** 2) / 3
         return Working(weight, (y - mean) / weight, deviance, np.copysign(low + high - 1, -eta))
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy.special import expit, log_expit, softmax
@@ -25,6 +25,23 @@ from mtl_dask.model.families import Family
 from mtl_dask.model.products import Coefficients, row_scores
 from mtl_dask.model.terms import FittedTerm, Noise
 from mtl_dask.model.uncertainty import Uncertainty
+
+
+class Scores(NamedTuple):
+    values: np.ndarray
+    #: Which rows have a new task, and which were held at a bound.
+    new_task: np.ndarray
+    far_out: np.ndarray
+
+
+class Prediction(NamedTuple):
+    """For raw rows: the linear predictor, its typical posterior variance, and their codes."""
+
+    eta: np.ndarray
+    variance: np.ndarray
+    codes: dict[str, np.ndarray]
+    #: Which rows were held at their level's bounds.
+    far_out: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,26 +145,21 @@ class Model:
 
     def score(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
         """The scores of raw rows, one column per output, and which rows have a new task."""
-        if self.effects:
-            eta, variance, levels = self.predictor(block)
-            if self.most_variance:
-                variance = np.minimum(variance, self.most_variance)
-            scores = self.family.averaged(eta, variance) if self.family and self.averaged else eta
-            scores = np.clip(scores, *self._limits(block)) if self.bounds else scores
-            return scores, levels[self.task_group] < 0
-        return self._linear_score(block)
+        return self.scored(block)[:2]
 
-    def far_out(self, block: Block, scores: np.ndarray) -> np.ndarray:
-        """Which of some raw rows' scores were held at their bounds."""
-        if not self.bounds:
-            return np.zeros(len(block), bool)
-        low, high = self._limits(block)
-        return ((scores <= low) | (scores >= high))[:, 0]
-
-    def _limits(self, block: Block) -> list[Any]:
-        assert self.bounds is not None
-        offset = 0.0 if block.offset is None else block.offset.astype(np.float64)[:, None]
-        return [bound + offset for bound in self.bounds]
+    def scored(self, block: Block) -> Scores:
+        if not self.effects:
+            return Scores(*self._linear_score(block), np.zeros(len(block), bool))
+        eta, variance, levels, far_out = self.predictor(block)
+        if self.most_variance:
+            variance = np.minimum(variance, self.most_variance)
+        scores = self.family.averaged(eta, variance) if self.family and self.averaged else eta
+        if self.bounds:
+            offset = 0.0 if block.offset is None else block.offset.astype(np.float64)[:, None]
+            held = np.clip(scores, self.bounds[0] + offset, self.bounds[1] + offset)
+            far_out |= (held != scores)[:, 0]
+            scores = held
+        return Scores(scores, levels[self.task_group] < 0, far_out)
 
     def expanded(self, block: Block) -> Iterator[tuple[Block, dict[str, np.ndarray]]]:
         """Raw rows in pieces, encoded and expanded, and each row's code in each grouping."""
@@ -161,22 +173,32 @@ class Model:
                     known | {e.group: e.codes(piece.columns[e.group], piece) for e in others},
                 )
 
-    def predictor(self, block: Block) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
-        """For raw rows: the linear predictor, its typical posterior variance, and their codes."""
-        etas, levels, linear = [], [], slice(len(self.encoder.names))
+    def predictor(self, block: Block) -> Prediction:
+        etas, levels, excesses, linear = [], [], [], slice(len(self.encoder.names))
         for piece, codes in self.expanded(block):
             X = select_columns(piece.X, linear) if self.basis and self.basis.expansions else piece.X
             eta = self.score_encoded(replace(piece, X=X), codes[self.task_group])
             eta = sum((each.scores(piece.X, codes[each.group]) for each in self.effects), eta)
             moves = (each.scores(codes[each.group], piece.columns[TIME]) for each in self.drifts)
-            etas.append(sum(moves, eta))
+            excesses.append(self._excess(piece, codes))
+            etas.append(sum(moves, eta) - excesses[-1])
             levels.append(codes)
         codes = {name: np.concatenate([each[name] for each in levels]) for name in levels[0]}
         eta = np.concatenate(etas)
         variance = sum(
             (e.variance.take(codes[e.group], axis=0) for e in self.effects if e.group), 0 * eta
         )
-        return eta, variance, codes
+        return Prediction(eta, variance, codes, np.concatenate(excesses)[:, 0] != 0)
+
+    def _excess(self, piece: Block, codes: Mapping[str, np.ndarray]) -> np.ndarray:
+        """By how much the rows' levels add more than their bounds allow."""
+        excess = np.zeros((len(piece), 1))
+        for effects in self.effects:
+            if effects.bounds is not None:
+                own = codes[effects.group]
+                added = self.tables[effects.group].scores(piece.X, own)
+                excess += added - np.clip(added, effects.bounds[own, :1], effects.bounds[own, 1:])
+        return excess
 
     def _linear_score(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
         codes, scores, start = self.task_codes(block), [], 0

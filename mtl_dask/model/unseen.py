@@ -11,7 +11,7 @@ import pandas as pd
 from mtl_dask.core.block import Block, Column
 from mtl_dask.errors import FarOutWarning, NewLevelWarning, NewTaskWarning
 from mtl_dask.features.levels import level_texts
-from mtl_dask.model.linear import Model
+from mtl_dask.model.linear import Model, Scores
 
 #: A warning names so many of a group's new levels, and cuts each to this length.
 MOST_NAMED, LONGEST_NAME = 5, 60
@@ -48,16 +48,16 @@ class Unseen(NamedTuple):
     far_out_rows: int
 
     @classmethod
-    def of(cls, model: Model, block: Block, scores: np.ndarray, new_task: np.ndarray) -> "Unseen":
+    def of(cls, model: Model, block: Block, scores: Scores) -> "Unseen":
         groups = new_levels(model, block)
         masks = model.encoder.unseen_levels(block) | {
             name: new.rows for name, new in groups.items()
         }
         return cls(
-            int(new_task.sum()),
+            int(scores.new_task.sum()),
             Counter({name: int(mask.sum()) for name, mask in masks.items()}),
             {name: first_labels(new.labels) for name, new in groups.items()},
-            int(model.far_out(block, scores).sum()),
+            int(scores.far_out.sum()),
         )
 
     @classmethod
@@ -79,7 +79,7 @@ class Unseen(NamedTuple):
             warnings.warn(message, NewTaskWarning, stacklevel=5)
         if rows := self.far_out_rows:
             message = (
-                f"{rows:,} row(s) would have got a mean far beyond those of all training rows, "
+                f"{rows:,} row(s) would have got a mean far beyond those of the training rows, "
                 "and got the nearest bound: look for wrong values among their features"
             )
             warnings.warn(message, FarOutWarning, stacklevel=5)

@@ -72,6 +72,8 @@ def _validate_effects(effects: Effects, outputs: int, features: int) -> None:
     _require_floats(f"slopes {name}", effects.coefficients.slopes, rows, outputs, len(columns))
     _require_floats(f"intercepts {name}", effects.coefficients.intercepts, rows, outputs)
     _require_floats(f"variance {name}", effects.variance, rows, outputs)
+    if effects.bounds is not None:
+        _require_floats(f"bounds {name}", effects.bounds, rows, 2)
 
 
 def _validate_encoder(encoder: Encoder) -> None:

@@ -10,7 +10,14 @@ from typing import Any, NamedTuple
 from mtl_dask.errors import StorageError
 from mtl_dask.formula.model import ModelFormula
 from mtl_dask.storage import documents
-from mtl_dask.storage.model_files import HEADER, Header, ReadableFolder, blaming, read_files, upgraded
+from mtl_dask.storage.model_files import (
+    HEADER,
+    Header,
+    ReadableFolder,
+    blaming,
+    read_files,
+    upgraded,
+)
 
 
 class LocalFolder(NamedTuple):

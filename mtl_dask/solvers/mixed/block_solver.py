@@ -1,6 +1,8 @@
 """Solve a factorised hierarchy for any right-hand sides, held as one array with a row for each
 coefficient: grouping after grouping from the innermost out, and level after level."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import scipy.sparse as sp
 
@@ -44,6 +46,20 @@ class BlockSolver:
     def local_variances(self) -> np.ndarray:
         """Each coefficient's posterior variance, given those above it."""
         return np.concatenate([np.einsum("tii->ti", each).ravel() for each in self._covariances])
+
+    def row_variances(
+        self, rows: np.ndarray, levels: Sequence[np.ndarray], with_shared: bool
+    ) -> np.ndarray:
+        """The posterior variance of each row's predictor, given its level in each grouping.
+
+        The rows have the columns of the hierarchy's cells, and then a one.
+        """
+        variance = np.zeros(len(rows))
+        for own, loadings, covariances in zip(levels, self._loadings, self._covariances, strict=True):
+            random = rows[:, None, self._first :]
+            variance += (random @ covariances[own] @ random.mT)[:, 0, 0]
+            rows = rows - (random @ loadings[own])[:, 0]
+        return variance + np.square(rows @ self._root).sum(axis=1) if with_shared else variance
 
     def by_grouping(self, values: np.ndarray) -> list[np.ndarray]:
         """Views, each of (levels, slopes and intercept, columns)."""

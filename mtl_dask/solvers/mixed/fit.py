@@ -81,7 +81,7 @@ def _fit_gaussian(
     passes = 2 * len(design.chains) - 1 + terms.is_filtered
     system, tolerance = learner.system, stopping.of_round(learner)
     has_noise = terms.task_noise and learner.learns
-    if has_noise and (weights := TaskWeights.of_cells(system.main)):
+    if has_noise and terms.weighs_tasks and (weights := TaskWeights.of_cells(system.main)):
         precision = weights.of_levels(system.main.groupings[0].labels)
         if system.is_reweightable:
             learner.weigh(precision, cells=True)
@@ -102,11 +102,13 @@ def _fit_gaussian(
     if has_noise and not system.is_reweightable:
         learner.noise, reads = _noise_from_rows(learner, design)
         passes += reads
-    shift = _balancing_shift(learner)
-    if learner.noise is not None:
-        learner.noise += shift**2 * system.main.row_weight
     solution = Solution.of([learner], GAUSSIAN, design, passes)
-    return replace(solution, predictor=solution.predictor.shifted(shift))
+    if shift := _balancing_shift(learner):
+        # The quiet tasks are now that much further from their predictions.
+        bias = shift**2 * solution.row_weight / solution.dispersion[0]
+        noise = None if solution.noise is None else solution.noise + bias
+        return replace(solution, predictor=solution.predictor.shifted(shift), noise=noise)
+    return solution
 
 
 def _noise_from_rows(learner: Learner, design: Design) -> tuple[np.ndarray | None, int]:

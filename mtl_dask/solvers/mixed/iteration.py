@@ -132,7 +132,7 @@ class Iteration:
         self.given_rows = design
         self.passes = 0
         self.weights = None
-        if terms.task_noise and family.link == "log":
+        if terms.task_noise and terms.weighs_tasks and family.link == "log":
             self.weights = TaskWeights.of_rows(design, family)
             self.passes += 1
         self.design = self.weights.applied_to(design) if self.weights else design

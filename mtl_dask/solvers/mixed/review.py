@@ -32,6 +32,8 @@ class Review(NamedTuple):
     #: The least and the greatest link of a prediction, less its offset.
     low: float
     high: float
+    #: For each grouping that has slopes: (2, sorted levels), the same of what its levels add.
+    ranges: dict[str, np.ndarray]
 
     @classmethod
     def of(cls, learner: Learner, family: Family, design: Design) -> "Review":
@@ -47,12 +49,14 @@ class Review(NamedTuple):
         )
         found = scan(design.rows, reader, cls.merge, "Checking")
         place = np.argsort(np.argsort(levels.labels))
-        return cls(*(sums[place] for sums in found[:4]), found.low, found.high)
+        return cls(*(sums[place] for sums in found[:4]), found.low, found.high, found.ranges)
 
     @classmethod
     def merge(cls, parts: Sequence["Review"]) -> "Review":
-        *sums, low, high = zip(*parts, strict=True)
-        return cls(*(np.sum(each, axis=0) for each in sums), min(low), max(high))
+        *sums, low, high, ranges = zip(*parts, strict=True)
+        stacked = {name: np.array([each[name] for each in ranges]) for name in ranges[0]}
+        widest = {name: np.array([a[:, 0].min(0), a[:, 1].max(0)]) for name, a in stacked.items()}
+        return cls(*(np.sum(each, axis=0) for each in sums), min(low), max(high), widest)
 
     def noise(self, learner: Learner) -> np.ndarray | None:
         """A task's drift counts toward it, so that forecasts share one scale with the noise."""
@@ -68,7 +72,12 @@ def reviewed(solution: Solution, review: Review, balances: bool) -> Solution:
     if balances and solution.averaged:
         shift = np.log1p(shared_gap(review.actual - review.predicted) / review.predicted.sum())
     bounds = review.low + shift - np.log(REACH), review.high + shift + np.log(REACH)
-    return replace(solution, predictor=solution.predictor.shifted(shift), bounds=bounds)
+    predictor = solution.predictor.shifted(shift)
+    effects = dict(predictor.effects)
+    for name, ranges in review.ranges.items():
+        own = np.vstack([ranges.T, [0, 0]]) + np.log([1 / REACH, REACH])
+        effects[name] = replace(effects[name], bounds=own)
+    return replace(solution, predictor=replace(predictor, effects=effects), bounds=bounds)
 
 
 @dataclass(frozen=True)
@@ -83,8 +92,15 @@ class _Reader:
     def __call__(self, blocks: Iterator[Block]) -> Review:
         sums = np.zeros((4, len(self.predictor.effects[self.group].labels)))
         low, high, family = np.inf, -np.inf, self.family
+        tables = self.predictor.effects.values()
+        sloped = [each for each in tables if each.group and len(each.columns) and family.link == "log"]
+        ranges = {e.group: np.outer([np.inf, -np.inf], np.ones(len(e.labels))) for e in sloped}
         for block in filter(len, map(Block.counted, blocks)):
             eta, variance, codes = self.predictor(block)
+            for each in sloped:
+                added = each.scores(block.X, codes[each.group])[:, 0]
+                np.minimum.at(ranges[each.group][0], codes[each.group], added)
+                np.maximum.at(ranges[each.group][1], codes[each.group], added)
             link = family.averaged(eta, variance * self.averaged)[:, 0]
             low, high = min(low, link.min()), max(high, link.max())
             link = link if block.offset is None else link + block.offset
@@ -96,4 +112,4 @@ class _Reader:
             columns = weight * family.deviance(y, mean), dof, weight * y, weight * mean
             for total, column in zip(sums, columns, strict=True):
                 np.add.at(total, codes[self.group], column)
-        return Review(*sums, low, high)
+        return Review(*sums, low, high, ranges)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.special import logsumexp
 
+from mtl_dask.core.block import Block
 from mtl_dask.model import Coefficients, Uncertainty
 from mtl_dask.model.drift import Drift
 from mtl_dask.model.effects import Effects
@@ -18,6 +19,7 @@ from mtl_dask.solvers.mixed.crossed import Estimate
 from mtl_dask.solvers.mixed.design import Design
 from mtl_dask.solvers.mixed.drift import drift_tables, given_terms
 from mtl_dask.solvers.mixed.learner import Learner
+from mtl_dask.solvers.mixed.leverage import leverage_odds
 from mtl_dask.solvers.mixed.posterior import posterior
 from mtl_dask.solvers.mixed.predictor import Predictor
 from mtl_dask.solvers.mixed.terms import ABSENT, SHARED, Term
@@ -67,6 +69,8 @@ class Solution:
     uncertainty: Callable[..., Uncertainty]
     task_covariance: Callable[[], np.ndarray]
     log_likelihood: Callable[[], float]
+    #: For each output, given training rows, their codes and their working weights.
+    leverage_odds: Callable[[Block, Mapping[str, np.ndarray], np.ndarray], np.ndarray]
     #: Under a link: the penalised deviance, and what the last step gained.
     objective: float = np.nan
     gain: float = np.nan
@@ -108,6 +112,7 @@ class Solution:
             partial(_uncertainty, first),
             partial(_task_covariance, first),
             partial(_log_likelihood, first),
+            partial(_leverage_odds, learners),
         )
 
     @property
@@ -251,6 +256,13 @@ def _uncertainty(learner: Learner, features: int, tasks: np.ndarray | None = Non
     root = root[np.argsort(system.main.columns)][system.hierarchies[number].columns]
     factorization, shared, _ = learner.chains[number]
     return posterior(factorization, shared, root, task, features, learner.dispersion, tasks)
+
+
+def _leverage_odds(
+    learners: Sequence[Learner], block: Block, codes: Mapping[str, np.ndarray], weights: np.ndarray
+) -> np.ndarray:
+    pairs = zip(learners, weights.T, strict=True)
+    return np.column_stack([leverage_odds(each, block, codes, own) for each, own in pairs])
 
 
 def _task_covariance(learner: Learner) -> np.ndarray:

@@ -77,6 +77,8 @@ class Terms:
     #: Up to this many shared-only features keep their products for each task, so that tasks can be
     #: reweighted without a further pass.
     unpooled: int = 8
+    #: Whether, with a noise of their own, wild tasks are weighed down.
+    weighs_tasks: bool = True
     #: Those of any drift; and within a fit, the last features, which stand for some groups' drift.
     periods: Periods | None = None
     time_columns: Mapping[str, TimeColumns] = field(default_factory=dict)

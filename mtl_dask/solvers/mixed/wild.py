@@ -25,7 +25,9 @@ from mtl_dask.solvers.mixed.terms import Terms
 
 #: A task is wild once its variance is this many times the tasks' upper quartile. At the square of
 #: that, it is weighed down all the way to the quartile.
-WILD = float(os.environ.get("WILD", 30.0))
+WILD = float(os.environ.get("WILD", 100.0))
+#: More wild tasks than both of these are the tail of the data itself, and none is weighed down.
+MOST_WILD, MOST_WILD_SHARE = 3, 0.01
 
 
 @dataclass(frozen=True)
@@ -60,9 +62,9 @@ class TaskWeights:
     ) -> Self | None:
         if (variances := posterior_variances(squares, dof)) is None:
             return None
-        quartile = np.quantile(variances[(squares > 0) & (dof > 0.5)], 0.75, method="higher")
+        quartile = np.quantile(variances[(squares > 0) & (dof > 0.5)], 0.75, method="lower")
         share = max(quartile, least) / variances
-        if share.min() >= 1 / WILD:
+        if not 0 < np.sum(share < 1 / WILD) <= max(MOST_WILD, MOST_WILD_SHARE * len(share)):
             return None
         order = np.argsort(labels)
         factors = np.minimum(np.maximum((WILD * share) ** 2, share), 1)
