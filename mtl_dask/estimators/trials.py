@@ -59,7 +59,8 @@ class Trials:
         best = Trial.of(replace(self._problem, choice=choice), stopping)
         losses = best.losses()
         for form, changes in self._simpler_forms(best, least):
-            if "choice" in changes and not self._promise(changes["choice"], least).clearly_beat(losses):
+            is_foreseen = "choice" in changes and not best.problem.stepped_down
+            if is_foreseen and not self._promise(changes["choice"], least).clearly_beat(losses):
                 continue
             steps = (*best.problem.stepped_down, form)
             problem = replace(best.problem, start=None, stepped_down=steps, **changes)

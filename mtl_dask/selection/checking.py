@@ -16,7 +16,7 @@ from mtl_dask.solvers.mixed.solution import Solution
 JUDGED_ROWS = 6000
 #: One fit is clearly better than another if its loss is less by this factor, and by so many
 #: standard errors, which no single row can bring about.
-CLEARLY, STANDARD_ERRORS = float(os.environ.get("CL", 1.1)), float(os.environ.get("SE", 1.5))
+CLEARLY, STANDARD_ERRORS = float(os.environ.get("CL", 1.2)), float(os.environ.get("SE", 1.5))
 
 
 @dataclass(frozen=True)

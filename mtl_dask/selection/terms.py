@@ -192,7 +192,9 @@ class TermSearch:
                 c.kind == each.kind != "slope" and c.group == each.group
                 for c in taken[len(chosen) :]
             )
-            if alike >= (1 if each.kind == "lattice" else MOST_ALIKE) and (each.group or each.kind != "curve"):
+            if each.kind == "lattice" and any(c.kind == "lattice" for c in taken):
+                continue
+            if alike >= MOST_ALIKE and (each.group or each.kind != "curve"):
                 continue
             if columns <= MOST_COLUMNS and (each.group == SHARED or slopes <= most):
                 taken.append(each)

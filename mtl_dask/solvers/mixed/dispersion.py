@@ -29,33 +29,27 @@ class Deviance:
 
     #: By how much it exceeds that problem's squares.
     excess: float
-    #: The dispersion that the pass assumed, the degrees of freedom, and their slope in its log.
+    #: The dispersion that the pass assumed, and the degrees of freedom under it.
     assumed: float
     dof: float
-    dof_slope: float
     #: Below this dispersion, the deviance is rounding error.
     least: float
 
-    @property
-    def curvature(self) -> float:
-        """The objective's in log φ, for each degree of freedom."""
-        return max(1 + self.dof_slope / max(self.dof, 1), 0.2)
+    def dispersion(self, squares: np.ndarray, dof: float) -> np.ndarray:
+        """The best one, given that problem's least squares and what is left of the dof."""
+        found = (squares + self.excess) / dof
+        return np.clip(found, self.assumed / LONGEST, self.assumed * LONGEST)
 
-    def gain(self, before: float, after: float) -> float:
-        """That of a move to the best dispersion."""
-        ratio = after / before
-        return float(self.dof * self.curvature * (ratio - 1 - np.log(ratio)))
-
-    def dispersion(self, mean_square: np.ndarray) -> np.ndarray:
-        """The best one, given that the degrees of freedom move with it."""
-        factor = np.maximum(mean_square / self.assumed, 0) ** (1 / self.curvature)
-        return self.assumed * np.clip(factor, 1 / LONGEST, LONGEST)
+    def gain(self, dispersion: float) -> float:
+        """That of a move to the best one."""
+        ratio = dispersion / self.assumed
+        return float(self.dof * (ratio - 1 - np.log(ratio)))
 
 
-def dof_columns(
+def row_dof(
     family: Family, y: np.ndarray, log_mean: np.ndarray, precision: np.ndarray | float
-) -> list[np.ndarray]:
-    """Each row's degrees of freedom and their slope, given its weight over the dispersion."""
+) -> np.ndarray:
+    """Each row's degrees of freedom, given its weight over the dispersion."""
     present: np.ndarray | float = 1.0
     if isinstance(family, Tweedie):
         table, present = _tweedie_table(family.power), y > 0
@@ -68,8 +62,8 @@ def dof_columns(
     place = (log_size + (np.log(precision) - LOG_SIZES[0])) / spacing
     place = place.clip(0, len(table) - 1)
     below = place.astype(np.intp)
-    rise = np.diff(table, append=table[-1]).take(below) * present
-    return [table.take(below) * present + (place - below) * rise, rise / -spacing]
+    rise = np.diff(table, append=table[-1]).take(below)
+    return (table.take(below) + (place - below) * rise) * present
 
 
 @cache

@@ -22,7 +22,7 @@ from mtl_dask.solvers.mixed.design import Design
 from mtl_dask.solvers.mixed.dispersion import Deviance, shape_step
 from mtl_dask.solvers.mixed.learner import MOST_ROUNDS, Learner
 from mtl_dask.solvers.mixed.predictor import Predictor
-from mtl_dask.solvers.mixed.review import Review, reviewed
+from mtl_dask.solvers.mixed.review import Review
 from mtl_dask.solvers.mixed.reweighting import (
     DEVIANCE,
     DOF,
@@ -157,13 +157,14 @@ class Iteration:
             first.noise = review.noise(first) if self.terms.task_noise else None
         solution = Solution.of(self.learners, self.family, self.design, self.passes)
         objective = step.deviance + step.change + self._penalty()
-        return replace(
-            solution if review is None else reviewed(solution, review, self.terms.shrinkage > 0),
+        solution = replace(
+            solution,
             averaged=self.averaged,
             row_weight=self.row_weight,
             objective=objective,
             gain=step.gain,
         )
+        return review.applied_to(solution, self.terms.shrinkage > 0) if review else solution
 
     def _begin_afresh(self) -> list[Pass]:
         """Fit a guess of the predictor, and read the rows there."""
@@ -210,18 +211,19 @@ class Iteration:
     def _descend(self, found: list[Pass]) -> tuple[Step, bool]:
         """From the present point's pass. Returns the last step, and whether it was short enough."""
         step = self._step(self._point(), found)
-        while step.gain + step.forgone >= self._tolerance(step):
-            while self.passes < self.stopping.most_passes:
-                found = self._read_at(step.end)
-                if step.stands(_deviance(found)):
-                    break
-                step = step.halved()
-            else:
+        while step.gain + step.forgone >= (tolerance := self._tolerance(step)):
+            if self.passes >= self.stopping.most_passes:
                 # Nothing has shown this step to be sound.
                 self._move_to(step.origin)
                 return step, False
-            self._move_to(step.end)
-            step = self._step(step.end, found)
+            found = self._read_at(step.end)
+            if step.stands(_deviance(found)):
+                self._move_to(step.end)
+                step = self._step(step.end, found)
+            elif (step := step.halved()).gain < tolerance:
+                # No step in Newton's direction gains the tolerance.
+                self._move_to(step.origin)
+                break
         return step, True
 
     def _read_at(self, point: Point) -> list[Pass]:
@@ -276,13 +278,12 @@ class Iteration:
         decrement = max(penalised - least[0], 0)
         gain += decrement / dispersion
         if learner.learns and decrement <= UNSETTLED * (tally.sums[DEVIANCE] + penalised - tally.squares):
-            if DOF[0] in tally.sums:
+            if DOF in tally.sums:
                 excess = tally.sums[DEVIANCE] - tally.squares - spread
-                dof, slope = (tally.sums[column] for column in DOF)
                 rounding = ROUNDING * learner.system.main.row_weight
-                learner.deviance = Deviance(excess, dispersion, dof, slope, rounding)
+                learner.deviance = Deviance(excess, dispersion, tally.sums[DOF], rounding)
                 learner.estimate_dispersion(least)
-                gain += learner.deviance.gain(dispersion, learner.dispersion[0])
+                gain += learner.deviance.gain(learner.dispersion[0])
             gain, forgone = self._learn(learner, gain)
         if learner.learns:
             learner.solve(ACCURACY)

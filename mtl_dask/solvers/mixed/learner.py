@@ -249,9 +249,8 @@ class Learner:
         dof = max(dof, 1e-6 if given.any() else 1)
         found, least = errors / dof, self.family.least_dispersion
         if self.deviance:
-            found = self.deviance.dispersion(found + self.deviance.excess / dof)
+            found = self.deviance.dispersion(errors, dof)
             least = max(least, self.deviance.least)
-            dof *= self.deviance.curvature
         self.dispersion = np.maximum(found, least)
         self._dispersion_dof = max(dof, 1) if (found >= least).all() else None
 

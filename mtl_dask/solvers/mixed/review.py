@@ -1,115 +1,160 @@
-"""What a fit's predictions leave of each task's rows: its noise, and what its total lacks."""
+"""One light pass after a fit, for what its predictions make of each level's rows.
+
+It gives each task's noise. Under a log link, where a mean is not the inverse link of a mean, it
+also brings the predictions to their total, gives a new level the known levels' mean, and bounds
+how far beyond the training rows a prediction may go.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from mtl_dask.core.block import Block
 from mtl_dask.engine.scan import scan
-from mtl_dask.model.families import Family
+from mtl_dask.model.effects import Effects
+from mtl_dask.model.families import Family, bounded_exp
 from mtl_dask.solvers.mixed.design import Design
-from mtl_dask.solvers.mixed.dispersion import dof_columns
+from mtl_dask.solvers.mixed.dispersion import row_dof
 from mtl_dask.solvers.mixed.learner import Learner
 from mtl_dask.solvers.mixed.noise import posterior_variances, shared_gap
 from mtl_dask.solvers.mixed.predictor import Predictor
 from mtl_dask.solvers.mixed.solution import Solution, predictor_of
+from mtl_dask.solvers.mixed.terms import SHARED
 
-#: Under a log link, predictions go at most this factor beyond those of the training rows.
-REACH = float(__import__('os').environ.get('REACH', 10.0))
+#: A prediction, and what a level adds to it, go at most this factor beyond those in training.
+REACH = float(__import__("os").environ.get("REACH", 10.0))
+
+
+class _Levels(NamedTuple):
+    """Under a log link. Each array has an entry for each sorted level of a grouping."""
+
+    weight: np.ndarray
+    #: The weighted sums of the predictions, and of what they would be without the level.
+    predicted: np.ndarray
+    without: np.ndarray
+    #: The least and the greatest that the level adds to a row's predictor.
+    low: np.ndarray
+    high: np.ndarray
+
+    @classmethod
+    def empty(cls, count: int) -> Self:
+        return cls(*np.zeros((3, count)), np.full(count, np.inf), np.full(count, -np.inf))
+
+    @classmethod
+    def merge(cls, parts: Sequence[Self]) -> Self:
+        *sums, low, high = np.stack(parts, axis=1)
+        return cls(*np.sum(sums, axis=1), low.min(axis=0), high.max(axis=0))
+
+    def add(self, effects: Effects, block: Block, codes: np.ndarray, weighted: np.ndarray) -> None:
+        """`weighted` is each row's prediction times its weight."""
+        np.add.at(self.weight, codes, block.weights)
+        np.add.at(self.predicted, codes, weighted)
+        if len(effects.columns):
+            added = effects.scores(block.X, codes)[:, 0]
+            np.minimum.at(self.low, codes, added)
+            np.maximum.at(self.high, codes, added)
+            np.add.at(self.without, codes, weighted * bounded_exp(-added))
+
+    def applied_to(self, effects: Effects, averaged: bool) -> Effects:
+        without, bounds = self.without, None
+        if len(effects.columns):
+            ranges = np.vstack([np.column_stack([self.low, self.high]), [0, 0]])
+            bounds = ranges + np.log([1 / REACH, REACH])
+        else:
+            without = self.predicted * bounded_exp(-effects.coefficients.intercepts[:-1, 0])
+        variance = effects.variance.copy()
+        if averaged:
+            # The Gaussian's own mean would rest on a tail that the levels need not have.
+            without = without * bounded_exp(-variance[:-1, 0] / 2)
+            means = np.array([self.predicted, without]) @ (1 / self.weight)
+            variance[-1] = 2 * np.subtract(*np.log(means + 1e-300))
+        return replace(effects, variance=variance, bounds=bounds)
 
 
 class Review(NamedTuple):
-    """The arrays have an entry for each innermost level, in the order of the partitions."""
-
-    #: The deviance and its degrees of freedom, before any are spent on the fit.
+    #: For each sorted innermost level: its deviance, the degrees of freedom of that before any are
+    #: spent on the fit, and by how much its targets' weighted sum exceeds its predictions'.
     errors: np.ndarray
     dof: np.ndarray
-    #: The weighted sums of the targets and of their predictions.
-    actual: np.ndarray
-    predicted: np.ndarray
+    gaps: np.ndarray
     #: The least and the greatest link of a prediction, less its offset.
     low: float
     high: float
-    #: For each grouping that has slopes: (2, sorted levels), the same of what its levels add.
-    ranges: dict[str, np.ndarray]
+    levels: dict[str, _Levels]
 
     @classmethod
     def of(cls, learner: Learner, family: Family, design: Design) -> "Review":
-        """One pass."""
-        levels = learner.system.main.groupings[0]
         reader = _Reader(
             family,
             predictor_of([learner], [learner.estimate]),
-            levels.name,
+            learner.system.main.groupings[0].name,
             bool(learner.variances.learned.any()),
             learner.dispersion[0],
             design.rows.schema.frequency_weights,
         )
-        found = scan(design.rows, reader, cls.merge, "Checking")
-        place = np.argsort(np.argsort(levels.labels))
-        return cls(*(sums[place] for sums in found[:4]), found.low, found.high, found.ranges)
+        return scan(design.rows, reader, cls.merge, "Checking")
 
     @classmethod
     def merge(cls, parts: Sequence["Review"]) -> "Review":
-        *sums, low, high, ranges = zip(*parts, strict=True)
-        stacked = {name: np.array([each[name] for each in ranges]) for name in ranges[0]}
-        widest = {name: np.array([a[:, 0].min(0), a[:, 1].max(0)]) for name, a in stacked.items()}
-        return cls(*(np.sum(each, axis=0) for each in sums), min(low), max(high), widest)
+        errors, dof, gaps, low, high, levels = zip(*parts, strict=True)
+        merged = {name: _Levels.merge([each[name] for each in levels]) for name in levels[0]}
+        return cls(sum(errors), sum(dof), sum(gaps), min(low), max(high), merged)
 
     def noise(self, learner: Learner) -> np.ndarray | None:
-        """A task's drift counts toward it, so that forecasts share one scale with the noise."""
-        evidence = learner.evidence[learner.system.main.groupings[0].name]
+        """In the learner's order. A task's drift counts toward it, as it does in forecasts."""
+        task = learner.system.main.groupings[0]
+        evidence, place = learner.evidence[task.name], np.argsort(np.argsort(task.labels))
         precision = 1.0 if learner.precision is None else learner.precision
-        errors = self.errors + evidence.drift_squares / precision
-        return posterior_variances(errors, self.dof - evidence.level_edf + evidence.drift_edf)
+        errors = self.errors[place] + evidence.drift_squares / precision
+        dof = self.dof[place] - evidence.level_edf + evidence.drift_edf
+        return posterior_variances(errors, dof)
 
-
-def reviewed(solution: Solution, review: Review, balances: bool) -> Solution:
-    """Under a log link: with bounds, and if it `balances` with the total of the rows."""
-    shift = 0.0
-    if balances and solution.averaged:
-        shift = np.log1p(shared_gap(review.actual - review.predicted) / review.predicted.sum())
-    bounds = review.low + shift - np.log(REACH), review.high + shift + np.log(REACH)
-    predictor = solution.predictor.shifted(shift)
-    effects = dict(predictor.effects)
-    for name, ranges in review.ranges.items():
-        own = np.vstack([ranges.T, [0, 0]]) + np.log([1 / REACH, REACH])
-        effects[name] = replace(effects[name], bounds=own)
-    return replace(solution, predictor=replace(predictor, effects=effects), bounds=bounds)
+    def applied_to(self, solution: Solution, balances: bool) -> Solution:
+        """Under a log link. Unless it `balances`, the shared intercept stays as it was fitted."""
+        shift = 0.0
+        if balances and solution.averaged:
+            predicted = self.levels[solution.noise_group].predicted.sum()
+            shift = np.log1p(shared_gap(self.gaps) / predicted)
+        predictor = solution.predictor.shifted(shift)
+        effects = dict(predictor.effects)
+        for name, levels in self.levels.items():
+            effects[name] = levels.applied_to(effects[name], solution.averaged)
+        bounds = float(self.low + shift - np.log(REACH)), float(self.high + shift + np.log(REACH))
+        return replace(solution, predictor=replace(predictor, effects=effects), bounds=bounds)
 
 
 @dataclass(frozen=True)
 class _Reader:
     family: Family
     predictor: Predictor
-    group: str
+    innermost: str
     averaged: bool
     dispersion: float
     frequency_weights: bool
 
     def __call__(self, blocks: Iterator[Block]) -> Review:
-        sums = np.zeros((4, len(self.predictor.effects[self.group].labels)))
-        low, high, family = np.inf, -np.inf, self.family
-        tables = self.predictor.effects.values()
-        sloped = [each for each in tables if each.group and len(each.columns) and family.link == "log"]
-        ranges = {e.group: np.outer([np.inf, -np.inf], np.ones(len(e.labels))) for e in sloped}
+        family, effects = self.family, self.predictor.effects
+        errors, dof, gaps = np.zeros((3, len(effects[self.innermost].labels)))
+        groups = effects.keys() - {SHARED} if family.link == "log" else ()
+        levels = {name: _Levels.empty(len(effects[name].labels)) for name in groups}
+        low, high = np.inf, -np.inf
         for block in filter(len, map(Block.counted, blocks)):
             eta, variance, codes = self.predictor(block)
-            for each in sloped:
-                added = each.scores(block.X, codes[each.group])[:, 0]
-                np.minimum.at(ranges[each.group][0], codes[each.group], added)
-                np.maximum.at(ranges[each.group][1], codes[each.group], added)
             link = family.averaged(eta, variance * self.averaged)[:, 0]
             low, high = min(low, link.min()), max(high, link.max())
             link = link if block.offset is None else link + block.offset
             y, mean, weight = block.y[:, 0], family.mean(link), block.weights
-            counts = weight if self.frequency_weights else np.ones(len(y))
-            dof = counts
-            if family.link == "log":
-                dof = counts * dof_columns(family, y, link, weight / counts / self.dispersion)[0]
-            columns = weight * family.deviance(y, mean), dof, weight * y, weight * mean
-            for total, column in zip(sums, columns, strict=True):
-                np.add.at(total, codes[self.group], column)
-        return Review(*sums, low, high, ranges)
+            np.add.at(errors, codes[self.innermost], weight * family.deviance(y, mean))
+            np.add.at(dof, codes[self.innermost], self._dof(y, link, weight))
+            np.add.at(gaps, codes[self.innermost], weight * (y - mean))
+            for name, own in levels.items():
+                own.add(effects[name], block, codes[name], weight * mean)
+        return Review(errors, dof, gaps, low, high, levels)
+
+    def _dof(self, y: np.ndarray, link: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        counts = weight if self.frequency_weights else np.ones(len(y))
+        if self.family.link == "identity":
+            return counts
+        return counts * row_dof(self.family, y, link, weight / counts / self.dispersion)

@@ -17,7 +17,7 @@ from mtl_dask.model.families import Family, NegativeBinomial
 from mtl_dask.moments import Moments
 from mtl_dask.moments.statistics import Statistics
 from mtl_dask.solvers.mixed.design import Design
-from mtl_dask.solvers.mixed.dispersion import dof_columns, least_loss, shape_columns
+from mtl_dask.solvers.mixed.dispersion import least_loss, row_dof, shape_columns
 from mtl_dask.solvers.mixed.predictor import Predictor
 from mtl_dask.solvers.mixed.terms import Terms
 
@@ -25,8 +25,8 @@ from mtl_dask.solvers.mixed.terms import Terms
 #: stays the same, and a row far from its mean cannot throw a step far past the optimum.
 LONGEST_RESIDUAL = 50.0
 #: What a row adds up beside its working target. They are all functions of the target.
-RESIDUAL, SKEW, DEVIANCE = "residual", "skew", "deviance"
-DOF, SHAPE = ("dof", "dof slope"), ("loss below", "loss above", "information")
+RESIDUAL, SKEW, DEVIANCE, DOF = "residual", "skew", "deviance", "dof"
+SHAPE = ("loss below", "loss above", "information")
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Reweighting:
         if self.dispersion and isinstance(self.family, NegativeBinomial):
             further = SHAPE
         elif self.dispersion and self.family.has_dispersion:
-            further = DOF
+            further = (DOF,)
         return (RESIDUAL, SKEW, DEVIANCE, *further)
 
     def applied_to(self, design: Design) -> Design:
@@ -105,7 +105,8 @@ class Reweighting:
     def __call__(self, block: Block) -> Block:
         block, family = block.counted(), self.family
         eta, level_variance, _ = self.predictor(block)
-        variance = level_variance if self.averaged else 0.0
+        # A new level's can be below zero, where it only stands for a mean.
+        variance = level_variance.clip(min=0) if self.averaged else 0.0
         whole = eta if block.offset is None else eta + block.offset[:, None]
         own = slice(self.output, self.output + 1)
         working = np.broadcast_arrays(*family.working(block.y, whole, variance))
@@ -122,8 +123,7 @@ class Reweighting:
             # Unlike its deviance, a row's degrees of freedom do not scale with its precision.
             precision = 1.0 if self.frequency_weights else given
             log_mean = family.averaged(whole, variance)
-            found = dof_columns(family, block.y, log_mean, precision / self.dispersion)
-            sums += [each / precision for each in found]
+            sums.append(row_dof(family, block.y, log_mean, precision / self.dispersion) / precision)
         y = np.hstack([eta[:, own] + residual, residual, skew, *(each / weight for each in sums)])
         return replace(block, y=y, weight=(weight * given)[:, 0], offset=None)
 

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy.special import logsumexp
 
 from mtl_dask.core.block import Block
 from mtl_dask.model import Coefficients, Uncertainty
@@ -184,12 +183,8 @@ def _effects(learner: Learner, estimate: Estimate) -> dict[str, Effects]:
             )
             slopes[:-1] = values[order[:, None], used].mT
             intercepts[:-1] = values[order, -1] - slopes[:-1] @ centre[columns]
-            known = estimate.variances[name]
-            of_slopes = prior[columns] @ system.standardization.variance[columns]
-            new = (of_slopes + prior[-1]) * learner.dispersion[0]
-            if learner.family.link == "log":
-                new = _smeared_variance(values[:, -1, 0], known, of_slopes * learner.dispersion[0])
-            variance = np.append(known[order], new) / learner.dispersion[0]
+            new = prior[columns] @ system.standardization.variance[columns] + prior[-1]
+            variance = np.append(estimate.variances[name][order] / learner.dispersion[0], new)
             outer = hierarchy.groupings[number + 1].name if number + 1 < len(ranks) else ""
             kept = np.searchsorted(columns, given)
             found[name] = Effects(
@@ -202,12 +197,6 @@ def _effects(learner: Learner, estimate: Estimate) -> dict[str, Effects]:
                 grouping.parent[order] if outer else None,
             )
     return found
-
-
-def _smeared_variance(intercepts: np.ndarray, variances: np.ndarray, of_slopes: float) -> float:
-    """The variance that gives a new level the known levels' mean, however they are distributed."""
-    log_mean = logsumexp(intercepts + variances / 2) - np.log(len(intercepts))
-    return float(max(2 * log_mean, 0) + min(of_slopes, 1))
 
 
 def _noise_multiples(learner: Learner) -> np.ndarray | None:

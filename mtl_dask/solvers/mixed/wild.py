@@ -18,7 +18,7 @@ from mtl_dask.core.labels import LabelCodes
 from mtl_dask.model.families import Family
 from mtl_dask.moments import Cells, Moments
 from mtl_dask.solvers.mixed.design import Design, group_column
-from mtl_dask.solvers.mixed.dispersion import dof_columns
+from mtl_dask.solvers.mixed.dispersion import row_dof
 from mtl_dask.solvers.mixed.hierarchy import Hierarchy
 from mtl_dask.solvers.mixed.noise import posterior_variances
 from mtl_dask.solvers.mixed.terms import Terms
@@ -109,5 +109,5 @@ def _deviances(family: Family, pivot: float, moments: Moments) -> tuple[np.ndarr
     deviance *= deviance > 1e-12 * about_pivot
     dof = count * positive
     if family.least_dispersion:
-        dof = count * dof_columns(family, mean, np.log(mean), weight / count)[0]
+        dof = count * row_dof(family, mean, np.log(mean), weight / count)
     return moments.tasks[moments.task], weight * deviance, dof - 1
