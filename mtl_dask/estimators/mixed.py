@@ -83,6 +83,7 @@ class MixedEstimator(InferentialEstimator, PlanningEstimator):
             family=solution.family,
             averaged=solution.averaged,
             bounds=solution.bounds,
+            closures=problem.closures and problem.closures.table(f"closed({encoder.time})"),
             **fields,
         )
 

@@ -30,6 +30,7 @@ from mtl_dask.selection.candidates import Candidates
 from mtl_dask.selection.row_ids import with_row_ids
 from mtl_dask.selection.sampling import Sample, draw_sample
 from mtl_dask.selection.terms import Choice, TermSearch
+from mtl_dask.solvers.mixed.closures import Closures
 from mtl_dask.solvers.mixed.design import Design
 from mtl_dask.solvers.mixed.iteration import Start
 from mtl_dask.solvers.mixed.predictor import Predictor
@@ -55,7 +56,7 @@ def pose(
     needs_no_sample = family is not None and family.link == "identity" and not settings.needs_sample
     if earlier and not (needs_no_sample and len(chains_of(earlier)) == 1):
         rows = encoded(source, encoder)
-        if family and not earlier.drifts:
+        if family and not earlier.drifts and not settings.may_close(family):
             return _taken_over(earlier, settings, rows)
         sample = draw_sample(rows, groups, 2, classes=family is None)
         if family or np.array_equal(sample.classes, earlier.classes):  # type: ignore[arg-type]
@@ -89,6 +90,12 @@ def _targets(family: Family, classes: np.ndarray | None) -> Targets:
     return Targets(family, None if classes is None else LabelCodes("class", classes))
 
 
+def _closures(settings: TermSettings, family: Family, rows: Source) -> Closures | None:
+    if settings.periods is None or not settings.may_close(family):
+        return None
+    return Closures.of(rows, settings.groups[0], settings.periods, settings.cycle_days)
+
+
 def _taken_over(earlier: Model, settings: TermSettings, rows: Source) -> MixedProblem:
     """Its terms and nesting, with its variances and coefficients to start from."""
     assert earlier.family is not None
@@ -99,6 +106,8 @@ def _taken_over(earlier: Model, settings: TermSettings, rows: Source) -> MixedPr
     )
     family, classes, outputs = earlier.family, earlier.classes, earlier.coefficients.slopes.shape[1]
     source = rows.map(_targets(family, classes))
+    if closures := _closures(settings, family, source):
+        source = source.map(closures.left_out)
     design = Design(source, settings.groups[0], chains, typical_target=np.ones(outputs))
     is_small = earlier.details["task_rows"].sum() <= _sample_size(settings.encoder)
     return MixedProblem(
@@ -109,6 +118,7 @@ def _taken_over(earlier: Model, settings: TermSettings, rows: Source) -> MixedPr
         classes,
         Start(Predictor(design.task, earlier.tables, earlier.drifts, basis), earlier.noise.dispersion[0]),
         len(earlier.tables[chains[0][0]].labels) if is_small else 0,
+        closures,
     )
 
 
@@ -116,9 +126,12 @@ def _from_sample(
     settings: TermSettings, rows: Source, sample: Sample, family: Family, classes: np.ndarray | None
 ) -> MixedProblem:
     targets = _targets(family, classes)
-    blocks = [targets(block) for block in sample.blocks]
+    blocks, rows = [targets(block) for block in sample.blocks], rows.map(targets)
+    seen = replace(sample, blocks=blocks).as_source(rows) if sample.is_whole else rows
+    if closures := _closures(settings, family, seen):
+        blocks, rows = list(map(closures.left_out, blocks)), rows.map(closures.left_out)
     y, weight = np.concatenate([b.y for b in blocks]), np.concatenate([b.weights for b in blocks])
-    whole = design_of(rows.map(targets), settings.groups, blocks)
+    whole = design_of(rows, settings.groups, blocks)
     whole = replace(whole, typical_target=weight @ y / weight.sum())
     held = replace(whole, source=replace(sample, blocks=blocks).as_source(rows)).held()
     blocks = list(held.rows.blocks())
@@ -134,6 +147,7 @@ def _from_sample(
         held,
         classes,
         tasks=len(held.labels.get(held.chains[0][0], ())),
+        closures=closures,
     )
 
     parameters = settings.parameters

@@ -13,6 +13,7 @@ from mtl_dask.model.families import Family
 from mtl_dask.model.terms import NOISE
 from mtl_dask.moments.statistics import Statistics
 from mtl_dask.selection.terms import Choice
+from mtl_dask.solvers.mixed.closures import Closures
 from mtl_dask.solvers.mixed.design import Design
 from mtl_dask.solvers.mixed.fit import fit
 from mtl_dask.solvers.mixed.forecasts import with_forecasts
@@ -37,6 +38,8 @@ class MixedProblem:
     start: Start | None = None
     #: The number of tasks, where the rows are few enough for it to be known.
     tasks: int = 0
+    #: Their rows have no weight in the design.
+    closures: Closures | None = None
     weighs_tasks: bool = True
     #: The simpler forms that proved clearly better than the one that was chosen.
     stepped_down: tuple[str, ...] = ()

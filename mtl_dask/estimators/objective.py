@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mtl_dask.core.threads import serial_blas
+from mtl_dask.estimators.term_settings import without_references
 from mtl_dask.features import Encoder
 from mtl_dask.model import Coefficients, Uncertainty
 from mtl_dask.model.terms import INTERCEPT
@@ -132,6 +133,8 @@ class Objective:
             shrinkage = len(own) + 1.0 if full else SHRINKAGE
         shared_variance = nu or (None if shrinkage else np.inf)
         terms = [Term(SHARED, "slopes", tuple(range(n)), shared_variance, scaling=scaling)]
+        if shared_variance == np.inf and structure.free_intercept:
+            terms = [without_references(terms[0], self.encoder)]
         target = None
         if precision and nu:
             scales = standardization.variance ** (-1.0 if structure.standardize else 0.0)

@@ -13,6 +13,7 @@ from mtl_dask.features import Encoder
 from mtl_dask.features.periods import Periods
 from mtl_dask.formula.dates import DATE_PARTS
 from mtl_dask.model import Model
+from mtl_dask.model.families import Family
 from mtl_dask.model.terms import ALL_ROWS, INTERCEPT, NOISE
 from mtl_dask.selection.candidates import Candidate
 from mtl_dask.solvers.mixed.terms import DRIFTS, SHARED, Term, source_columns
@@ -55,6 +56,18 @@ class TermSettings:
         """How often the history repeats each part of the calendar."""
         days = np.ptp(self.periods.bounds) if self.periods else 0.0
         return {f"{part}({self.encoder.time})": days / each for part, each in CYCLE_DAYS.items()}
+
+    @property
+    def cycle_days(self) -> list[float]:
+        """The lengths of the cycles for which the time has terms."""
+        time = self.encoder.time
+        return [days for part, days in CYCLE_DAYS.items() if f"{part}({time})" in self.sources]
+
+    def may_close(self, family: Family) -> bool:
+        """Whether runs of zeros over time are to be looked for."""
+        may_drift = self.encoder.time is not None and bool(self.parameters["drift"])
+        has_zeros = family.link == "log" and bool(family.supports(np.zeros(1))[0])
+        return may_drift and has_zeros and not self.parameters["variances"]
 
     @property
     def drifts(self) -> list[Candidate]:
@@ -189,6 +202,12 @@ class TermSettings:
             Term(SHARED, name, columns, np.inf if flat else None, pool=self._pool(name))
             for name, columns in self.sources.items()
         ]
+        given = (self.parameters["variances"] or {}).get(ALL_ROWS)
+        penalised = given if isinstance(given, Mapping) else {}
+        shared = [
+            without_references(term, self.encoder) if flat and term.name not in penalised else term
+            for term in shared
+        ]
         return [*shared, *(Term(group, INTERCEPT, (intercept,)) for group in self.varying)]
 
     def _pool(self, source: str) -> str:
@@ -231,6 +250,12 @@ class TermSettings:
             for term in by_key.values()
             if not (is_given and term.drift == "transient" and term.is_learned)
         )
+
+
+def without_references(term: Term, encoder: Encoder) -> Term:
+    """With no prior, a category's first level cannot be told from the intercept, so it is zero."""
+    kept = tuple(j for j in term.columns if j not in encoder.reference_levels)
+    return replace(term, columns=kept or term.columns)
 
 
 def _require_among(setting: str, name: str, known: Collection[str]) -> None:

@@ -19,6 +19,7 @@ from mtl_dask.features.maps import FeatureMap
 from mtl_dask.features.periods import TIME
 from mtl_dask.features.settings import FeatureSettings, GroupedSettings
 from mtl_dask.features.summary import Summary
+from mtl_dask.formula.dates import DATE_PARTS
 from mtl_dask.kernels.compilation import frozen_floats
 
 #: By default a category has as many columns as keep the moments under this size, within bounds.
@@ -130,6 +131,14 @@ class Encoder:
         """The positions of the encoded features that have no per-task part."""
         origins = self.origins if self.shared else ()
         return tuple(j for j, origin in enumerate(origins) if origin in self.shared)
+
+    @cached_property
+    def reference_levels(self) -> frozenset[int]:
+        """The position of the first of each set of indicators that add up to one."""
+        weekday = DATE_PARTS["weekday"][0]
+        firsts = {f"{name} ({weekday})" for name in self.schema.dates}
+        firsts |= {each.names[0] for each in self.vocabularies if each.names}
+        return frozenset(j for j, name in enumerate(self.names) if name in firsts)
 
     @property
     def expands(self) -> bool:

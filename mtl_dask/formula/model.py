@@ -112,6 +112,8 @@ class ModelFormula:
         if bounds := document.get("bounds"):
             low, high = (("+", bound, offset) if offset else bound for bound in bounds)
             etas = [formula.step(("clip", eta, low, high)) for eta in etas]
+        if closures := document.get("closures"):
+            etas = [formula.step(("+", etas[0], *self._drift(closures, self._task)))]
         return etas
 
     def _drift(self, drift: Document, level: Expression) -> list[Expression]:

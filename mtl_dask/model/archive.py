@@ -123,6 +123,7 @@ def _to_fields(model: Model) -> dict[str, Any]:
         "basis": model.basis and model.basis.to_document(),
         "effects": [asdict(effects) for effects in model.effects],
         "drifts": [asdict(drift) for drift in model.drifts],
+        "closures": model.closures and asdict(model.closures),
         "terms": [vars(term) for term in model.terms],
         "noise": model.noise and vars(model.noise),
         "family": model.family and {"name": model.family.name, **vars(model.family)},
@@ -131,6 +132,10 @@ def _to_fields(model: Model) -> dict[str, Any]:
         # JSON would turn the labels, as keys, into text.
         fields["parameters"]["class_weight"] = list(weights.items())
     return fields
+
+
+def _drift(fields: dict[str, Any]) -> Drift:
+    return Drift(**fields | {"periods": Periods(**fields["periods"])})
 
 
 def _from_fields(fields: dict[str, Any]) -> Model:
@@ -146,9 +151,9 @@ def _from_fields(fields: dict[str, Any]) -> Model:
         Effects(**each | {"coefficients": Coefficients(*each["coefficients"])})
         for each in fields.get("effects", ())
     )
-    fields["drifts"] = tuple(
-        Drift(**each | {"periods": Periods(**each["periods"])}) for each in fields.get("drifts", ())
-    )
+    fields["drifts"] = tuple(map(_drift, fields.get("drifts", ())))
+    if closures := fields.get("closures"):
+        fields["closures"] = _drift(closures)
     fields["terms"] = tuple(FittedTerm(**term) for term in fields.get("terms", ()))
     if noise := fields.get("noise"):
         fields["noise"] = Noise(**noise)

@@ -16,6 +16,8 @@ OFFSET, AVERAGING = "(offset)", "(uncertainty)"
 
 def contribution_names(model: Model) -> list[str]:
     names = [INTERCEPT, *(term_label(term.group, term.name) for term in model.terms)]
+    if model.closures:
+        names.append(term_label(model.closures.group, model.closures.name))
     names += [OFFSET] * (model.schema.offset is not None) + [AVERAGING] * model.is_averaged
     if model.classes is None or len(model.classes) == 2:
         return names
@@ -52,5 +54,7 @@ def _parts(model: Model, block: Block, codes: dict[str, np.ndarray]) -> Iterator
         slopes = table.coefficients.slopes[..., own][codes[term.group]]
         part = np.einsum("ikj,ij->ik", slopes, X[:, table.columns[own]])
         yield part + at_centre(table) if X.shape[1] in term.columns else part
+    if model.closures:
+        yield model.closure(block, codes)
     if model.schema.offset is not None and block.offset is not None:
         yield np.broadcast_to(block.offset[:, None], (len(block), tables[""].variance.shape[1]))

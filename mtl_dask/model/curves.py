@@ -22,13 +22,13 @@ class Curve(NamedTuple):
         return table.coefficients.slopes[codes] @ self.columns[:, table.columns].T
 
 
-def curves(model: Model) -> list[Curve]:
+def curves(model: Model, logarithms: bool = True) -> list[Curve]:
     if (basis := model.basis) is None:
         return []
     splines = [
         (expansion.margins[0], columns)
         for expansion, columns in zip(basis.expansions, basis.columns, strict=True)
-        if len(expansion.margins) == 1 and len(expansion.margins[0].knots)
+        if len(expansion.margins) == 1 and (logarithms or expansion.margins[0].is_spline)
     ]
     names = {term.columns[0]: term.name for term in model.terms if term.columns}
     found = []

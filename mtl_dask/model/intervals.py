@@ -5,19 +5,22 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import ndtri, softmax
 
 from mtl_dask.core.block import Block
 from mtl_dask.core.matrices import dense, select_columns
 from mtl_dask.errors import LimitError, SettingsError
 from mtl_dask.features.periods import TIME
+from mtl_dask.model.curves import curves
 from mtl_dask.model.deferred import resolved
-from mtl_dask.model.distributions import Outcomes
-from mtl_dask.model.effects import parents
+from mtl_dask.model.distributions import POINTS, Outcomes
+from mtl_dask.model.effects import Effects, parents
 from mtl_dask.model.linear import Model
 from mtl_dask.model.uncertainty import Uncertainty
 
 Codes = Mapping[str, np.ndarray]
+#: With fewer tasks than this, a new one's effect is taken to be Gaussian.
+FEWEST_TASKS = 10
 
 
 def checked_levels(quantiles: Any) -> np.ndarray:
@@ -63,12 +66,46 @@ def outcomes(model: Model, block: Block) -> Outcomes:
     assert model.family is not None
     assert model.noise is not None
     variance, ahead, dispersion = (each[:, 0] for each in _variances(model, block))
+    prediction, weight = model.predictor(block), model.noise.row_weight
+    eta = model.held(prediction.eta, block)[:, 0]
+    is_new, effects = prediction.codes[model.task_group] < 0, ()
+    if is_new.any() and model.averaged and len(model.tasks) >= FEWEST_TASKS:
+        effects, replaced = _task_effects(model)
+        variance = np.maximum(variance - replaced * is_new, 0)
     # A score allows for a typical row's variance, and an outcome for its own row's.
-    log_mean, weight = model.predictor(block)[0][:, 0] + variance / 2, model.noise.row_weight
-    found = Outcomes(model.family, log_mean, variance + ahead, dispersion, weight)
+    found = Outcomes(
+        model.family,
+        eta + variance / 2,
+        variance + ahead,
+        dispersion,
+        weight,
+        open_chance=np.exp(prediction.closure[:, 0]),
+        is_new=is_new if effects else None,
+        effects=effects,
+    )
     # Counts vary at least as much as Poisson's, so what varies far less is a rate.
     are_rates = found.are_counts and 2 * model.noise.dispersion[0] < weight
     return replace(found, unit=1 / weight) if are_rates else found
+
+
+def _task_effects(model: Model) -> tuple[tuple[float, ...], float]:
+    """The known tasks' quantiles at the `POINTS`, and the variance that those stand for."""
+    assert model.centre is not None
+    table = model.tables[model.task_group]
+    slopes, intercepts = table.coefficients.of_tasks(slice(-1))
+    effects = intercepts[:, 0] + slopes[:, 0] @ model.centre[table.columns]
+    # Their own errors stay Gaussian. Those of tasks that had only zeros hardly matter.
+    error = softmax(effects) @ table.variance[:-1, 0]
+    scores = ndtri(np.arange(1, len(effects) + 1) / (len(effects) + 1))
+    effects = np.sort(effects)
+    quantiles = np.interp(POINTS, scores, effects)
+    # Each tail goes on as the outer quarter of the tasks does.
+    quarter = len(effects) // 4
+    for end, inner in (0, quarter), (-1, -1 - quarter):
+        beyond = np.maximum(np.abs(POINTS) - scores[-1], 0) * (POINTS * scores[end] > 0)
+        quantiles += beyond * (effects[end] - effects[inner]) / abs(scores[end] - scores[inner])
+    own = (t for t in model.terms if t.group == model.task_group and len(model.centre) in t.columns)
+    return tuple(quantiles), sum(term.effect_sd[0] ** 2 for term in own) - error
 
 
 def _variances(model: Model, block: Block) -> list[np.ndarray]:
@@ -86,9 +123,20 @@ def _variances_in_pieces(model: Model, block: Block) -> Iterator[tuple[np.ndarra
         ahead = (d.forecast_variance(codes[d.group], piece.columns[TIME]) for d in model.drifts)
         yield (
             np.hstack([_predictor_variance(model, uncertainty, X, own) for own in each_task]),
-            sum(ahead, np.zeros((len(piece), 1))),
+            sum(ahead, _bend_variance(model, piece)),
             np.hstack([_noise(model, uncertainty, own) for own in each_task]),
         )
+
+
+def _bend_variance(model: Model, piece: Block) -> np.ndarray:
+    """Beyond its knots a shared curve is held, though it might go on as steeply as anywhere."""
+    variance = np.zeros((len(piece), 1))
+    for curve in curves(model, logarithms=False):
+        x, knots = piece.X[:, curve.feature], curve.knots
+        values = curve.values(model.tables[""], np.zeros(1, np.intp))[0, 0]
+        steepness = np.sum(np.diff(values) ** 2 / np.diff(knots)) / np.ptp(knots)
+        variance[:, 0] += steepness * (x - x.clip(knots[0], knots[-1])) ** 2
+    return variance
 
 
 def _noise(model: Model, uncertainty: Uncertainty | None, codes: Codes) -> np.ndarray:
@@ -106,7 +154,8 @@ def _predictor_variance(
 ) -> np.ndarray:
     """That of a task's linear function is exact. Other terms add what they do to a typical row."""
     task, tables = model.task_group, {each.group: each for each in model.effects if each.group}
-    typical = {name: table.variance.take(codes[name], axis=0) for name, table in tables.items()}
+    levels = {name: _level_variances(model, table) for name, table in tables.items()}
+    typical = {name: own.take(codes[name], axis=0) for name, own in levels.items()}
     if uncertainty is None:
         return sum(typical.values(), np.zeros(1))
     variance = uncertainty.predictor_variance(X, codes[task])
@@ -116,11 +165,19 @@ def _predictor_variance(
     if len(chain) > 1 and (new := codes[task] < 0).any():
         # A new task's variance takes every level above it to be new as well, which they may not be.
         priors = np.array([_prior_variance(model, name, dense(X[new])) for name in chain]) + 1e-300
-        left = [typical[name][new, 0] / max(tables[name].variance[-1, 0], 1e-300) for name in chain]
+        left = [typical[name][new, 0] / max(levels[name][-1, 0], 1e-300) for name in chain]
         variance[new, 0] *= np.average(left, axis=0, weights=priors)
     for name in chain:
         typical[name] *= np.where(codes[name][:, None] < 0, *_curve_shares(model, name))
     return sum(typical.values(), variance)
+
+
+def _level_variances(model: Model, table: Effects) -> np.ndarray:
+    """Under a log link, the table's own for a new level only serves to give it its mean."""
+    if not model.bounds:
+        return table.variance
+    terms = (term for term in model.terms if term.group == table.group and term.columns)
+    return np.append(table.variance[:-1], sum(term.effect_sd[0] ** 2 for term in terms))[:, None]
 
 
 def _prior_variance(model: Model, group: str, X: np.ndarray) -> np.ndarray:

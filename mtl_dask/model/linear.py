@@ -40,8 +40,9 @@ class Prediction(NamedTuple):
     eta: np.ndarray
     variance: np.ndarray
     codes: dict[str, np.ndarray]
-    #: Which rows were held at their level's bounds.
+    #: Which rows were held at their level's bounds, and the log of each one's chance of being open.
     far_out: np.ndarray
+    closure: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +69,8 @@ class Model:
     effects: tuple[Effects, ...] = ()
     #: How levels have moved. The intercepts are the latest levels, which forecasts start from.
     drifts: tuple[Drift, ...] = ()
+    #: Where tasks had long runs of zeros: the log of their chance of being open, over time.
+    closures: Drift | None = None
     #: Where variances were learned: the terms, the features' training means, and the noise.
     terms: tuple[FittedTerm, ...] = ()
     centre: np.ndarray | None = None
@@ -150,16 +153,22 @@ class Model:
     def scored(self, block: Block) -> Scores:
         if not self.effects:
             return Scores(*self._linear_score(block), np.zeros(len(block), bool))
-        eta, variance, levels, far_out = self.predictor(block)
+        eta, variance, levels, far_out, closure = self.predictor(block)
         if self.most_variance:
             variance = np.minimum(variance, self.most_variance)
         scores = self.family.averaged(eta, variance) if self.family and self.averaged else eta
         if self.bounds:
-            offset = 0.0 if block.offset is None else block.offset.astype(np.float64)[:, None]
-            held = np.clip(scores, self.bounds[0] + offset, self.bounds[1] + offset)
+            held = self.held(scores, block)
             far_out |= (held != scores)[:, 0]
-            scores = held
+            scores = held + closure
         return Scores(scores, levels[self.task_group] < 0, far_out)
+
+    def held(self, scores: np.ndarray, block: Block) -> np.ndarray:
+        """Within any bounds."""
+        if not self.bounds:
+            return scores
+        offset = 0.0 if block.offset is None else block.offset.astype(np.float64)[:, None]
+        return np.clip(scores, self.bounds[0] + offset, self.bounds[1] + offset)
 
     def expanded(self, block: Block) -> Iterator[tuple[Block, dict[str, np.ndarray]]]:
         """Raw rows in pieces, encoded and expanded, and each row's code in each grouping."""
@@ -174,7 +183,8 @@ class Model:
                 )
 
     def predictor(self, block: Block) -> Prediction:
-        etas, levels, excesses, linear = [], [], [], slice(len(self.encoder.names))
+        etas, levels, excesses, closures = [], [], [], []
+        linear = slice(len(self.encoder.names))
         for piece, codes in self.expanded(block):
             X = select_columns(piece.X, linear) if self.basis and self.basis.expansions else piece.X
             eta = self.score_encoded(replace(piece, X=X), codes[self.task_group])
@@ -183,12 +193,19 @@ class Model:
             excesses.append(self._excess(piece, codes))
             etas.append(sum(moves, eta) - excesses[-1])
             levels.append(codes)
+            closures.append(self.closure(piece, codes))
         codes = {name: np.concatenate([each[name] for each in levels]) for name in levels[0]}
         eta = np.concatenate(etas)
         variance = sum(
             (e.variance.take(codes[e.group], axis=0) for e in self.effects if e.group), 0 * eta
         )
-        return Prediction(eta, variance, codes, np.concatenate(excesses)[:, 0] != 0)
+        far_out = np.concatenate(excesses)[:, 0] != 0
+        return Prediction(eta, variance, codes, far_out, np.concatenate(closures))
+
+    def closure(self, piece: Block, codes: Mapping[str, np.ndarray]) -> np.ndarray:
+        if self.closures is None:
+            return np.zeros((len(piece), 1))
+        return self.closures.scores(codes[self.closures.group], piece.columns[TIME])
 
     def _excess(self, piece: Block, codes: Mapping[str, np.ndarray]) -> np.ndarray:
         """By how much the rows' levels add more than their bounds allow."""

@@ -41,7 +41,7 @@ def validate(model: Model) -> None:
         if effects.group == model.task_group and len(effects.labels) != len(model.tasks):
             raise ValueError("the tasks' effects should have a row for each task")
     rows_of = {effects.group: len(effects.labels) + 1 for effects in model.effects}
-    for drift in model.drifts:
+    for drift in filter(None, (*model.drifts, model.closures)):
         if drift.group not in rows_of or model.encoder.time is None:
             raise ValueError(f"{drift.name} needs a time column and the group {drift.group!r}")
         shape, periods = (rows_of[drift.group], outputs), len(drift.starts) + 1

@@ -77,7 +77,7 @@ def drift_tables(learner: Learner, estimate: Estimate) -> Iterator[tuple[Drift, 
             columns = learner.terms.time_columns[term.group]
             slopes = _time_slopes(learner, estimate, term)
             periods, series = columns.periods, columns.series(slopes, *variances)
-            latest_variance = columns.latest_variance(weight * spread, *variances)
+            latest_variance = columns.latest_variance(weight, *variances)
         # With a row of zeros for a new level, and a column of them for later times.
         values = np.pad(series[:, DRIFTS.index(term.drift)], ((0, 1), (0, 1)))[order, :, None]
         scale = np.outer(spread[order], learner.dispersion)
@@ -95,15 +95,17 @@ def drift_tables(learner: Learner, estimate: Estimate) -> Iterator[tuple[Drift, 
 
 
 def _levels(learner: Learner, group: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each one's weight and the factor on its prior, and their sorted order. A new one is last."""
+    """Each one's weight and the multiple of its noise, and their sorted order. A new one is last."""
     system, priors = learner.system, learner.priors
     if group == SHARED:
         return system.main.total.weight, np.ones(1), np.zeros(1, np.intp)
     grouping, _ = system.groupings[group]
     weight, spread = grouping.weight, np.ones(len(grouping.weight))
     if grouping is system.main.groupings[0]:
-        weight = weight if priors.precision is None else weight * priors.precision
-        spread = spread if priors.spread is None else priors.spread
+        if learner.precision is not None:
+            spread = 1 / learner.precision
+            weight = weight * spread if priors.precision is None else weight
+        spread = spread if learner.noise is None else learner.noise
     return np.append(weight, 0), np.append(spread, 1), np.append(np.argsort(grouping.labels), -1)
 
 

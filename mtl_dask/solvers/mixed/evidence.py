@@ -34,13 +34,15 @@ class Evidence:
     level_edf: np.ndarray
     drift_squares: np.ndarray
     drift_edf: np.ndarray
+    #: For each level: its coefficients' mean edf, each counting by its own.
+    informed: np.ndarray
     #: For each level, where they were asked for: its squared errors, and those of its drift.
     level_errors: np.ndarray
 
     @classmethod
     def merge(cls, parts: Sequence[Self]) -> Self:
         sums = ("squares", "edf", "local_edf", "information")
-        by_level = ("level_edf", "drift_squares", "drift_edf", "level_errors")
+        by_level = ("level_edf", "drift_squares", "drift_edf", "informed", "level_errors")
         return cls(
             parts[0].columns,
             *(np.sum([getattr(part, name) for part in parts], axis=0) for name in sums),
@@ -102,6 +104,7 @@ def _of_levels(columns: np.ndarray, outputs: int, with_errors: bool, found: Devi
         edf.sum(axis=1),
         np.zeros(len(edf)),
         np.zeros(len(edf)),
+        np.einsum("ti,ti->t", edf, edf) / (edf.sum(axis=1) + 1e-300),
         errors,
     )
 
@@ -119,7 +122,7 @@ def _of_walks(parts: Sequence[WalkSums], dispersion: float) -> Evidence:
     *by_level, each = zip(*parts, strict=True)
     squares, local, edf = (np.concatenate(arrays).sum(axis=0) for arrays in by_level)
     information, none = np.sum(each, axis=0) / dispersion, np.empty(0)
-    return Evidence(np.arange(2), squares[:, None], edf, local, information, none, none, none, none)
+    return Evidence(np.arange(2), squares[:, None], edf, local, information, *[none] * 5)
 
 
 def _of_shared(order: np.ndarray, shared: SharedRegression) -> Evidence:
@@ -128,4 +131,4 @@ def _of_shared(order: np.ndarray, shared: SharedRegression) -> Evidence:
     # A⁻¹S, which unlike I − A⁻¹R keeps its digits where the prior outweighs the data.
     hat = root @ (root.T @ shared.system)
     squares, edf = shared.coefficients[used] ** 2 * shared.ridges[:, None], hat.diagonal()
-    return Evidence(order[used], squares, edf, edf, hat * hat.T, none, none, none, none)
+    return Evidence(order[used], squares, edf, edf, hat * hat.T, *[none] * 5)

@@ -16,7 +16,7 @@ import pandas as pd
 
 from mtl_dask.core.block import Block
 from mtl_dask.engine.scan import scan
-from mtl_dask.features.periods import TIME
+from mtl_dask.features.periods import TIME, Periods
 from mtl_dask.kernels.compilation import frozen
 from mtl_dask.model.drift import Drift
 from mtl_dask.model.families import Family
@@ -55,6 +55,11 @@ def with_forecasts(solution: Solution, design: Design) -> Solution:
             drifts[place + 1] = _smeared(own[1], weight > 0)
     predictor = replace(solution.predictor, drifts=tuple(drifts))
     return replace(solution, predictor=predictor, passes=solution.passes + 1)
+
+
+def horizon_starts(periods: Periods) -> np.ndarray:
+    """The time from which each horizon but the first holds."""
+    return periods.bounds[-2] + (HORIZONS[1:] - 0.5) * periods.length
 
 
 def _residual_sums(
@@ -132,9 +137,8 @@ def _reverting(walk: Drift, shares: np.ndarray) -> Drift:
         return walk
     periods, history = walk.periods, walk.values[:, :-1]
     mean = np.average(history, axis=1, weights=periods.sizes)
-    later = periods.bounds[-2] + (HORIZONS[1:] - 0.5) * periods.length
     values = np.concatenate([history, mean[:, None] * shares], axis=1)
-    return replace(walk, starts=np.append(walk.starts, later), values=values)
+    return replace(walk, starts=np.append(walk.starts, horizon_starts(periods)), values=values)
 
 
 def _smeared(transient: Drift, is_seen: np.ndarray) -> Drift:

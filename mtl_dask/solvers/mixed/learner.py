@@ -10,7 +10,7 @@ from mtl_dask.solvers.mixed.covariance import learn_covariance
 from mtl_dask.solvers.mixed.crossed import Estimate, WarmStart
 from mtl_dask.solvers.mixed.dispersion import Deviance
 from mtl_dask.solvers.mixed.evidence import Evidence
-from mtl_dask.solvers.mixed.noise import posterior_variances
+from mtl_dask.solvers.mixed.noise import noise_multiples
 from mtl_dask.solvers.mixed.signs import Signs, solve_with_signs
 from mtl_dask.solvers.mixed.system import Factorized, Priors, System
 from mtl_dask.solvers.mixed.terms import ABSENT, FILTERED, FLAT, SHARED, Term, Terms
@@ -42,7 +42,7 @@ class Learner:
         if not family.has_dispersion:
             self.variances.most = MOST_LINK_VARIANCE
         #: For each innermost level: the factor on its weights where some are wild, and its noise
-        #: variance where they differ.
+        #: as a multiple of the dispersion where they differ.
         self.precision: np.ndarray | None = None
         self.noise: np.ndarray | None = None
         #: Whether those factors are applied to the cells here, and not to the rows.
@@ -140,7 +140,7 @@ class Learner:
         task = self.system.main.groupings[0]
         evidence = self.evidence[task.name]
         dof = task.observations - evidence.level_edf + evidence.drift_edf
-        return posterior_variances(evidence.level_errors, dof)
+        return noise_multiples(evidence.level_errors, dof, self.precision)
 
     def correlate(self, shrinkage: float) -> None:
         """Learn the task's full covariance, from the diagonal one."""

@@ -7,6 +7,18 @@ import numpy as np
 
 #: Standard errors by which tasks must differ, and one task stand out, before it is believed.
 SIGNIFICANT, OUTLYING = 3.0, 7.0
+#: Of the search for the prior's scale, which approaches it from above.
+SCALE_STEPS = 4
+
+
+def noise_multiples(
+    errors: np.ndarray, dof: np.ndarray, precision: np.ndarray | None
+) -> np.ndarray | None:
+    """Each task's variance over the one that a fit finds, given its factors on their weights."""
+    if (variances := posterior_variances(errors, dof)) is None:
+        return None
+    weighted = errors if precision is None else errors * precision
+    return variances * dof.clip(min=0).sum() / weighted.sum()
 
 
 def posterior_variances(squares: np.ndarray, dof: np.ndarray) -> np.ndarray | None:
@@ -27,14 +39,20 @@ def posterior_variances(squares: np.ndarray, dof: np.ndarray) -> np.ndarray | No
     typical = weight @ root
     excess = weight @ ((root / typical - 1) ** 2 - sampling)
     excess = max(excess - SIGNIFICANT * np.sqrt(2 * weight**2 @ sampling**2), 0)
-    inverse_prior_dof = 4.5 * excess
-    variances = (1 + inverse_prior_dof * squares / typical**3) / (1 + inverse_prior_dof * dof)
     least = (root / typical / (1 + OUTLYING * np.sqrt(sampling))) ** 3
     if not excess and least.max() <= 1:
         return None
+    inverse_prior_dof, scale = 4.5 * excess, typical**3
+    for _ in range(SCALE_STEPS):
+        variances = (scale + inverse_prior_dof * squares) / (1 + inverse_prior_dof * dof)
+        scale = 1 / np.average(1 / variances, weights=weight * (squares > 0))
+    # Those are harmonic means. A mean is larger, by as much as Student's t is wider.
+    variances *= 1 + 2 * inverse_prior_dof / (1 + inverse_prior_dof * dof)
+    # A task with no errors to go by is like any other.
+    variances[dof == 0] = np.average(variances, weights=weight)
     # Past its confidence limit, a task's variance soon becomes its own mean square.
-    own = np.minimum(least**2, (root / typical) ** 3) * (least > 1)
-    return typical**3 * np.maximum(variances, own)
+    own = np.minimum(typical**3 * least**2, root**3) * (least > 1)
+    return np.maximum(variances, own)
 
 
 def shared_gap(gaps: np.ndarray) -> float:

@@ -18,7 +18,7 @@ from mtl_dask.model.families import Family, bounded_exp
 from mtl_dask.solvers.mixed.design import Design
 from mtl_dask.solvers.mixed.dispersion import row_dof
 from mtl_dask.solvers.mixed.learner import Learner
-from mtl_dask.solvers.mixed.noise import posterior_variances, shared_gap
+from mtl_dask.solvers.mixed.noise import noise_multiples, shared_gap
 from mtl_dask.solvers.mixed.predictor import Predictor
 from mtl_dask.solvers.mixed.solution import Solution, predictor_of
 from mtl_dask.solvers.mixed.terms import SHARED
@@ -109,7 +109,7 @@ class Review(NamedTuple):
         precision = 1.0 if learner.precision is None else learner.precision
         errors = self.errors[place] + evidence.drift_squares / precision
         dof = self.dof[place] - evidence.level_edf + evidence.drift_edf
-        return posterior_variances(errors, dof)
+        return noise_multiples(errors, dof, learner.precision)
 
     def applied_to(self, solution: Solution, balances: bool) -> Solution:
         """Under a log link. Unless it `balances`, the shared intercept stays as it was fitted."""

@@ -87,7 +87,7 @@ class Solution:
         first, predictor = learners[0], predictor_of(learners, [each.estimate for each in learners])
         groupings = {name: grouping for name, (grouping, _) in first.system.groupings.items()}
         inner, standardization = first.system.main.groupings[0], first.system.standardization
-        noise = _noise_multiples(first)
+        noise = first.noise
         variances, deviations, edf = map(np.hstack, zip(*map(_term_figures, learners), strict=True))
         return cls(
             predictor.with_labels(design.labels),
@@ -199,14 +199,6 @@ def _effects(learner: Learner, estimate: Estimate) -> dict[str, Effects]:
     return found
 
 
-def _noise_multiples(learner: Learner) -> np.ndarray | None:
-    """The tasks' variances over the one that the fit found for their rows, as it weighed them."""
-    if (noise := learner.noise) is None:
-        return None
-    weighted = noise if learner.precision is None else noise * learner.precision
-    return noise / np.average(weighted, weights=learner.system.main.groupings[0].observations)
-
-
 def _side_by_side(parts: Sequence[Effects]) -> Effects:
     if len(parts) == 1:
         return parts[0]
@@ -244,7 +236,15 @@ def _uncertainty(learner: Learner, features: int, tasks: np.ndarray | None = Non
     )
     root = root[np.argsort(system.main.columns)][system.hierarchies[number].columns]
     factorization, shared, _ = learner.chains[number]
-    return posterior(factorization, shared, root, task, features, learner.dispersion, tasks)
+    found = posterior(factorization, shared, root, task, features, learner.dispersion, tasks)
+    levels = system.main.groupings[0]
+    if learner.noise is None or levels.name != task:
+        return found
+    # The noise has its part in a coefficient's error as far as the rows have a say in it.
+    own = learner.noise if learner.precision is None else learner.noise * learner.precision
+    factors = 1 + learner.evidence[task].informed * (own - 1)
+    factors = factors[np.argsort(levels.labels)][slice(None) if tasks is None else tasks]
+    return replace(found, noise=found.noise * np.append(factors, 1)[:, None])
 
 
 def _leverage_odds(
