@@ -1,4 +1,5 @@
 import logging
+import os
 from pathlib import Path
 from urllib.request import Request, urlopen
 from uuid import uuid4
@@ -7,6 +8,8 @@ import pytest
 from distributed import Client, LocalCluster
 
 ROOT = Path(__file__).parents[1]
+# A test that lacks credentials must fail, and not look for a cloud machine's.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 
 @pytest.fixture(scope="session")

@@ -1,13 +1,20 @@
 """Keys, folder markers, conflicts and credentials, against an S3 server on loopback."""
 
+import json
 import os
 import pickle
+import threading
+import time
 from datetime import timedelta
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from urllib.parse import parse_qs, urlsplit
 
 import boto3
 import numpy as np
+import obstore
 import pytest
 import zarr
+from botocore.config import Config
 from moto.s3.responses import S3Response
 
 from mtl_dask import Dataset
@@ -19,10 +26,10 @@ from tests.clusters import proxy
 
 @pytest.fixture(autouse=True)
 def no_real_credentials(monkeypatch, tmp_path):
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
-    monkeypatch.delenv("AWS_PROFILE", raising=False)
+    for name in ("AWS_PROFILE", "AWS_DEFAULT_PROFILE"):
+        monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture
@@ -33,11 +40,15 @@ def bucket(s3_url, s3_options):
 
 
 @pytest.fixture
-def signers(s3_url, s3_options, monkeypatch):
-    """An endpoint, and the key and region of each request to it. The environment names none."""
+def no_aws_variables(monkeypatch):
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         if not name.endswith(("_FILE", "_DISABLED")):
             monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def signers(s3_url, s3_options, no_aws_variables, monkeypatch):
+    """An endpoint, and the key and region of each request to it. The environment names none."""
     seen = []
 
     def note(request):
@@ -132,26 +143,147 @@ def test_a_wrong_option_gets_the_forms_that_work(s3_options, wrong):
         Folder.at("s3://bucket", s3_options | wrong).names()
 
 
-def test_aws_profiles(s3_url, signers, tmp_path, monkeypatch):
+def test_a_profile_signs_requests_and_is_read_again_after_a_login(s3_url, signers, tmp_path):
     endpoint, seen = signers
-    keys = "[{0}]\naws_access_key_id = {0}{1}\naws_secret_access_key = dummy\n"
-    (tmp_path / "credentials").write_text(keys.format("default", "") + keys.format("work", ""))
+    keys = "[work]\naws_access_key_id = {}\naws_secret_access_key = dummy\n"
+    (tmp_path / "credentials").write_text(keys.format("first"))
     (tmp_path / "config").write_text(
-        f"[default]\nendpoint_url = {endpoint}\nregion = us-east-2\n"
-        f"[profile work]\nendpoint_url = {endpoint}\nregion = eu-west-1\n"
+        f"[profile work]\nendpoint_url = {endpoint}\nregion = eu-west-1"
     )
-    Folder.at(s3_url).names()
-    pickle.loads(pickle.dumps(Folder.at(s3_url, {"profile": "work"}).store)).list().collect()
-    monkeypatch.setenv("AWS_PROFILE", "work")
-    (tmp_path / "credentials").write_text(keys.format("work", "2"))
-    Folder.at(s3_url).names()
-    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "variable")
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy")
-    Folder.at(s3_url, {"endpoint": endpoint}).names()
-    regions = ["us-east-2", "eu-west-1", "eu-west-1", "us-east-1"]
-    assert seen == list(zip(["default", "work", "work2", "variable"], regions, strict=True))
-    with pytest.raises(SettingsError, match=r"profile 'wrok'.*could not be found"):
-        Folder.at(s3_url, {"profile": "wrok"}).names()
+    folder = Folder.at(s3_url, {"profile": "work"})
+    pickle.loads(pickle.dumps(folder.store)).list().collect()
+    (tmp_path / "credentials").write_text(keys.format("second"))
+    folder.names()
+    assert seen == [("first", "eu-west-1"), ("second", "eu-west-1")]
+
+
+AWS_CONFIG = """
+[default]
+aws_access_key_id = usual
+aws_secret_access_key = dummy
+endpoint_url = http://127.0.0.1:1
+region = eu-west-1
+[profile private]
+aws_access_key_id = private
+aws_secret_access_key = dummy
+region = us-west-2
+services = own
+[services own]
+s3 =
+  endpoint_url = http://127.0.0.1:2
+"""
+KEYS = {"AWS_ACCESS_KEY_ID": "variable", "AWS_SECRET_ACCESS_KEY": "dummy"}
+
+
+def destination(url):
+    """The server, key and region that a presigned URL names. Signing sends no request."""
+    parts = urlsplit(url)
+    key, _, region, *_ = parse_qs(parts.query)["X-Amz-Credential"][0].split("/")
+    return parts.netloc, key, region
+
+
+def our_destination(options):
+    store = Folder.at("s3://bucket", options).store
+    return destination(obstore.sign(store, "GET", "a", timedelta(minutes=1)))
+
+
+@pytest.mark.parametrize("profile", [None, "private"])
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {},
+        KEYS,
+        {"AWS_PROFILE": "private"},
+        {"AWS_DEFAULT_PROFILE": "private"},
+        {"AWS_PROFILE": "private"} | KEYS,
+        {"AWS_DEFAULT_REGION": "ap-south-1"},
+        {"AWS_ENDPOINT_URL": "http://127.0.0.1:3"},
+        {"AWS_ENDPOINT_URL": "http://127.0.0.1:3", "AWS_ENDPOINT_URL_S3": "http://127.0.0.1:4"},
+    ],
+    ids=" ".join,
+)
+def test_the_server_key_and_region_are_those_of_boto3(
+    no_aws_variables, tmp_path, monkeypatch, profile, variables
+):
+    (tmp_path / "config").write_text(AWS_CONFIG)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    client = boto3.Session(profile_name=profile).client(
+        "s3", config=Config(signature_version="s3v4")
+    )
+    expected = client.generate_presigned_url("get_object", {"Bucket": "bucket", "Key": "a"})
+    assert our_destination({"profile": profile}) == destination(expected)
+
+
+def test_options_come_before_variables_and_profiles(no_aws_variables, tmp_path, monkeypatch):
+    (tmp_path / "config").write_text(AWS_CONFIG)
+    keys = {"key": "option", "secret": "dummy"}
+    assert our_destination(keys) == ("127.0.0.1:1", "option", "eu-west-1")
+    monkeypatch.setenv("AWS_REGION", "us-east-2")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:3")
+    endpoint = {"endpoint": "http://127.0.0.1:5"}
+    assert our_destination(endpoint) == ("127.0.0.1:5", "usual", "us-east-2")
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", "http://127.0.0.1:4")
+    with pytest.raises(SettingsError, match="AWS_ENDPOINT_URL_S3 names another endpoint"):
+        our_destination(endpoint)
+
+
+def test_amazons_standard_endpoint_is_left_to_obstore(no_aws_variables):
+    keys = {"key": "option", "secret": "dummy"}
+    for region in (None, "us-east-1", "eu-west-1"):
+        assert "endpoint" not in Folder.at("s3://bucket", keys | {"region": region}).store.config
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"profile": "wrok"}, r"profile \(wrok\) could not be found"), ({}, "no AWS credentials")],
+)
+def test_missing_credentials_are_named(no_aws_variables, options, message):
+    with pytest.raises(SettingsError, match=message):
+        Folder.at("s3://bucket", options | {"endpoint": "http://127.0.0.1:1"}).names()
+
+
+def test_no_key_is_used_after_it_expires(s3_url, signers, tmp_path):
+    endpoint, seen = signers
+    # Each key is named after the second at which it expires.
+    (tmp_path / "issue.sh").write_text(
+        "end=$(($(date +%s) + 2))\n"
+        """printf '{"Version": 1, "AccessKeyId": "%s", "SecretAccessKey": "dummy", """
+        """"Expiration": "%s"}' $end $(date -u -d @$end +%FT%TZ)"""
+    )
+    (tmp_path / "config").write_text(
+        f"[default]\nendpoint_url = {endpoint}\ncredential_process = sh {tmp_path}/issue.sh"
+    )
+    folder = Folder.at(s3_url)
+    folder.names()
+    expiry = int(seen[-1][0])
+    time.sleep(max(0, expiry - time.time()))
+    folder.names()
+    assert int(seen[-1][0]) > expiry
+
+
+def test_a_missing_name_is_deleted_quietly_where_the_store_refuses_it():
+    names = {f"/bucket/{number}" for number in range(40)}
+
+    class Deleting(BaseHTTPRequestHandler):
+        """As Google's XML API answers."""
+
+        def do_DELETE(self):
+            self.send_response_only(204 if self.path in names else 404)
+            names.discard(self.path)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Deleting) as server:
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        account = {"gcs_base_url": url, "disable_oauth": True}
+        account |= dict.fromkeys(("client_email", "private_key", "private_key_id"), "")
+        options = {"service_account_key": json.dumps(account), "allow_http": True}
+        try:
+            Folder.at("gs://bucket", options).delete("missing", *map(str, range(1, 40)))
+        finally:
+            server.shutdown()
+    assert names == {"/bucket/0"}
 
 
 @pytest.mark.parametrize(

@@ -151,8 +151,17 @@ class ObjectStoreBackend:
         return {name.partition("/")[0] for name in self.fingerprints()}
 
     def delete(self, *names: str) -> None:
-        with self._errors():
-            obstore.delete(self.client, list(names))
+        try:
+            with self._errors():
+                obstore.delete(self.client, list(names))
+        except FileNotFoundError:
+            # Unlike S3, Azure and Google refuse a missing name, and obstore stops at it.
+            with ThreadPoolExecutor(_THREADS) as pool:
+                list(pool.map(self._delete_if_present, names))
+
+    def _delete_if_present(self, name: str) -> None:
+        with suppress(FileNotFoundError), self._errors(name):
+            obstore.delete(self.client, name)
 
     def remove(self) -> None:
         self.delete(*self.fingerprints())

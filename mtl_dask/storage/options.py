@@ -7,7 +7,8 @@ from typing import Any
 
 from dask.utils import parse_timedelta
 
-from mtl_dask.storage.aws_profiles import Profile, ambient_profile
+from mtl_dask.errors import SettingsError
+from mtl_dask.storage.aws import Profile
 
 _S3_NAMES = {
     "key": "access_key_id",
@@ -25,8 +26,11 @@ _CLIENT_NAMES = {
     *("proxy_url", "proxy_ca_certificate", "proxy_excludes", "randomize_addresses"),
     *("http1_only", "http2_only"),
 }
-_OWN_CREDENTIALS = ("access_key_id", "credential_provider", "web_identity_token_file")
-_ENDPOINT_VARIABLES = ("AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")
+#: With any of these options, obstore finds the credentials itself.
+_OWN_CREDENTIALS = (
+    *("access_key_id", "credential_provider", "web_identity_token_file", "metadata_endpoint"),
+    *("container_credentials_relative_uri", "container_credentials_full_uri"),
+)
 
 
 def client_arguments(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -35,15 +39,13 @@ def client_arguments(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
     for nested in ("config", "client_kwargs"):
         given |= given.pop(nested, None) or {}
     given = {name.lower(): value for name, value in given.items() if value is not None}
-    endpoint = given.get("endpoint")
     if url.startswith(("s3://", "s3a://")):
         given = _for_s3(given)
-        endpoint = given.get("endpoint") or _variable(*_ENDPOINT_VARIABLES)
 
     client = {name: given.pop(name) for name in _CLIENT_NAMES & given.keys()}
     client |= given.pop("client_options", {})
-    if str(endpoint).startswith("http://"):
-        client.setdefault("allow_http", _variable("AWS_ALLOW_HTTP") or True)
+    if str(given.get("endpoint")).startswith("http://"):
+        client.setdefault("allow_http", os.environ.get("AWS_ALLOW_HTTP") or True)
     if client:
         given["client_options"] = _with_durations(client, texts=False)
     if "retry_config" in given:
@@ -54,25 +56,30 @@ def client_arguments(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
 def _for_s3(options: Mapping[str, Any]) -> dict[str, Any]:
     short = {name.removeprefix("aws_"): value for name, value in options.items()}
     given = {_S3_NAMES.get(name, name): value for name, value in short.items()}
-    name, unsigned = given.pop("profile", None), given.get("skip_signature")
-    if unsigned is None:
-        unsigned = _variable("AWS_SKIP_SIGNATURE")
+    profile = Profile(given.pop("profile", None))
+    # AWS_REGION and AWS_ENDPOINT are obstore's variables, which botocore does not read.
+    region = given.get("region") or os.environ.get("AWS_REGION") or profile.region()
+    endpoint = given.get("endpoint") or os.environ.get("AWS_ENDPOINT") or profile.endpoint(region)
+    _require_no_other_endpoint(endpoint)
+    if region:
+        given["region"] = region
+    if endpoint:
+        given["endpoint"] = endpoint
+    unsigned = given.get("skip_signature", os.environ.get("AWS_SKIP_SIGNATURE"))
     if str(unsigned).lower() in ("true", "1") or any(map(given.get, _OWN_CREDENTIALS)):
         return given
-    if (profile := Profile(name) if name else ambient_profile()) is None:
-        return given
     # Asked now, so that a problem is named here and not from within a request.
-    profile()
-    settings = profile.settings()
-    if "region" in settings and not _variable("AWS_REGION", "AWS_DEFAULT_REGION"):
-        given.setdefault("region", settings["region"])
-    if "endpoint_url" in settings and not _variable(*_ENDPOINT_VARIABLES):
-        given.setdefault("endpoint", settings["endpoint_url"])
-    return given | {"credential_provider": profile}
+    profile.credentials()
+    return given | {"credential_provider": profile.credentials}
 
 
-def _variable(*names: str) -> str | None:
-    return next(filter(None, map(os.environ.get, names)), None)
+def _require_no_other_endpoint(endpoint: str | None) -> None:
+    """obstore lets this one variable override any argument, and requests would go astray."""
+    overriding = os.environ.get("AWS_ENDPOINT_URL_S3")
+    if overriding and overriding.rstrip("/") != str(endpoint).rstrip("/"):
+        raise SettingsError(
+            "AWS_ENDPOINT_URL_S3 names another endpoint than the other settings do: unset it"
+        )
 
 
 def _with_durations(settings: Mapping[str, Any], *, texts: bool) -> dict[str, Any]:
