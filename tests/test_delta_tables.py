@@ -7,11 +7,14 @@ import sys
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
-from deltalake import DeltaTable, write_deltalake
+from deltalake import DeltaTable, Field, Schema, convert_to_deltalake, write_deltalake
 
 from mtl_dask import Dataset, MultiTaskPSVR, ingest
 from mtl_dask.errors import DataError, SettingsError, StorageError
+from mtl_dask.storage.folder import Folder
 from tests import nights
 from tests.files import as_frame, sales
 
@@ -81,16 +84,12 @@ def test_partitions_keep_their_types_and_can_be_read_alone(tmp_path, client, mon
 def test_added_and_renamed_columns_are_followed(tmp_path):
     write_deltalake(plain := tmp_path / "plain", sales())
     write_deltalake(plain, sales(seed=1).assign(extra=1.5), mode="append", schema_mode="merge")
-    assert_rows(
-        Dataset.from_files(plain, **ROLES), DeltaTable(plain).to_pandas(engine="datafusion")
-    )
+    assert_rows(Dataset.from_files(plain, **ROLES), current_rows(plain))
 
     mapped, by_name = tmp_path / "mapped", {"delta.columnMapping.mode": "name"}
     write_deltalake(mapped, sales(), configuration=by_name, partition_by="store")
     assert_rows(ingest(mapped, tmp_path / "store", **ROLES), sales())
-    metadata = logged(mapped, "metaData")
-    renamed = metadata["schemaString"].replace('"unit_price"', '"price"')
-    commit(mapped, {"metaData": metadata | {"schemaString": renamed}})
+    rename(mapped, "unit_price", "price")
     expected = sales().rename(columns={"unit_price": "price"})
     assert_rows(ingest(mapped, tmp_path / "store", **ROLES), expected)
 
@@ -131,15 +130,147 @@ def test_rows_in_a_deletion_vector_are_left_out_and_the_others_keep_their_number
     write_deltalake(table, sales(), configuration={"delta.enableDeletionVectors": "true"})
     assert ingest(table, store, **ROLES).n_rows == 60
     add = logged(table, "add")
-    remove = {"path": add["path"], "dataChange": True, "deletionTimestamp": 1}
-    commit(
-        table, {"remove": remove}, {"add": add | {"deletionVector": inline_deletion_vector(gone)}}
-    )
+    delete_by_vector(table, add, gone)
     for data in (Dataset.from_files(table, **ROLES), ingest(table, store, **ROLES)):
         assert_rows(data, sales().drop(gone))
         (block,) = data.blocks()
         assert block.origin == str(table / add["path"])
         assert list(block.positions) == sales().drop(gone).index.tolist()
+
+
+def current_rows(table):
+    return DeltaTable(table).to_pandas(engine="datafusion")
+
+
+def live_files(table):
+    """The add actions that no later commit has undone."""
+    adds = {}
+    for entry in sorted(table.glob("_delta_log/*.json")):
+        actions = [json.loads(line) for line in entry.read_text().splitlines()]
+        for action in actions:
+            if "remove" in action:
+                del adds[action["remove"]["path"]]
+        adds |= {action["add"]["path"]: action["add"] for action in actions if "add" in action}
+    return list(adds.values())
+
+
+def delete_by_vector(table, add, rows):
+    remove = {"path": add["path"], "dataChange": True, "deletionTimestamp": 1}
+    remove["deletionVector"] = add.get("deletionVector")
+    commit(
+        table, {"remove": remove}, {"add": add | {"deletionVector": inline_deletion_vector(rows)}}
+    )
+
+
+def rename(table, old, new):
+    metadata = logged(table, "metaData")
+    schema = json.loads(metadata["schemaString"])
+    next(field for field in schema["fields"] if field["name"] == old)["name"] = new
+    commit(table, {"metaData": metadata | {"schemaString": json.dumps(schema)}})
+
+
+@pytest.mark.parametrize("partitions", [[], ["region"], ["region", "store"]], ids=len)
+@pytest.mark.parametrize("mapping", ["none", "name", "id"])
+def test_random_histories_give_the_rows_that_deltalake_gives(tmp_path, mapping, partitions):
+    rng = np.random.default_rng([len(partitions), *mapping.encode()])
+    table, store = tmp_path / "a b%" / "t", tmp_path / "store"
+    configuration = {"delta.enableDeletionVectors": "true", "delta.columnMapping.mode": mapping}
+    write_deltalake(table, sales(), partition_by=partitions, configuration=configuration)
+
+    def append():
+        rows = sales(seed=rng.integers(1, 2**32))
+        if "price" in current_rows(table):
+            rows = rows.rename(columns={"unit_price": "price"})
+        write_deltalake(table, rows, mode="append")
+
+    def delete_some_rows_of_a_file():
+        counted = [(json.loads(add["stats"])["numRecords"], add) for add in live_files(table)]
+        count, add = max(counted, key=lambda pair: pair[0])
+        delete_by_vector(table, add, np.unique(rng.integers(count, size=3)).tolist())
+
+    changes = [
+        append,
+        append,
+        delete_some_rows_of_a_file,
+        delete_some_rows_of_a_file,
+        lambda: DeltaTable(table).delete(f"visits % 7 = {rng.integers(7)}"),
+        lambda: DeltaTable(table).update({"region": "'north'"}, predicate="visits > 40"),
+        lambda: DeltaTable(table).optimize.compact(),
+        lambda: DeltaTable(table).create_checkpoint(),
+    ]
+    if mapping != "none":
+        changes.append(lambda: rename(table, "unit_price", "price"))
+    for change in rng.permutation(changes):
+        change()
+        expected = current_rows(table)
+        assert_rows(Dataset.from_files(table, **ROLES), expected)
+        assert_rows(ingest(table, store, **ROLES), expected)
+        if partitions:
+            one = Dataset.from_files(table / "region=Köln", **ROLES)
+            assert_rows(one, expected[expected.region == "Köln"])
+
+
+@pytest.mark.parametrize("place", ["disk", "s3"])
+def test_files_of_one_name_each_keep_their_own_deletion_vector(tmp_path, place, request):
+    table = tmp_path / "t"
+    pq.write_to_dataset(
+        pa.Table.from_pandas(sales()), table, ["region"], basename_template="part-{i}.parquet"
+    )
+    keys = Schema([Field("region", "string")])
+    convert_to_deltalake(table, partition_by=keys, partition_strategy="hive")
+    features = {"readerFeatures": ["deletionVectors", "timestampNtz"]}
+    features["writerFeatures"] = features["readerFeatures"]
+    commit(table, {"protocol": {"minReaderVersion": 3, "minWriterVersion": 7, **features}})
+    for add, rows in zip(live_files(table), ([0, 1], [4], [2, 3, 5]), strict=True):
+        count = (sales().region == add["partitionValues"]["region"]).sum()
+        delete_by_vector(table, add | {"stats": f'{{"numRecords": {count}}}'}, rows)
+    expected, location = current_rows(table), table
+    assert len(expected) == 54
+    if place == "s3":
+        location = Folder.at(request.getfixturevalue("s3_url") + "/a b/t")
+        for name in Folder.at(table).names():
+            location.write(name, (table / name).read_bytes())
+    assert_rows(Dataset.from_files(str(location), **ROLES), expected)
+
+
+@pytest.mark.parametrize("mapping", ["none", "name"])
+def test_a_partition_is_chosen_by_its_value_however_that_is_written(tmp_path, mapping):
+    frame = sales().assign(day=lambda rows: rows.day.dt.floor("7D"))
+    frame = frame.assign(region=frame.region.replace({"south": "a/b*", "north": None}))
+    configuration = {"delta.columnMapping.mode": mapping}
+    write_deltalake(
+        tmp_path / "t", frame, partition_by=["store", "region", "day"], configuration=configuration
+    )
+    for location, chosen in {
+        "t/store=02": frame.store == 2,
+        "t/store=[12]/*/*/*.parquet": frame.store < 3,
+        "t/*/region=a%2Fb%2A": frame.region == "a/b*",
+        "t/*/region=__HIVE_DEFAULT_PARTITION__": frame.region.isna(),
+        "t/**/day=2024-03-07 00%3A00%3A00": frame.day == "2024-03-07",
+        "t/store=1/*/day=2024-03-*": (frame.store == 1) & (frame.day.dt.month == 3),
+    }.items():
+        data = Dataset.from_files(tmp_path / location, **ROLES)
+        assert sorted(as_frame(data).units) == sorted(frame.units[chosen])
+    with pytest.raises(StorageError, match="there is no data at"):
+        Dataset.from_files(tmp_path / "t/store=one", **ROLES)
+
+
+def test_columns_that_are_mapped_by_id_may_have_any_name_in_a_file(tmp_path):
+    table = tmp_path / "t"
+    write_deltalake(table, sales(), configuration={"delta.columnMapping.mode": "id"})
+    add = logged(table, "add")
+    rows = pq.read_table(table / add["path"])
+
+    def add_file(name, fields):
+        pq.write_table(pa.table(rows.columns, schema=pa.schema(fields)), table / name)
+        commit(table, {"add": add | {"path": name, "size": (table / name).stat().st_size}})
+
+    swapped = zip(rows.schema, reversed(rows.column_names), strict=True)
+    add_file("swapped.parquet", [field.with_name(name) for field, name in swapped])
+    assert_rows(Dataset.from_files(table, **ROLES), pd.concat([sales()] * 2))
+    add_file("plain.parquet", [field.remove_metadata() for field in rows.schema])
+    with pytest.raises(DataError, match=r"plain\.parquet has no field ids"):
+        Dataset.from_files(table, **ROLES)
 
 
 def test_a_nightly_run_reads_the_current_rows_and_records_the_version(tmp_path):

@@ -178,6 +178,22 @@ def small_files(settings):
     yield Comparison(work, "pyarrow reading them into RAM", ours, theirs, within=1.5)
 
 
+@case
+def read_delta(settings):
+    from deltalake import DeltaTable, write_deltalake
+
+    workload = MANY.sized(settings.rows(2_000_000))
+    if not (path := settings.data / f"many-{workload.rows}-delta").exists():
+        table = as_table(*workload.arrays())
+        table = table.append_column("day", pa.array(np.arange(len(table)) % 200))
+        write_deltalake(path, table, partition_by="day")
+    model = MultiTaskPSVR(nu=1, lam=1)
+    ours, _ = settings.time(lambda: model.fit(Dataset.from_files(path, **ROLES)))
+    theirs, _ = settings.time(lambda: pa.table(DeltaTable(path).scan()).num_rows)
+    work = f"Fit from a Delta table of 200 partitions, {workload}"
+    yield Comparison(work, "deltalake reading it into RAM", ours, theirs)
+
+
 @case(slow=True)
 def ingest_10_gb_parquet(settings):
     workload = TALL.sized(settings.rows(38_000_000))

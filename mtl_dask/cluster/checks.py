@@ -8,7 +8,7 @@ from typing import Any
 
 from mtl_dask.cluster import node
 from mtl_dask.errors import ClusterError, first_line
-from mtl_dask.io.formats.listing import split_pattern
+from mtl_dask.io.formats.patterns import split_pattern
 from mtl_dask.storage.disk import staging
 from mtl_dask.storage.folder import Folder
 

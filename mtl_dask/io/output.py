@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from mtl_dask.engine.source import Source
 from mtl_dask.errors import DataError, StorageError
-from mtl_dask.io.formats.listing import split_pattern, would_list
+from mtl_dask.io.formats.patterns import split_pattern, would_list
 from mtl_dask.io.formats.writers import ZARR_FORMAT, write_zarr, writer_for
 from mtl_dask.io.streaming import Compute, computed_tables
 from mtl_dask.storage.disk import publish, remove_abandoned, staging

@@ -23,7 +23,6 @@ _FEATURES = {
     "v2Checkpoint",
     "vacuumProtocolCheck",
 }
-_PHYSICAL_NAME = b"delta.columnMapping.physicalName"
 
 
 @dataclass(frozen=True)
@@ -31,8 +30,8 @@ class DeltaFile(InputFile):
     """A data file of the table in `folder`. Its fingerprint covers what the log says of it."""
 
     table_version: int
-    #: The table's columns, by the names that they have in files.
-    fields: dict[str, pa.Field] = field(compare=False, repr=False)
+    #: The table's columns, by the names or by the Parquet field ids that they have in files.
+    fields: dict[str | int, pa.Field] = field(compare=False, repr=False)
     #: The partition columns, whose one value for the whole file is in the log.
     constants: dict[str, pa.Scalar] = field(compare=False, repr=False)
     #: The numbers of the rows that have been deleted from it.
@@ -59,10 +58,8 @@ def table_files(folder: Folder, version: int | None = None) -> list[DeltaFile]:
         version, schema = table.version(), pa.schema(table.schema().to_arrow())
         actions, deleted = pa.table(table.get_add_actions()), _deleted_rows(table)
         keys = table.metadata().partition_columns
-    fields = {
-        (each.metadata or {}).get(_PHYSICAL_NAME, each.name.encode()).decode(): each
-        for each in schema
-    }
+        mode = table.metadata().configuration.get("delta.columnMapping.mode", "none")
+    fields = {_stored_as(each, mode.lower()): each for each in schema}
     # A new column changes no row of an older file, but a renamed or dropped one does.
     mapping = sorted((own, each.name) for own, each in fields.items() if own != each.name)
     files = []
@@ -70,13 +67,17 @@ def table_files(folder: Folder, version: int | None = None) -> list[DeltaFile]:
         if ":/" in path or path.startswith("/"):
             raise DataError(f"the Delta table {folder} is a shallow clone: read its source table")
         constants = {key: actions["partition"][row][key] for key in keys}
-        gone = deleted.get(path.rpartition("/")[2], np.empty(0, np.int64))
+        gone = deleted.pop(path, np.empty(0, np.int64))
         digest = hashlib.sha256(repr((mapping, [*map(str, constants.values())])).encode())
         digest.update(gone.tobytes())
         state = f"{actions['modification_time'][row]}-{digest.hexdigest()[:16]}"
         fingerprint = Fingerprint(actions["size_bytes"][row].as_py(), state)
         files.append(
             DeltaFile(folder, path, fingerprint, "parquet", version, fields, constants, gone)
+        )
+    if deleted:
+        raise DataError(
+            f"the Delta table {folder} deletes rows of {min(deleted)}, not of its files"
         )
     return sorted(files, key=str)
 
@@ -93,6 +94,14 @@ def superseded(addresses: Iterable[str], files: Iterable[InputFile]) -> set[str]
         if inside := {address for address in addresses if address.startswith(f"{folder}/")}:
             found |= inside - set(map(str, table_files(folder, version)))
     return found
+
+
+def _stored_as(column: pa.Field, mapping_mode: str) -> str | int:
+    if mapping_mode == "id":
+        return int(column.metadata[b"delta.columnMapping.id"])
+    if mapping_mode == "name":
+        return column.metadata[b"delta.columnMapping.physicalName"].decode()
+    return column.name
 
 
 @contextmanager
@@ -126,13 +135,12 @@ def _storage_options(folder: Folder) -> dict[str, str]:
 
 
 def _deleted_rows(table: Any) -> dict[str, np.ndarray]:
-    """By the name of the file, which holds a UUID and so is unique."""
+    """The numbers of each file's deleted rows, by its path in the table."""
     if "deletionVectors" not in (table.protocol().reader_features or ()):
         return {}
-    return {
-        unquote(path.as_py()).rpartition("/")[2]: np.flatnonzero(
-            ~kept.values.to_numpy(zero_copy_only=False)
-        )
-        for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors())
-        for path, kept in zip(batch["filepath"], batch["selection_vector"], strict=True)
-    }
+    root, deleted = unquote(table.table_uri), {}
+    for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors()):
+        for uri, kept in zip(batch["filepath"], batch["selection_vector"], strict=True):
+            path = unquote(uri.as_py()).removeprefix(root).removeprefix("/")
+            deleted[path] = np.flatnonzero(~kept.values.to_numpy(zero_copy_only=False))
+    return deleted

@@ -18,8 +18,7 @@ from mtl_dask.errors import DataError, MtlDaskError, StorageError, first_line
 from mtl_dask.storage.folder import Fingerprint, Folder
 
 CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4", ".xz": "xz", ".zip": "zip"}
-
-
+NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _DAMAGE = (pa.ArrowException, OSError, EOFError, zipfile.BadZipFile, lzma.LZMAError, zlib.error)
 
 
@@ -53,7 +52,7 @@ class InputFile:
             key, equals, value = map(unquote, folder.partition("="))
             if not (key and equals):
                 break
-            keys = {key: None if value == "__HIVE_DEFAULT_PARTITION__" else value} | keys
+            keys = {key: None if value == NULL_PARTITION else value} | keys
         return keys
 
     def require_unchanged(self) -> None:

@@ -5,15 +5,15 @@ import re
 import warnings
 from collections.abc import Sequence
 from itertools import compress
-from pathlib import Path, PurePosixPath
-
-from fsspec.utils import glob_translate
+from pathlib import PurePosixPath
 
 from mtl_dask.core.threads import thread_map
 from mtl_dask.errors import DataError, SkippedFileWarning, StorageError
 from mtl_dask.io.formats.delta import LOG, table_files
+from mtl_dask.io.formats.delta_partitions import files_at
 from mtl_dask.io.formats.input_file import CODECS, InputFile, fingerprint_of, is_visible
 from mtl_dask.io.formats.options import ReadOptions
+from mtl_dask.io.formats.patterns import split_pattern, would_list
 from mtl_dask.io.formats.table_formats import delta_tables
 from mtl_dask.storage.folder import Fingerprint, Folder, Location
 
@@ -32,7 +32,6 @@ _NOTES = re.compile(
     r"(?i)(^|/)(readme|license|licence|notes|makefile|thumbs\.db|desktop\.ini)[^/]*$"
     r"|\.(md|rst|pdf|html?|docx?|png|jpe?g|svg|ya?ml|toml|py|ipynb|r|sh|sql|log|crc|md5|sha\d*)$"
 )
-_WILDCARD = re.compile(r"[*?\[]")
 
 
 def list_files(
@@ -53,26 +52,6 @@ def list_files(
     return list(files.values())
 
 
-def split_pattern(place: Folder) -> tuple[Folder, str]:
-    """The folder above a location's first wildcard, and the pattern below it, if there is one."""
-    pattern = ""
-    while _WILDCARD.search(place.address) and not (place.is_local and Path(place.address).exists()):
-        place, name = place.split()
-        if not name:
-            break
-        pattern = f"{name}/{pattern}".rstrip("/")
-    return place, pattern
-
-
-def would_list(place: Folder, address: str) -> bool:
-    """Whether a location takes in the file at an address: as itself, inside it or by a pattern."""
-    root, pattern = split_pattern(place)
-    if not pattern or not address.startswith(f"{root}/"):
-        return f"{address}/".startswith(f"{place}/")
-    name = PurePosixPath(address.removeprefix(f"{root}/"))
-    return any(re.match(glob_translate(pattern), str(path)) for path in (name, *name.parents[:-1]))
-
-
 def _files_at(place: Folder, options: ReadOptions) -> list[InputFile]:
     above, name = place.split()
     if fingerprint := fingerprint_of(above, name):
@@ -88,7 +67,7 @@ def _files_at(place: Folder, options: ReadOptions) -> list[InputFile]:
     found = {name: found[name] for name in found if is_visible(name)}
     files: list[InputFile] = []
     for table in delta_tables(root, found, listed):
-        files += [file for file in table_files(table) if would_list(place, str(file))]
+        files += files_at(place, table_files(table))
         found = {k: v for k, v in found.items() if not f"{root}/{k}".startswith(f"{table}/")}
     plain = "csv" if any(suffix in pattern for suffix in _PLAIN) else None
     others: list[InputFile] = []

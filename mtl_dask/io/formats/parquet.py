@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from mtl_dask.core.block import BLOCK_BYTES
 from mtl_dask.core.schema import is_row_number
+from mtl_dask.errors import DataError
 from mtl_dask.io.formats.delta import DeltaFile
 from mtl_dask.io.formats.input_file import InputFile
 from mtl_dask.io.formats.pieces import FilePiece, SurveyedFile
@@ -19,6 +20,7 @@ from mtl_dask.io.tables import is_category, is_wide_integer
 #: A file up to this size costs about as much to open as to decode, so it is decoded at once and
 #: held, unless that would take so many times its size.
 HELD_FILE_BYTES, HELD_GROWTH = 2**18, 4
+_FIELD_ID = b"PARQUET:field_id"
 
 _open = partial(
     pq.ParquetFile,
@@ -74,7 +76,9 @@ def _survey(
         names = list(filter(hold, types))
         table = reader.read(None if len(names) == len(types) else names, use_threads=False)
         pieces = [replace(pieces[0], read=partial(_read_held, file, table, names, pieces[0].read))]
-    return SurveyedFile(file, layout.header, pieces, types, wide=wide)
+    return SurveyedFile(
+        file, layout.header, pieces, types, wide=wide, names_by_id=layout.names_by_id
+    )
 
 
 class _Layout(NamedTuple):
@@ -83,6 +87,7 @@ class _Layout(NamedTuple):
     row_bytes: int
     text: list[str]
     decimals: list[str]
+    names_by_id: Mapping[int, str]
 
 
 @lru_cache(maxsize=16)
@@ -97,6 +102,7 @@ def _layout(schema: bytes, empty: frozenset[str]) -> _Layout:
         max(1, 8 * len(read_types) - 4 * read_types.count(pa.float32())),
         [name for name, kind in types.items() if is_category(kind)],
         [name for name, kind in types.items() if pa.types.is_decimal(kind)],
+        {int(f.metadata[_FIELD_ID]): f.name for f in fields if _FIELD_ID in (f.metadata or ())},
     )
 
 
@@ -117,9 +123,12 @@ def _extremes(chunks: Sequence[pq.ColumnChunkMetaData]) -> list[Any]:
 def _as_in_table(survey: SurveyedFile, file: DeltaFile) -> SurveyedFile:
     """With the columns that its Delta table has now, under their present names."""
     stored, types = {}, {}
-    for own, field in file.fields.items():
+    for key, field in file.fields.items():
+        if isinstance(key, int) and not survey.names_by_id:
+            raise DataError(f"{file} has no field ids, by which its Delta table finds columns")
+        own = survey.names_by_id.get(key) if isinstance(key, int) else key
         types[field.name] = field.type if field.name in file.constants else pa.null()
-        if own in survey.types and field.name not in file.constants:
+        if own is not None and own in survey.types and field.name not in file.constants:
             stored[field.name] = own
             # Only the table says that Spark's timestamps are in UTC.
             is_time = pa.types.is_timestamp(field.type)

@@ -48,6 +48,8 @@ class SurveyedFile:
     tallies: dict[str, Counter[str]] = field(default_factory=dict)
     #: The columns of whole decimals that go past int64, and so are text where they are ids.
     wide: frozenset[str] = frozenset()
+    #: The names of the columns that have a Parquet field id, by that id.
+    names_by_id: Mapping[int, str] = field(default_factory=dict)
 
 
 def text_bytes(file: InputFile) -> int:

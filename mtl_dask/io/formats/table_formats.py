@@ -45,7 +45,8 @@ def delta_tables(root: Folder, data: Collection[str], listed: Iterable[str] | No
     tables = []
     for table, kind in kinds.items():
         inside = (f"{root}/{name}".startswith(f"{table}/") for name in data)
-        if table != str(root) and not any(inside):
+        # A partition of a Delta table need not have a folder.
+        if not f"{root}/".startswith(f"{table}/") and not any(inside):
             continue
         if kind != _DELTA:
             raise DataError(

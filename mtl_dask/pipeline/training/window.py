@@ -13,7 +13,7 @@ import numpy as np
 from mtl_dask.core.block import Block
 from mtl_dask.engine.source import Part, Source
 from mtl_dask.errors import DataError
-from mtl_dask.io.formats.listing import split_pattern
+from mtl_dask.io.formats.patterns import split_pattern
 from mtl_dask.io.store import Manifest, Segment, store_source
 from mtl_dask.pipeline.config import inputs
 from mtl_dask.pipeline.config.spec import Pipeline
