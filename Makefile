@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench reproduce clean
+.PHONY: demo test test-spark test-zetasql lint bench reproduce clean
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python pipelines/fetch_flights.py
@@ -12,6 +12,13 @@ demo: $(VENV)/demo.installed
 
 test: $(VENV)/test.installed
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+# Spark needs Java 17 or later.
+test-spark: $(VENV)/spark.installed
+	$(BIN)/pytest -q -m spark $(ARGS)
+
+test-zetasql: $(VENV)/zetasql.installed
+	$(BIN)/pytest -q -m zetasql $(ARGS)
 
 lint: $(VENV)/lint.installed
 	$(BIN)/ruff check .

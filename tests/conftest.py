@@ -1,5 +1,6 @@
 import logging
 import os
+from functools import partial
 from pathlib import Path
 from urllib.request import Request, urlopen
 from uuid import uuid4
@@ -73,3 +74,32 @@ def s3_url(s3_options, monkeypatch):
     bucket = f"bucket-{uuid4().hex}"
     urlopen(Request(f"{s3_options['endpoint']}/{bucket}", method="PUT")).close()
     return f"s3://{bucket}"
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        "duckdb",
+        "postgres",
+        pytest.param("databricks", marks=pytest.mark.spark),
+        pytest.param("bigquery", marks=pytest.mark.zetasql),
+    ],
+)
+def warehouse(request):
+    """Each engine that runs a dialect of the SQL export."""
+    from tests.warehouses import Warehouse, in_duckdb, in_postgres, postgres_server
+
+    if request.param == "duckdb":
+        yield Warehouse("duckdb", in_duckdb)
+    elif request.param == "postgres":
+        with postgres_server() as database:
+            yield Warehouse("postgres", partial(in_postgres, database))
+    elif request.param == "databricks":
+        from tests.spark import in_spark, spark_session
+
+        with spark_session() as spark:
+            yield Warehouse("databricks", partial(in_spark, spark))
+    else:
+        from tests.zetasql_engine import in_zetasql
+
+        yield Warehouse("bigquery", in_zetasql)

@@ -1,7 +1,8 @@
 """Over random models and awkward rows, the estimator, the scorer and the databases agree."""
 
+import re
 import warnings
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pandas as pd
@@ -9,12 +10,9 @@ import pytest
 import sqlglot
 
 import mtl_dask
-from mtl_dask.formula.dialects import DIALECTS
-from mtl_dask.io.sql_export import export_sql
 from mtl_dask.serving import Scorer
-from mtl_dask.storage.folder import Folder
 from tests.conftest import ROOT
-from tests.warehouses import in_duckdb, in_postgres, postgres_server
+from tests.warehouses import exported, tables_of
 
 ODD = 'a "b"; --{0}%s\\'
 SHOPS = ["O'Brien", "x'); DROP TABLE input; --", "a:b", "back\\slash", "Café au lait", "07", "7"]
@@ -178,10 +176,9 @@ def assert_scorer_agrees(estimator, rows, folder):
         assert_same(score(dict(rows.items())), expected)
 
 
-def assert_query_agrees(estimator, rows, folder, dialect, run):
-    estimator.save(folder / "model")
-    export_sql(Folder.at(folder / "model"), dialect, Folder.at(folder / "sql"))
-    found, expected = run(folder / "sql", rows), results(estimator, rows, estimator)
+def assert_query_agrees(estimator, rows, folder, warehouse):
+    found = warehouse.run(exported(estimator, warehouse.dialect, folder), rows)
+    expected = results(estimator, rows, estimator)
     assert list(found)[: rows.shape[1]] == list(rows)
     assert_same(found.filter(regex="^prediction"), expected["predict"])
     if "predict_proba" in expected:
@@ -190,56 +187,55 @@ def assert_query_agrees(estimator, rows, folder, dialect, run):
         assert_same(found.filter(regex="^score"), expected["decision_function"])
 
 
-@pytest.fixture(scope="module")
-def postgres():
-    with postgres_server() as database:
-        yield lambda export, rows: in_postgres(database, export, rows)
-
-
-@pytest.fixture(params=["scorer", "duckdb", "postgres"])
-def assert_agrees(request, tmp_path):
-    if request.param == "scorer":
-        return lambda estimator, rows: assert_scorer_agrees(estimator, rows, tmp_path)
-    run = in_duckdb if request.param == "duckdb" else request.getfixturevalue("postgres")
-    return lambda estimator, rows: assert_query_agrees(
-        estimator, rows, tmp_path, request.param, run
-    )
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_random_models(name, assert_agrees):
-    assert_agrees(*fitted(name))
-
-
 @cache
 def with_lattice():
     rng = np.random.default_rng(0)
     rows = pd.DataFrame(rng.integers(0, [5, 12, 12], (3000, 3)), columns=["task", "a", "b"])
     y = rng.normal(size=(12, 12))[rows.a, rows.b] + rng.normal(size=len(rows)) / 5
-    return mtl_dask.MultiTaskRegressor("task", slopes=False, task_curves=False).fit(rows, y)
-
-
-def test_a_lattice(assert_agrees):
-    estimator = with_lattice()
-    assert estimator.model_.basis.lattices
+    estimator = mtl_dask.MultiTaskRegressor("task", slopes=False, task_curves=False)
+    assert estimator.fit(rows / [1, 1, 4], y).model_.basis.lattices
     values = np.random.default_rng(1).integers(-1, [6, 14, 14], (60, 3))
-    assert_agrees(estimator, pd.DataFrame(values, columns=["task", "a", "b"]))
+    return estimator, pd.DataFrame(values / [1, 1, 4], columns=["task", "a", "b"])
 
 
-@pytest.mark.parametrize("name", ["regressor", "classifier", "dirty", "workdir"])
-def test_models_of_format_1(name, assert_agrees):
+def of_format_1(name):
     fixtures = ROOT / "tests/fixtures/format-1"
     estimator, rows = mtl_dask.load(fixtures / name), pd.read_csv(fixtures / "rows.csv")
-    rows = rows.astype(dict.fromkeys(estimator.model_.schema.dates, "datetime64[us]"))
-    assert_agrees(estimator, rows)
+    return estimator, rows.astype(dict.fromkeys(estimator.model_.schema.dates, "datetime64[us]"))
 
 
-@pytest.mark.parametrize("dialect", sorted(set(DIALECTS) - {"duckdb", "postgres"}))
-def test_other_dialects_parse_as_one_select_over_the_exported_tables(dialect, tmp_path):
-    fitted("poisson")[0].save(tmp_path / "model")
-    export_sql(Folder.at(tmp_path / "model"), dialect, Folder.at(tmp_path / "sql"))
-    (query,) = sqlglot.parse((tmp_path / "sql/score.sql").read_text("utf-8"), dialect)
+#: Each gives an estimator, and rows to score.
+CASES = {name: partial(fitted, name) for name in MODELS} | {"lattice": with_lattice}
+CASES |= {
+    f"format 1 {name}": partial(of_format_1, name)
+    for name in ("regressor", "classifier", "dirty", "workdir")
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_scorer_agrees(name, tmp_path):
+    assert_scorer_agrees(*CASES[name](), tmp_path)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_query_agrees(name, warehouse, tmp_path):
+    assert_query_agrees(*CASES[name](), tmp_path, warehouse)
+
+
+def test_classes_share_their_joins_and_no_key_is_a_float(tmp_path):
+    estimator, rows = fitted("drift by a number")
+    export = exported(estimator, "databricks", tmp_path)
+    joins = re.findall(r"LEFT JOIN \w+ AS t\d+ ON t\d+\.(.*)", (export / "score.sql").read_text())
+    tables = tables_of(export, rows)
+    del tables["input"]
+    assert len(joins) == len(set(joins)) == len(tables)
+    assert {str(table.schema[0].type) for table in tables.values()} == {"int64", "string"}
+
+
+def test_snowflakes_query_parses_as_one_select_over_the_exported_tables(tmp_path):
+    export = exported(fitted("poisson")[0], "snowflake", tmp_path)
+    (query,) = sqlglot.parse((export / "score.sql").read_text("utf-8"), "snowflake")
     stages = {stage.alias for stage in query.ctes}
     tables = {table.name for table in query.find_all(sqlglot.exp.Table)} - stages
-    assert tables == {"input", *(path.stem for path in tmp_path.glob("sql/*.parquet"))}
+    assert tables == {"input", *(path.stem for path in export.glob("*.parquet"))}
     assert ODD in {column.name for column in query.find_all(sqlglot.exp.Column)}

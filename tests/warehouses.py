@@ -5,8 +5,10 @@ import shutil
 import socket
 import subprocess
 import tempfile
+from collections.abc import Callable
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import duckdb
 import pandas as pd
@@ -15,6 +17,21 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from psycopg import sql
+
+from mtl_dask.io.sql_export import export_sql
+from mtl_dask.storage.folder import Folder
+
+
+class Warehouse(NamedTuple):
+    dialect: str
+    #: Takes an export's folder and the input's rows, and gives the result in the input's order.
+    run: Callable
+
+
+def exported(estimator, dialect, folder):
+    estimator.save(folder / "model")
+    export_sql(Folder.at(folder / "model"), dialect, Folder.at(folder / "sql"))
+    return folder / "sql"
 
 
 def tables_of(export, rows):

@@ -27,7 +27,8 @@ class Operation(NamedTuple):
     row: Callable[..., Any] | str
     #: None applies `row` to each distinct value.
     arrays: Callable[..., Any] | None
-    #: With the fields of a `Dialect` under `d`. None is left to `formula.sql`.
+    #: With the fields of a `Dialect` under `d`. None is left to `formula.sql`. It gives NULL where
+    #: there is no finite result, and passes no function a value on which databases disagree.
     sql: str | None
     gives_text: bool = False
     #: Whether some finite arguments have no finite result.
@@ -36,11 +37,17 @@ class Operation(NamedTuple):
 
 def _arithmetic(sign: str, arrays: Callable[..., Any]) -> Operation:
     template = f"({{0}} {sign} {{1}})"
-    return Operation(template, arrays, template, is_partial=sign == "/")
+    return Operation(template, arrays, template)
 
 
-def _function(row: Callable[..., Any], arrays: Any, name: str, partial: bool = False) -> Operation:
-    return Operation(row, arrays, f"{name}({{0}})", is_partial=partial)
+def _within(domain: str) -> str:
+    """The first argument, or NULL outside a domain."""
+    return f"CASE WHEN {domain} THEN {{0}} END"
+
+
+def _extreme(function: str) -> str:
+    """Of a gap and a number, some databases give NULL and some the number."""
+    return f"COALESCE({function}({{0}}, {{1}}), {{0}}, {{1}})"
 
 
 def _strict(row: Callable[..., Any], arrays: Any, sql: str, partial: bool = False) -> Operation:
@@ -55,10 +62,11 @@ def _strict(row: Callable[..., Any], arrays: Any, sql: str, partial: bool = Fals
 
 def _calendar(part: Callable[[date], int], sql: str) -> Operation:
     """Of whole days since 1970."""
+    day = "DATE '1970-01-01' + CAST({0} AS {d.integer})"
     return Operation(
         lambda days: float(part(EPOCH + timedelta(days))) if days == days else days,
         None,
-        f"CAST(EXTRACT({sql} FROM DATE '1970-01-01' + CAST({{0}} AS INT)) AS {{d.double}})",
+        f"CAST(EXTRACT({sql} FROM {day}) AS {{d.double}})",
     )
 
 
@@ -70,30 +78,46 @@ def _time_label(time: float) -> str | None:
     return levels.label(np.datetime64(int(time), "us")) if time == time else None
 
 
+_POSITIVE = _within("{0} > 0")
+_FINITE = _within("ABS({0}) <= 1.7e308")
+# Spark's FLOOR gives a 64-bit integer. A double of this size is whole already.
+_FLOOR = "CASE WHEN ABS({0}) < 5e15 THEN CAST(FLOOR({0}) AS {d.double}) ELSE {0} END"
+# PostgreSQL refuses a result that rounds to zero, here or in a later product.
+_EXP = "CASE WHEN {0} < -500 THEN 0 ELSE EXP(" + _within("{0} BETWEEN -500 AND 709.78") + ") END"
+_LOG_OF_POWER = "{1} * LN(NULLIF(ABS({0}), 0))"
+_IS_REAL_POWER = "({0} > 0 OR {1} = " + _FLOOR.replace("{0}", "{1}") + ")"
+_POWER = (
+    f"CASE WHEN {_IS_REAL_POWER} AND {_LOG_OF_POWER} < -500 THEN 0 ELSE POWER("
+    + _within(
+        f"{{0}} = 0 AND {{1}} >= 0 OR {_IS_REAL_POWER} AND {_LOG_OF_POWER} BETWEEN -500 AND 709.78"
+    )
+    + ", {1}) END"
+)
+
 OPERATIONS = {
     "+": _arithmetic("+", np.add),
     "-": _arithmetic("-", np.subtract),
     "*": _arithmetic("*", np.multiply),
-    "/": _arithmetic("/", np.divide),
-    "power": _strict(math.pow, np.power, "POWER({0}, {1})", partial=True),
-    "ln": _function(math.log, np.log, "LN", partial=True),
-    "log10": Operation(math.log10, np.log10, "{d.log10}{0})", is_partial=True),
-    "exp": _function(math.exp, np.exp, "EXP", partial=True),
-    "sqrt": _function(math.sqrt, np.sqrt, "SQRT", partial=True),
-    "sin": _function(math.sin, np.sin, "SIN"),
-    "cos": _function(math.cos, np.cos, "COS"),
-    "abs": _function(abs, np.abs, "ABS"),
+    "/": Operation("({0} / {1})", np.divide, "({0} / NULLIF({1}, 0))", is_partial=True),
+    "power": _strict(math.pow, np.power, _POWER, partial=True),
+    "ln": Operation(math.log, np.log, f"LN({_POSITIVE})", is_partial=True),
+    "log10": Operation(math.log10, np.log10, f"{{d.log10}}{_POSITIVE})", is_partial=True),
+    "exp": Operation(math.exp, np.exp, _EXP, is_partial=True),
+    "sqrt": Operation(math.sqrt, np.sqrt, f"SQRT({_within('{0} >= 0')})", is_partial=True),
+    "sin": Operation(math.sin, np.sin, f"SIN({_FINITE})"),
+    "cos": Operation(math.cos, np.cos, f"COS({_FINITE})"),
+    "abs": Operation(abs, np.abs, "ABS({0})"),
     "sign": Operation(lambda x: x / abs(x) if x else 0.0, np.sign, "CAST(SIGN({0}) AS {d.double})"),
-    "floor": Operation("({0} // 1.0)", np.floor, "FLOOR({0})"),
-    "fraction": Operation("({0} % 1.0)", lambda x: x % 1, "({0} - FLOOR({0}))"),
+    "floor": Operation("({0} // 1.0)", np.floor, _FLOOR),
+    "fraction": Operation("({0} % 1.0)", lambda x: x % 1, f"({{0}} - {_FLOOR})"),
     # Adding 1.5 × 2⁵² leaves no bits for a fraction, and is quicker than calling `round`.
     "nearest": Operation("({0} + 6755399441055744.0 - 6755399441055744.0)", np.rint, "ROUND({0})"),
-    "least": Operation(lambda a, b: b if b < a or a != a else a, np.fmin, "LEAST({0}, {1})"),
-    "greatest": Operation(lambda a, b: b if b > a or a != a else a, np.fmax, "GREATEST({0}, {1})"),
+    "least": Operation(lambda a, b: b if b < a or a != a else a, np.fmin, _extreme("LEAST")),
+    "greatest": Operation(lambda a, b: b if b > a or a != a else a, np.fmax, _extreme("GREATEST")),
     "clip": Operation(
         "({1} if (t := {0}) < {1} else {2} if t > {2} else t)",
         np.clip,
-        "LEAST(GREATEST({0}, {1}), {2})",
+        "CASE WHEN {0} < {1} THEN {1} WHEN {0} > {2} THEN {2} ELSE {0} END",
     ),
     "ramp": Operation(
         "((0.0 if {0} <= {1} else t if (t := ({0} - {1}) * {2}) < 1.0 else 1.0) - {3} - {4} * {0})",
@@ -108,7 +132,9 @@ OPERATIONS = {
         lambda a, b: np.where((a == 0) | (b == 0), 0.0, a * b),
         "({0} AND {1})",
     ),
-    "indicator": Operation("(1.0 * {0})", lambda a: a, "CAST(CAST({0} AS INT) AS {d.double})"),
+    "indicator": Operation(
+        "(1.0 * {0})", lambda a: a, "CAST(CAST({0} AS {d.integer}) AS {d.double})"
+    ),
     "gap": Operation(lambda: math.nan, lambda: np.nan, "CAST(NULL AS {d.double})"),
     "is_gap": Operation(math.isnan, lambda x: 1.0 * np.isnan(x), "({0} IS NULL)"),
     "is_finite": Operation(math.isfinite, lambda x: 1.0 * np.isfinite(x), "(ABS({0}) <= 1.7e308)"),

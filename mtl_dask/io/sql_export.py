@@ -17,7 +17,10 @@ from mtl_dask.storage.folder import Folder
 
 QUERY = "score.sql"
 _FIRST_LINE = "-- Written by mtl-dask export."
-_TABLE = re.compile(r"mtl_[0-9a-f]{8}_\d+\w*\.parquet")
+_TABLE = re.compile(r"mtl_[0-9a-f]{8}_\d+\w*\.parquet", re.IGNORECASE)
+#: Raise it when one model gets other tables, so that those get other names.
+_LAYOUT = 2
+_TYPES = {"O": pa.string(), "i": pa.int64(), "f": pa.float64()}
 
 
 def require_room_for_export(folder: Folder) -> list[str]:
@@ -38,7 +41,7 @@ def export_sql(model: Folder, dialect: str, out: Folder) -> bool:
     tables of another model, here or in a warehouse.
     """
     earlier, (formula, header) = set(require_room_for_export(out)), read_formula(model)
-    identity = f"{header['sha256']} {header.get('model_sha256')}"
+    identity = f"{header['sha256']} {header.get('model_sha256')} {_LAYOUT}"
     prefix = f"mtl_{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
     query = model_query(formula, dialect, prefix)
     text = f"{_FIRST_LINE} Dialect: {dialect}.\n{query.text}".encode()
@@ -46,9 +49,7 @@ def export_sql(model: Folder, dialect: str, out: Folder) -> bool:
     if earlier == {QUERY, *tables} and out.read(QUERY) == text:
         return False
     for name, columns in tables.items():
-        types = {
-            key: pa.string() if v.dtype == object else pa.float64() for key, v in columns.items()
-        }
+        types = {key: _TYPES[column.dtype.kind] for key, column in columns.items()}
         pq.write_table(pa.table(columns, pa.schema(types)), sink := pa.BufferOutputStream())
         out.write(name, sink.getvalue().to_pybytes())
     out.write(QUERY, text)
