@@ -4,6 +4,7 @@ import json
 import pickle
 import subprocess
 import sys
+import tarfile
 import venv
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, date, datetime
@@ -188,9 +189,19 @@ def test_what_sql_cannot_express_is_refused_by_name(tmp_path):
     assert not (tmp_path / "sql").exists()
 
 
-def test_the_light_wheel_scores_with_numpy_alone(saved, tmp_path):
-    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
-    subprocess.run(build, cwd=ROOT / "serving", check=True, capture_output=True)
+@pytest.mark.parametrize("built_from", ["the checkout", "its sdist"])
+def test_the_light_wheel_scores_with_numpy_alone(saved, tmp_path, built_from):
+    def build(target, project):
+        command = [sys.executable, "-m", "hatchling", "build", "-t", target, "-d", tmp_path]
+        subprocess.run(command, cwd=project, check=True, capture_output=True)
+
+    project = ROOT / "serving"
+    if built_from == "its sdist":
+        build("sdist", project)
+        with tarfile.open(*tmp_path.glob("*.tar.gz")) as archive:
+            archive.extractall(tmp_path / "unpacked", filter="data")
+        (project,) = (tmp_path / "unpacked").iterdir()
+    build("wheel", project)
     venv.create(tmp_path / "env")
     python, (wheel,) = tmp_path / "env/bin/python", tmp_path.glob("*.whl")
     install = ["--python", python, "install", "--no-index", "--no-deps", "--no-compile", wheel]
