@@ -4,6 +4,8 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn import config_context
+from sklearn.base import clone
 from sklearn.compose import make_column_transformer
 from sklearn.metrics import r2_score
 from sklearn.model_selection import GridSearchCV, KFold, cross_val_predict
@@ -11,7 +13,14 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from mtl_dask import Dataset, MultiTaskClassifier, MultiTaskPSVC, MultiTaskPSVR, MultiTaskRegressor
+from mtl_dask import (
+    MED,
+    Dataset,
+    MultiTaskClassifier,
+    MultiTaskPSVC,
+    MultiTaskPSVR,
+    MultiTaskRegressor,
+)
 from tests.oracles import assert_same, expanded_ridge, make_tasks
 
 GRID = {"lam": [0.01, 30, 1e6]}
@@ -118,3 +127,28 @@ def test_a_dataset_is_scored_on_its_own_targets(rows, estimator):
     y = y if estimator is MultiTaskPSVR else y > 0
     data = Dataset.from_arrays(da.from_array(X[:, 1:], (30, -1)), y, X[:, 0])
     assert estimator().fit(data).score(data) == pytest.approx(estimator(0).fit(X, y).score(X, y))
+
+
+@pytest.mark.parametrize("output", ["pandas", "polars"])
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        MED(),
+        *(
+            MultiTaskPSVC(nu=1, lam=1, features={"map": settings})
+            for settings in (
+                {"type": "chi2"},
+                {"type": "gaussian"},
+                {"type": "pca", "components": 2},
+            )
+        ),
+    ],
+    ids=["med", "chi2", "gaussian", "pca"],
+)
+def test_the_setting_for_transformers_output_changes_nothing(estimator, output):
+    X = np.random.default_rng(0).random((80, 3))
+    y = X[:, 0] > X[:, 1]
+    expected = clone(estimator).fit(X, y).decision_function(X)
+    with config_context(transform_output=output):
+        found = clone(estimator).fit(X, y).decision_function(X)
+    np.testing.assert_allclose(found, expected)

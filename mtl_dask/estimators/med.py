@@ -91,7 +91,8 @@ class MED(Classifier, ConvergingEstimator):
         else:
             label = np.concatenate([block.y > 0 for block in blocks])
         # Centring changes nothing, as intercepts are free, but LIBSVM is the quicker for it.
-        scaler = StandardScaler(with_std=self.standardize, copy=False).fit(X, None, weight)
+        scaler = StandardScaler(with_std=self.standardize, copy=False)
+        scaler.set_output(transform="default").fit(X, None, weight)
         X, members = scaler.transform(X), np.split(task.argsort(), np.bincount(task).cumsum()[:-1])
         fits = []
         with serial_blas():

@@ -62,5 +62,6 @@ class FeatureMap:
             X = X.copy()
             X.eliminate_zeros()
         X = normalize(X, "l1") if self.normalize else X
-        mapped = AdditiveChi2Sampler(sample_steps=self.sample_steps).transform(X)
+        sampler = AdditiveChi2Sampler(sample_steps=self.sample_steps)
+        mapped = sampler.set_output(transform="default").transform(X)
         return sp.csr_array(mapped) if sp.issparse(mapped) else mapped
