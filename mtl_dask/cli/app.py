@@ -18,6 +18,7 @@ from mtl_dask.cli.init import init
 from mtl_dask.cli.jobs import cancel, logs, status, submit
 from mtl_dask.cli.messages import log, show_logs
 from mtl_dask.cli.models import models
+from mtl_dask.cli.parsing import StrictCommand
 from mtl_dask.cli.predict import predict
 from mtl_dask.cli.run import run
 from mtl_dask.cli.schedule import schedule
@@ -27,9 +28,9 @@ from mtl_dask.pipeline.registry.record import Outcome
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (fit, predict, run, backtest, ingest, explain, export, info, init, schedule):
-    app.command()(command)
+    app.command(cls=StrictCommand)(command)
 for job_command in (submit, status, logs, cancel):
-    app.command()(job_command)
+    app.command(cls=StrictCommand)(job_command)
 app.add_typer(models)
 
 

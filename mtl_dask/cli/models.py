@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from mtl_dask.cli.common import Json, Where, in_brief, print_scores, print_table
+from mtl_dask.cli.parsing import StrictCommand
 from mtl_dask.cli.run import print_period
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ def _optional(default: str) -> Any:
     return typer.Argument(metavar="[VERSION]", help=f"Default: {default}.")
 
 
-@models.command("list")
+@models.command("list", cls=StrictCommand)
 def list_versions(where: Where, as_json: Json = False) -> None:
     """List the versions, with their accuracy on the rows that came while they served."""
     from mtl_dask.pipeline.registry.versions import Registry
@@ -49,7 +50,7 @@ def list_versions(where: Where, as_json: Json = False) -> None:
     _print_realised([row["realised"] for row in rows if row["realised"]])
 
 
-@models.command()
+@models.command(cls=StrictCommand)
 def show(
     where: Where,
     number: Annotated[int | None, _optional("the champion")] = None,
@@ -90,7 +91,7 @@ def show(
             print(f"{check['check']}: {check['status']}: {check['detail']}")
 
 
-@models.command()
+@models.command(cls=StrictCommand)
 def diff(
     where: Where,
     old: Number,
@@ -115,13 +116,13 @@ def diff(
                 print(f"{kind} {change}: {in_brief(items)}")
 
 
-@models.command()
+@models.command(cls=StrictCommand)
 def promote(where: Where, number: Number, reason: Reason = "") -> None:
     """Make a version the champion, whatever the gate said."""
     _print_change(_registry(where).promote(number, reason))
 
 
-@models.command()
+@models.command(cls=StrictCommand)
 def rollback(
     where: Where,
     number: Annotated[int | None, _optional("the champion before this one")] = None,
@@ -131,13 +132,13 @@ def rollback(
     _print_change(_registry(where).rollback(number, reason))
 
 
-@models.command()
+@models.command(cls=StrictCommand)
 def release(where: Where, reason: Reason = "") -> None:
     """Let runs promote again after a rollback."""
     _print_change(_registry(where).release(reason))
 
 
-@models.command()
+@models.command(cls=StrictCommand)
 def log(where: Where, as_json: Json = False) -> None:
     """Print the audit log."""
     entries = _registry(where).log()
@@ -151,7 +152,7 @@ def log(where: Where, as_json: Json = False) -> None:
         print(f"{line} ({entry.reason})" if entry.reason else line)
 
 
-@models.command()
+@models.command(cls=StrictCommand)
 def prune(
     where: Where,
     keep: Annotated[
