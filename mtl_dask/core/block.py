@@ -102,10 +102,11 @@ class Block:
         weight = self.checked_weight()
         return self if weight is None or weight.all() else self.take(weight > 0)
 
-    def checked_weight(self) -> np.ndarray | None:
+    def checked_weight(self, column: str | None = None) -> np.ndarray | None:
         if self.weight is not None:
             valid = np.isfinite(self.weight) & (self.weight >= 0)
-            self.require(valid, "the sample weight is negative, NaN or infinite")
+            problem = "the sample weight is negative, NaN or infinite"
+            self.require(valid, problem if column is None else f"column {column!r}: {problem}")
         return self.weight
 
 

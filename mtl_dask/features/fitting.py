@@ -10,6 +10,8 @@ from mtl_dask.engine.source import Source
 from mtl_dask.features import Encoder, FeatureSettings, Summary
 from mtl_dask.features.map_fitting import fit_map
 from mtl_dask.features.roles import conformed, with_roles
+from mtl_dask.features.sides import checked_sides
+from mtl_dask.features.time_checks import require_times
 
 Settings = FeatureSettings | Mapping[str, Any] | None
 
@@ -27,7 +29,9 @@ def fit_encoder(
     settings = FeatureSettings.of(settings)
     source = with_roles(source, settings)
     if source.schema.tabular:
-        encoder = Encoder.from_summary(summary or summarise(source), settings)
+        summary = summary or summarise(source)
+        encoder = Encoder.from_summary(summary, settings)
+        require_times(source, encoder, summary)
     else:
         encoder = Encoder.of_numbers(source.schema, settings)
     if settings.map is None:
@@ -40,5 +44,6 @@ def fit_encoder(
 def encoded(source: Source, encoder: Encoder) -> Source:
     """The same rows, with X holding the encoded features."""
     source = conformed(source, encoder.schema)
+    source = source.map(partial(checked_sides, source.schema))
     source = source.map(encoder.with_group_labels) if encoder.groups else source
     return source.flat_map(encoder.encode, encoder.encoded_schema(source.schema))

@@ -13,6 +13,7 @@ from mtl_dask.core.matrices import dense
 from mtl_dask.core.schema import Schema
 from mtl_dask.features.categories import Counts
 from mtl_dask.features.dates import DATE_COLUMNS, date_columns, distinct_days
+from mtl_dask.features.sides import checked_sides
 from mtl_dask.kernels.compilation import frozen, frozen_floats, kernel
 
 
@@ -39,7 +40,9 @@ class Summary:
     def of(cls, schema: Schema, blocks: Iterable[Block]) -> Self:
         summary = cls.empty(schema)
         for block in blocks:
-            summary = cls.merge([summary, cls._of_block(schema, block.counted())])
+            summary = cls.merge(
+                [summary, cls._of_block(schema, checked_sides(schema, block).counted())]
+            )
         return summary
 
     @classmethod

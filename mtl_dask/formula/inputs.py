@@ -1,8 +1,10 @@
 """One value of a raw column as a number or a time. A ValueError says what it is not."""
 
+import re
 from contextlib import suppress
-from datetime import date, datetime, timedelta, tzinfo
+from datetime import date, datetime, time, timedelta, tzinfo
 from math import nan
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +35,28 @@ def number(value: Any) -> float:
         raise ValueError("not a number") from None
 
 
+def digits_of(form: str | None) -> int | None:
+    """How many a form such as %Y%m%d has. None for one with anything else in it."""
+    if form is None or not re.fullmatch("(%[YGymVWUdjHMS])+", form):
+        return None
+    return len(EPOCH.strftime(form))
+
+
+def weekday_suffixes(form: str) -> tuple[str, str]:
+    """What a text and its form need after them, if they name only a week, to mean its first day."""
+    if not re.search("%[VWU]", form) or re.search("%[aAuw]", form):
+        return "", ""
+    return " 0" if "%U" in form else " 1", " %w"
+
+
+def parse_time(text: str, form: str) -> datetime:
+    """As `strptime`, which would take 2024111 for a date, and pass over a week without a day."""
+    if digits_of(form) not in (None, len(text)):
+        raise ValueError(f"not of the form {form}")
+    day, day_form = weekday_suffixes(form)
+    return datetime.strptime(text + day, form + day_form)
+
+
 class Clock(NamedTuple):
     """How a column of times was read in training."""
 
@@ -53,6 +77,8 @@ class Clock(NamedTuple):
             return nan
         if isinstance(value, str):
             value = self._parse(value.strip())
+        elif isinstance(value, Real) and digits_of(self.date_format):
+            value = self._parse(str(value).removesuffix(".0"))
         elif isinstance(value, np.datetime64):
             value = (value if value.dtype == "M8[D]" else value.astype("M8[us]")).item()
         if not isinstance(value, datetime):
@@ -73,8 +99,8 @@ class Clock(NamedTuple):
     def _parse(self, text: str) -> date:
         if "%" in (self.date_format or ""):
             with suppress(ValueError):
-                parsed = datetime.strptime(text, str(self.date_format))
-                return parsed if ":" in text else parsed.date()
+                parsed = parse_time(text, str(self.date_format))
+                return parsed if ":" in text or parsed.time() != time.min else parsed.date()
         try:
             return datetime.fromisoformat(text) if len(text) > 10 else date.fromisoformat(text)
         except ValueError:

@@ -10,7 +10,7 @@ from mtl_dask.io.formats.input_file import FileChangedError, InputFile, is_zarr_
 from mtl_dask.io.formats.listing import list_files
 from mtl_dask.io.formats.options import DEFAULTS, ReadOptions
 from mtl_dask.io.formats.readers import group_source, read_files
-from mtl_dask.io.formats.source import FileSource
+from mtl_dask.io.formats.source import FileSource, no_complete_rows
 from mtl_dask.io.store import is_store, read_manifest, store_source
 from mtl_dask.storage.folder import Folder, Location
 
@@ -38,7 +38,10 @@ def open_files(
         )
     places = [Folder.at(location, options.storage_options) for location in locations]
     if not any(map(is_zarr_group, places)):
-        return read_files(list_files(places, options), columns, options)
+        source = read_files(list_files(places, options), columns, options)
+        if source.set_aside and not source.n_rows:
+            raise no_complete_rows(columns, source.contents.values())
+        return source
     if len(places) > 1:
         raise DataError("a zarr group or a store is read alone: ingest several into one store")
     if is_store(places[0]):

@@ -89,7 +89,7 @@ def open_to_score(
 def _open(
     locations: Sequence[Location], options: ReadOptions, time: str | None, schema: Schema
 ) -> FileSource:
-    """As in training, a time column of text is parsed."""
+    """As in training, a time column of text or numbers is parsed."""
     try:
         return open_files(locations, schema, options)
     except ColumnTypeError:
@@ -97,9 +97,9 @@ def _open(
             raise
     dates = tuple(name for name in schema.dates if name != time)
     as_text = replace(schema, dates=dates, categorical=(*schema.categorical, time))
-    return replace(
-        with_times(open_files(locations, as_text, options), time, options), schema=schema
-    )
+    rows = open_files(locations, as_text, options)
+    dated = with_times(rows, time, options.with_remembered(schema.read_options))
+    return replace(dated, schema=schema)
 
 
 def _columns(

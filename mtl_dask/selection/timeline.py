@@ -17,6 +17,7 @@ from mtl_dask.engine import executor
 from mtl_dask.engine.scan import run_graph, scan
 from mtl_dask.engine.source import Part, Source, chained
 from mtl_dask.errors import DataError, SettingsError, require_rows
+from mtl_dask.features.time_codes import require_no_time_codes
 from mtl_dask.selection.origins import Calendar
 from mtl_dask.selection.periods import MOST_TIMES, times_of
 from mtl_dask.selection.row_ids import with_row_ids
@@ -55,6 +56,7 @@ class Timeline:
             raise DataError(f"column {time!r} holds both dates and numbers")
         times = np.unique(np.concatenate([own.index.to_numpy() for own in counts]))
         _require_periods(times)
+        require_no_time_codes(time, times)
         return cls(source.map(partial(_with_time, column)), Calendar.of(times, *kinds), counts)
 
     def rows_between(self, after: float, until: float) -> int:

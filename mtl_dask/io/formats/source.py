@@ -1,6 +1,6 @@
 """A source that knows which files it reads."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -9,10 +9,10 @@ import pandas as pd
 import pyarrow as pa
 
 from mtl_dask.core.block import Block
-from mtl_dask.core.schema import Schema
+from mtl_dask.core.schema import Roles, Schema
 from mtl_dask.core.zones import conversions, convert_clocks
 from mtl_dask.engine.source import Source
-from mtl_dask.errors import DataError
+from mtl_dask.errors import DataError, NoRowsError
 from mtl_dask.io.formats.input_file import InputFile
 from mtl_dask.io.formats.options import ReadOptions
 from mtl_dask.io.formats.widening import Columns
@@ -76,3 +76,12 @@ def complete_rows(block: Block, schema: Schema, options: ReadOptions) -> Block:
             )
         complete &= ~missing.any(axis=1)
     return block if complete.all() else block.take(complete)
+
+
+def no_complete_rows(roles: Roles | Schema, files: Collection[Columns]) -> NoRowsError:
+    """For files whose rows have all been set aside."""
+    needed = [name for name in (roles.task, *roles.target) if name is not None]
+    for name in needed:
+        if all(columns.types.get(name) == pa.null() for columns in files):
+            return NoRowsError(f"column {name!r} has no values, so no row can be used")
+    return NoRowsError(f"every row lacks a value in column {' or '.join(map(repr, needed))}")

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mtl_dask.core.zones import LOCAL, NAIVE, UTC
+from mtl_dask.formula.inputs import digits_of, weekday_suffixes
 
 ISO = "ISO8601"
 _ISO_DATE = r"^\d{4}-\d\d?-\d\d?([T ]\d|$)"
@@ -96,6 +97,14 @@ def parse_dates(values: pa.Array, form: str, in_utc: bool = False) -> pa.Array:
     form = form.replace("%z", "").strip()
     if form == ISO:
         values = pc.if_else(pc.match_substring_regex(values, _ISO_DATE), values, None)
+    if digits := digits_of(form):
+        # pandas would read a price of 12345 as May 1234, and it writes 20241231.0 beside a gap.
+        values = pc.replace_substring_regex(values, r"\.0$", "")
+        values = pc.if_else(pc.equal(pc.utf8_length(values), digits), values, None)
+    day, day_form = weekday_suffixes(form)
+    if day:
+        values = pc.replace_substring_regex(values, "^(.+)$", rf"\1{day}")
+        form += day_form
     if in_utc:
         values = pc.replace_substring_regex(values, _SECONDS + "(Z|UTC)$", r"\1+00")
         values = pc.replace_substring_regex(values, _SECONDS + r"([-+]\d\d)$", r"\1\2:00")

@@ -15,7 +15,7 @@ from mtl_dask.core.schema import Roles, Schema
 from mtl_dask.engine.source import Part, in_file_order
 from mtl_dask.errors import DataError, SettingsError
 from mtl_dask.io.formats.readers import as_positional
-from mtl_dask.io.formats.source import FileSource, file_block, in_schema_zones
+from mtl_dask.io.formats.source import FileSource, file_block, in_schema_zones, no_complete_rows
 from mtl_dask.io.formats.svmlight import feature_names, first_index
 from mtl_dask.io.formats.widening import Types, conform, unify
 from mtl_dask.io.store.manifest import Layout, Manifest, StoredFile
@@ -36,6 +36,13 @@ class _Plan:
     positions: np.ndarray | None
 
 
+def no_stored_rows(store: Folder, manifest: Manifest) -> DataError:
+    files = manifest.files.values()
+    if manifest.rows or not any(file.set_aside for file in files):
+        return DataError(f"there are no rows to read in {store}")
+    return no_complete_rows(manifest.roles, [file.layout.columns(file.address) for file in files])
+
+
 def store_source(
     store: Folder,
     manifest: Manifest,
@@ -51,7 +58,7 @@ def store_source(
     segments = manifest.segments if segments is None else segments
     files = [manifest.files[address] for address in dict.fromkeys(s.file for s in segments)]
     if not files:
-        raise DataError(f"there are no rows to read in {store}")
+        raise no_stored_rows(store, manifest)
     columns = _with_stored_roles(columns or Roles(), manifest.roles)
     types, contents = None, {}
     if files[0].layout.kind == "table":

@@ -15,6 +15,7 @@ from mtl_dask.engine.source import Part, Source
 from mtl_dask.errors import DataError
 from mtl_dask.io.formats.patterns import split_pattern
 from mtl_dask.io.store import Manifest, Segment, store_source
+from mtl_dask.io.store.reading import no_stored_rows
 from mtl_dask.pipeline.config import inputs
 from mtl_dask.pipeline.config.spec import Pipeline
 from mtl_dask.pipeline.registry.workdir import digest
@@ -79,7 +80,7 @@ class WindowRows:
         self.half_life = pipeline.window.half_life_days
         manifest = intake.manifest
         if not manifest.rows:
-            raise DataError("the data has no rows")
+            raise no_stored_rows(intake.store, manifest)
         self.time = _dated_by(pipeline, manifest, by_date)
         self.first_day = first_day(pipeline, as_of)
         names = _file_names(pipeline, manifest.files)
@@ -174,6 +175,8 @@ def _dated_by(pipeline: Pipeline, manifest: Manifest, by_date: bool) -> str | No
     """The column of dates. A column of numbers is carried along, but places no row in time."""
     if (time := pipeline.data.time) is None:
         return None
+    if not any(segment.time_range for segment in manifest.segments):
+        raise DataError(f"the time column {time!r} has no values")
     for segment in manifest.segments:
         if time in segment.nulls and pipeline.data.incomplete != "skip":
             raise DataError(
