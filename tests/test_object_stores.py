@@ -228,7 +228,10 @@ def test_options_come_before_variables_and_profiles(no_aws_variables, tmp_path, 
         our_destination(endpoint)
 
 
-def test_amazons_standard_endpoint_is_left_to_obstore(no_aws_variables):
+@pytest.mark.parametrize("variable", ["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", None])
+def test_amazons_standard_endpoint_is_left_to_obstore(no_aws_variables, monkeypatch, variable):
+    if variable:
+        monkeypatch.setenv(variable, "https://s3.amazonaws.com")
     keys = {"key": "option", "secret": "dummy"}
     for region in (None, "us-east-1", "eu-west-1"):
         assert "endpoint" not in Folder.at("s3://bucket", keys | {"region": region}).store.config

@@ -204,9 +204,8 @@ class Query:
         if kind == "time":
             return self._time(name, column, self._formula.clocks.get(name, Clock()))
         if kind == "number":
-            column = (
-                f"CAST({column} AS {dialect.integer})" if name in self._formula.booleans else column
-            )
+            if name in self._formula.booleans:
+                column = f"CAST({column} AS {dialect.integer})"
             return dialect.nan_as_null.format(f"CAST({column} AS {dialect.double})", d=dialect)
         value = dialect.nan_as_null.format(dialect.float_value.format(column, d=dialect), d=dialect)
         text = f"CAST({column} AS {dialect.text})"

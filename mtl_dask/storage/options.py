@@ -60,10 +60,10 @@ def _for_s3(options: Mapping[str, Any]) -> dict[str, Any]:
     # AWS_REGION and AWS_ENDPOINT are obstore's variables, which botocore does not read.
     region = given.get("region") or os.environ.get("AWS_REGION") or profile.region()
     endpoint = given.get("endpoint") or os.environ.get("AWS_ENDPOINT") or profile.endpoint(region)
-    _require_no_other_endpoint(endpoint)
     if region:
         given["region"] = region
     if endpoint:
+        _require_no_other_endpoint(endpoint)
         given["endpoint"] = endpoint
     unsigned = given.get("skip_signature", os.environ.get("AWS_SKIP_SIGNATURE"))
     if str(unsigned).lower() in ("true", "1") or any(map(given.get, _OWN_CREDENTIALS)):
@@ -73,10 +73,10 @@ def _for_s3(options: Mapping[str, Any]) -> dict[str, Any]:
     return given | {"credential_provider": profile.credentials}
 
 
-def _require_no_other_endpoint(endpoint: str | None) -> None:
+def _require_no_other_endpoint(endpoint: str) -> None:
     """obstore lets this one variable override any argument, and requests would go astray."""
     overriding = os.environ.get("AWS_ENDPOINT_URL_S3")
-    if overriding and overriding.rstrip("/") != str(endpoint).rstrip("/"):
+    if overriding and overriding.rstrip("/") != endpoint.rstrip("/"):
         raise SettingsError(
             "AWS_ENDPOINT_URL_S3 names another endpoint than the other settings do: unset it"
         )

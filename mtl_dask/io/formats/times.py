@@ -21,7 +21,7 @@ def with_times(source: FileSource, time: str, options: ReadOptions) -> FileSourc
     contents = {
         address: _as_dates(columns, time, options)
         for address, columns in source.contents.items()
-        if _holds_dates(columns.types.get(time, pa.null()), options)
+        if _holds_dates(columns, time, options)
     }
     if not contents:
         return source
@@ -30,8 +30,12 @@ def with_times(source: FileSource, time: str, options: ReadOptions) -> FileSourc
     return replace(source.map(partial(_parse_times, time, options), schema), contents=contents)
 
 
-def _holds_dates(kind: pa.DataType, options: ReadOptions) -> bool:
-    return is_category(kind) or (is_number(kind) and digits_of(options.date_format) is not None)
+def _holds_dates(columns: Columns, time: str, options: ReadOptions) -> bool:
+    kind = columns.types.get(time, pa.null())
+    # Numbers in a text file have been tried as dates already.
+    if is_number(kind) and time not in columns.untyped:
+        return digits_of(options.date_format) is not None
+    return is_category(kind)
 
 
 def _as_dates(columns: Columns, time: str, options: ReadOptions) -> Columns:
