@@ -26,23 +26,28 @@ def leverage_odds(
     learner: Learner, block: Block, codes: Mapping[str, np.ndarray], weight: np.ndarray
 ) -> np.ndarray:
     """For training rows, given their sorted levels' codes and their working weights."""
-    odds, has_drift = np.zeros(len(block)), any(term.drift for term in learner.terms.terms)
+    if any(term.drift for term in learner.terms.terms):
+        return weight * sum(_typical_variance(learner, name)[codes[name]] for name in codes if name)
+    odds = np.zeros(len(block))
     for hierarchy, chain in zip(learner.system.hierarchies, learner.chains, strict=True):
         levels = [np.argsort(each.labels)[codes[each.name]] for each in hierarchy.groupings]
-        if has_drift:
-            typical = (learner.estimate.variances[each.name] for each in hierarchy.groupings)
-            variance = sum(map(np.take, typical, levels)) / learner.dispersion[0]
-        else:
-            solver = BlockSolver(chain.factorization, chain.shared)
-            rows = (dense(block.X) - hierarchy.centre[:-1])[:, hierarchy.order]
-            rows = np.column_stack([rows, np.ones(len(rows))])
-            size = PIECE_ENTRIES // (len(hierarchy.random_columns) * rows.shape[1])
-            with_shared = hierarchy is learner.system.main
-            pieces = (
-                solver.row_variances(rows[piece], [own[piece] for own in levels], with_shared)
-                for piece in slices(len(rows), size)
-            )
-            variance = np.concatenate(list(pieces))
-        leverage = np.clip(weight * variance, 0, MOST_LEVERAGE)
+        solver = BlockSolver(chain.factorization, chain.shared)
+        rows = (dense(block.X) - hierarchy.centre[:-1])[:, hierarchy.order]
+        rows = np.column_stack([rows, np.ones(len(rows))])
+        size = PIECE_ENTRIES // (len(hierarchy.random_columns) * rows.shape[1])
+        with_shared = hierarchy is learner.system.main
+        variances = [
+            solver.row_variances(rows[piece], [own[piece] for own in levels], with_shared)
+            for piece in slices(len(rows), size)
+        ]
+        leverage = np.clip(weight * np.concatenate(variances), 0, MOST_LEVERAGE)
         odds += leverage / (1 - leverage)
     return odds
+
+
+def _typical_variance(learner: Learner, group: str) -> np.ndarray:
+    """For each sorted level: what its other rows leave in a typical row's predictor, over σ²."""
+    levels, _ = learner.system.groupings[group]
+    leverage = np.clip(learner.evidence[group].level_edf / levels.rows, 0, MOST_LEVERAGE)
+    variance = learner.estimate.variances[group] / learner.dispersion[0] / (1 - leverage)
+    return variance[np.argsort(levels.labels)]
