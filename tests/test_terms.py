@@ -22,7 +22,7 @@ def rows(seed=0, count=6000):
 OWN = np.random.default_rng(9).normal(size=(40, 30))
 TRUTHS = {
     "curve(a)": lambda X: np.sin(2 * X.a),
-    "curve(b)": lambda X: np.log(X.b),
+    "log(b)": lambda X: np.log(X.b),
     "c | task": lambda X: 0.5 * OWN[X.task, 1] * X.c,
     "curve(a) | task": lambda X: OWN[X.task, 2] * np.abs(X.a),
     "a × c": lambda X: 0.5 * X.a * (X.c - 2),
@@ -70,17 +70,18 @@ def test_terms_can_be_named_and_forbidden():
     expected = {"curve(a)", "curve(b) | task", "b | task", "a × c"}
     assert optional_terms(MultiTaskRegressor("task", **named).fit(X, y), X) == expected
     found = optional_terms(MultiTaskRegressor("task", forbid=["curve(a)"]).fit(X, y), X)
-    assert "curve(b)" in found
+    assert "log(b)" in found
     assert "curve(a)" not in found
     with pytest.raises(SettingsError, match="curves: 'aa' is an unknown key; did you mean 'a'"):
         MultiTaskRegressor("task", curves=["aa"]).fit(X, y)
 
 
-def test_beyond_the_training_range_a_curve_is_flat():
+def test_beyond_the_training_range_the_line_goes_on_and_the_bend_is_held():
     X, rng = rows()
     y = X.a**3 + OWN[X.task, 0] * X.a * X.c + rng.normal(size=len(X))
     model = MultiTaskRegressor("task").fit(X, y)
-    np.testing.assert_allclose(model.predict(X.assign(a=1e6)), model.predict(X.assign(a=X.a.max())))
+    rise = model.predict(X.assign(a=X.a.max() + 100)) - model.predict(X.assign(a=X.a.max()))
+    np.testing.assert_allclose(rise, 100 * model.coef_[X.task, 0])
 
 
 def test_terms_chosen_on_a_sample_do_not_depend_on_the_chunks(monkeypatch):

@@ -155,7 +155,7 @@ def _from_sample(
         return problem if sample.is_whole else replace(problem, design=whole, tasks=0)
     trials, choice, least = Trials(problem), problem.choice, None
     if settings.chooses:
-        choice = replace(search, is_sample=not sample.is_whole).run(trials.fit)
+        choice = replace(search, is_sample=not sample.is_whole, outputs=y.shape[1]).run(trials.fit)
     if settings.chooses and not settings.required and not settings.signs:
         least = replace(problem.choice, terms=tuple(t for t in problem.choice.terms if t.group))
     best = trials.checked(choice, least, problem.stopping if sample.is_whole else TRIAL)
@@ -182,4 +182,4 @@ def _search(
 
 
 def _required(search: TermSearch) -> Choice:
-    return search.choice(dict.fromkeys(search.required), {})
+    return search.choice(dict.fromkeys(search.required, ()), {})

@@ -225,9 +225,9 @@ class TermSettings:
             pool = self._pool(each.name) if each.name in self.sources else ""
             own = Term(each.group, each.name, tuple(each.columns), pool=pool)
             own = replace(own, drift=drifts.get((each.group, each.name), ""))
-            start = float(np.mean(each.effect_sd**2 / model.noise.dispersion))
+            starts = tuple(each.effect_sd**2 / model.noise.dispersion)
             key = each.group, each.name
-            terms[key] = replace(terms.get(key, own), start=start)
+            terms[key] = replace(terms.get(key, own), starts=starts)
         return tuple(term for term in terms.values() if self.periods or not term.drift)
 
     def with_given_variances(self, terms: Sequence[Term]) -> tuple[Term, ...]:

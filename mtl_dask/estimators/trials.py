@@ -1,8 +1,9 @@
 """Fits of a sample of the rows: to choose terms, and to check them beside simpler forms."""
 
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 from mtl_dask.estimators.mixed_problem import MixedProblem
 from mtl_dask.model.families import NegativeBinomial, Poisson
@@ -15,11 +16,16 @@ from mtl_dask.solvers.mixed.solution import Solution
 from mtl_dask.solvers.mixed.stopping import TRIAL, Stopping
 
 
-class Trial(NamedTuple):
+@dataclass(frozen=True)
+class Trial:
     problem: MixedProblem
     #: With the basis's columns.
     design: Design
     solution: Solution
+
+    @cached_property
+    def losses(self) -> Losses:
+        return Losses.of_fit(self.solution, self.design)
 
     @classmethod
     def of(cls, problem: MixedProblem, stopping: Stopping) -> "Trial":
@@ -34,8 +40,9 @@ class Trial(NamedTuple):
         start = Start(predictor, solution.dispersion[0])
         return replace(self.problem, family=solution.family, start=start)
 
-    def losses(self) -> Losses:
-        return Losses.of_fit(self.solution, self.design)
+    def stepped_down(self, form: str, stopping: Stopping, **changes: Any) -> "Trial":
+        forms = (*self.problem.stepped_down, form)
+        return Trial.of(replace(self.problem, start=None, stepped_down=forms, **changes), stopping)
 
 
 class Trials:
@@ -43,45 +50,38 @@ class Trials:
 
     def __init__(self, problem: MixedProblem) -> None:
         self._problem = problem
-        self._first: tuple[MixedProblem, Losses] | None = None
+        #: The first terms that were tried, and their losses.
+        self._first: tuple[Choice, Losses] | None = None
 
     def fit(self, choice: Choice) -> tuple[Solution, Residuals]:
         trial = Trial.of(replace(self._problem, choice=choice), TRIAL)
         self._problem = trial.continued
-        self._first = self._first or (self._problem, trial.losses())
+        self._first = self._first or (choice, trial.losses)
         return trial.solution, working_residuals(trial.solution, trial.design)
 
-    def checked(self, choice: Choice, least: Choice | None, stopping: Stopping) -> Trial:
+    def checked(self, choice: Choice, intercepts: Choice | None, stopping: Stopping) -> Trial:
         """The fit of these terms, or of a simpler form where that is clearly better.
 
-        `least` has the groups' intercepts and no feature. None where some terms were named.
+        `intercepts` has no feature at all. It is None where the user has named some terms.
         """
         best = Trial.of(replace(self._problem, choice=choice), stopping)
-        losses = best.losses()
-        for form, changes in self._simpler_forms(best, least):
-            is_foreseen = "choice" in changes and not best.problem.stepped_down
-            if is_foreseen and not self._promise(changes["choice"], least).clearly_beat(losses):
-                continue
-            steps = (*best.problem.stepped_down, form)
-            problem = replace(best.problem, start=None, stepped_down=steps, **changes)
-            trial = Trial.of(problem, stopping)
-            if (own := trial.losses()).clearly_beat(losses):
-                best, losses = trial, own
+        if best.solution.precision is not None:
+            other = best.stepped_down("equal weights for all tasks", stopping, weighs_tasks=False)
+            best = other if other.losses.surely_beat(best.losses) else best
+        if isinstance(best.problem.family, NegativeBinomial):
+            # It has the same terms, and it is just a few large counts that it fits better.
+            other = best.stepped_down("the Poisson family", stopping, family=Poisson())
+            best = other if other.losses.beat(best.losses) else best
+        for form, fewer, foreseen in self._fewer_terms(intercepts):
+            if best.problem.stepped_down or foreseen.surely_beat(best.losses):
+                other = best.stepped_down(form, stopping, choice=fewer)
+                best = other if other.losses.surely_beat(best.losses) else best
         return best
 
-    def _simpler_forms(self, chosen: Trial, least: Choice | None) -> Iterator[tuple[str, dict]]:
-        if chosen.solution.precision is not None:
-            yield "equal weights for all tasks", {"weighs_tasks": False}
-        if isinstance(chosen.problem.family, NegativeBinomial):
-            yield "the Poisson family's weights", {"family": Poisson()}
+    def _fewer_terms(self, intercepts: Choice | None) -> Iterator[tuple[str, Choice, Losses]]:
+        """With what is known of their losses without a further fit."""
         if self._first:
-            yield "its first terms", {"choice": self._first[0].choice}
-        if least:
-            yield "intercepts alone", {"choice": least}
-
-    def _promise(self, choice: Choice, least: Choice | None) -> Losses:
-        """What is known of other terms without a further fit."""
-        if choice is least:
-            return Losses.of_task_means(self._problem.family, self._problem.design)
-        assert self._first is not None
-        return self._first[1]
+            yield "the terms that it started from", *self._first
+        if intercepts:
+            means = Losses.of_task_means(self._problem.family, self._problem.design)
+            yield "intercepts alone", intercepts, means

@@ -51,7 +51,7 @@ class Family:
         raise NotImplementedError
 
     def curvature(self, mean: np.ndarray) -> np.ndarray:
-        """Where a row's expected weight is a power of its mean, that power of it; else one."""
+        """Under a log link: a row's expected weight at this mean."""
         return np.ones_like(mean)
 
     def mean(self, eta: np.ndarray, variance: Variance = 0.0) -> np.ndarray:
@@ -128,6 +128,9 @@ class NegativeBinomial(LogLinear):
 
     name, least_dispersion, has_dispersion = "negative_binomial", 1.0, False
     alpha: float = 0.3
+
+    def curvature(self, mean: np.ndarray) -> np.ndarray:
+        return mean / (1 + self.alpha * mean)
 
     def working(self, y: np.ndarray, eta: np.ndarray, variance: Variance) -> Working:
         size, middle = 1 / self.alpha, bounded_exp(eta)
@@ -235,6 +238,11 @@ class Multinomial(Binomial):
 
     name: ClassVar[str] = "multinomial"
     link: ClassVar[str] = "softmax"
+
+    def start(self, y: np.ndarray, typical: np.ndarray) -> np.ndarray:
+        """Log-odds against all other classes would count each difference twice."""
+        rate, classes = np.clip(typical, 1e-3, 1 - 1e-3), len(typical)
+        return np.log(rate) + (y - rate) / np.maximum(rate, 0.1) * (classes - 1) / classes
 
     def mean(self, eta: np.ndarray, variance: Variance = 0.0) -> np.ndarray:
         return special.softmax(self.averaged(eta, variance), axis=1)

@@ -157,6 +157,9 @@ def _predictor_variance(
     levels = {name: _level_variances(model, table) for name, table in tables.items()}
     typical = {name: own.take(codes[name], axis=0) for name, own in levels.items()}
     if uncertainty is None:
+        if model.noise and model.noise.multiples is not None:
+            own = codes[model.noise.group][:, None]
+            typical[model.noise.group] *= np.where(own < 0, 1, model.noise.multiples[own])
         return sum(typical.values(), np.zeros(1))
     variance = uncertainty.predictor_variance(X, codes[task])
     if not tables:

@@ -1,6 +1,5 @@
 """Judge a fit by its loss on each sampled row, as if it had not seen that row."""
 
-import os
 from dataclasses import dataclass
 from typing import Self
 
@@ -14,9 +13,9 @@ from mtl_dask.solvers.mixed.solution import Solution
 
 #: Fits are judged on about so many rows at most.
 JUDGED_ROWS = 6000
-#: One fit is clearly better than another if its loss is less by this factor, and by so many
+#: One fit beats another if its loss is less by this factor. It does so surely if by so many
 #: standard errors, which no single row can bring about.
-CLEARLY, STANDARD_ERRORS = float(os.environ.get("CL", 1.2)), float(os.environ.get("SE", 1.5))
+CLEARLY, STANDARD_ERRORS = 1.2, 1.5
 
 
 @dataclass(frozen=True)
@@ -61,10 +60,12 @@ class Losses:
         mean = np.maximum(mean, 1e-100) if family.link == "log" else mean
         return cls(block.weights * family.deviance(block.y, mean).sum(axis=1))
 
-    def clearly_beat(self, other: "Losses") -> bool:
+    def beat(self, other: "Losses") -> bool:
+        return bool(CLEARLY * self.values.sum() < other.values.sum())
+
+    def surely_beat(self, other: "Losses") -> bool:
         gains = other.values - self.values
-        is_less = CLEARLY * self.values.sum() < other.values.sum()
-        return bool(is_less and gains.sum() > STANDARD_ERRORS * np.linalg.norm(gains))
+        return self.beat(other) and bool(gains.sum() > STANDARD_ERRORS * np.linalg.norm(gains))
 
 
 def _sums(block: Block) -> np.ndarray:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mtl_dask.kernels.compilation import frozen, kernel
+from mtl_dask.model.families import LogLinear, Working
 from mtl_dask.solvers.mixed.design import Design
 from mtl_dask.solvers.mixed.solution import Solution
 
@@ -87,6 +88,10 @@ def working_residuals(solution: Solution, design: Design) -> Residuals:
         eta, variance, codes = predictor(block)
         eta = eta if block.offset is None else eta + block.offset[:, None]
         working = solution.family.working(block.y, eta, variance * solution.averaged)
+        if isinstance(solution.family, LogLinear):
+            # The observed curvature follows the target, and so would weigh noise as evidence.
+            mean = solution.family.mean(eta, variance * solution.averaged)
+            working = Working(solution.family.curvature(mean), block.y / mean - 1, working.deviance)
         weight = block.weights * working.weight[:, output]
         if solution.precision is not None:
             weight *= solution.precision[codes[solution.noise_group]]

@@ -48,6 +48,8 @@ class Choice:
     terms: tuple[Term, ...]
 
 
+#: Where to start learning a term's variance.
+Starts = tuple[float, ...]
 #: Fits some terms loosely, and gives the residuals too.
 TrialFit = Callable[[Choice], tuple[Solution, Residuals]]
 
@@ -65,17 +67,19 @@ class TermSearch:
     is_sample: bool = False
     #: Those that levels may have.
     drifts: Sequence[Candidate] = ()
+    #: The predictors, each of which pays for a grouping's term in full.
+    outputs: int = 1
 
     def choice(
-        self, chosen: Mapping[Candidate, float | None], starts: Mapping[tuple[str, str], float]
+        self, chosen: Mapping[Candidate, Starts], starts: Mapping[tuple[str, str], Starts]
     ) -> Choice:
         basis, own = self.candidates.build(chosen)
         terms = [
-            replace(term, start=starts.get((term.group, term.name)))
+            replace(term, starts=starts.get((term.group, term.name), ()))
             for term in self.base(basis.width)
         ]
         terms += [
-            replace(term, start=starts.get((term.group, term.name), chosen[each]))
+            replace(term, starts=starts.get((term.group, term.name), chosen[each]))
             for each in own
             for term in own[each]
         ]
@@ -83,19 +87,20 @@ class TermSearch:
 
     def run(self, fit: TrialFit) -> Choice:
         curves = [each for each in self._all([]) if each.kind == "curve" and each.group == SHARED]
-        chosen: dict[Candidate, float | None] = dict.fromkeys(self.required)
+        chosen: dict[Candidate, Starts] = dict.fromkeys(self.required, ())
         # On the wrong scale, a skewed feature's few largest values would set the first residuals.
         logs = [each for each in self._all([]) if each.kind == "log" and each.group == SHARED]
-        chosen |= dict.fromkeys(logs[:MOST_LOGS])
+        chosen |= dict.fromkeys(logs[:MOST_LOGS], ())
         # A level's intercept would hide such a curve from the residuals.
         chosen |= dict.fromkeys(
-            [c for c in curves if self.candidates.describes_levels(c.sources[0])][:HIDDEN_CURVES]
+            [c for c in curves if self.candidates.describes_levels(c.sources[0])][:HIDDEN_CURVES],
+            (),
         )
-        tried, starts, rows = set(chosen), dict[tuple[str, str], float](), len(self.candidates.X)
+        tried, starts, rows = set(chosen), dict[tuple[str, str], Starts](), len(self.candidates.X)
         for _ in range(STAGES):
             solution, residuals = fit(self.choice(chosen, starts))
             keys = [(term.group, term.name) for term in solution.terms]
-            starts = dict(zip(keys, solution.variances.mean(axis=1), strict=True))
+            starts = dict(zip(keys, map(tuple, solution.variances), strict=True))
             edf = dict(zip(keys, solution.edf.max(axis=1), strict=True))
             for each in set(chosen) - self.required:
                 # However many rows there are, a few degrees of freedom may hold their latest level.
@@ -120,7 +125,8 @@ class TermSearch:
             added = self._affordable(gains, chosen)
             most = np.inf if solution.family.link == "identity" else 1 / solution.dispersion[0]
             for each in added:
-                chosen[each] = min(max(gains[each].variance, 1e-4) / residuals.weight.mean(), most)
+                variance = max(gains[each].variance, 1e-4) / residuals.weight.mean()
+                chosen[each] = (min(variance, most),)
             tried |= set(added)
             if sum(gains[each].deviance for each in added) < WORTH_A_STAGE * rows:
                 break
@@ -173,7 +179,7 @@ class TermSearch:
         )
         cost = NESTED_COST if candidate.group in self.nested else CROSSED_COST
         levels = candidates.full_levels if self.is_sample else candidates.levels
-        return least + cost * width * levels[candidate.group]
+        return self.outputs * (least + cost * width * levels[candidate.group])
 
     def _affordable(
         self, gains: Mapping[Candidate, Gain], chosen: Mapping[Candidate, object]
@@ -182,8 +188,12 @@ class TermSearch:
         width, taken = self.candidates.width, list(chosen)
         # What the best of so many useless candidates gains by chance.
         chance = LEAST_GAIN + 2 * log(len(gains) or 1) * self.is_sample
+        best = max((gain.deviance for gain in gains.values()), default=0.0)
         for each in sorted(gains, key=lambda each: -gains[each].deviance):
             if gains[each].deviance < max(self._least_gain(each, chosen), chance):
+                continue
+            if each.kind == "lattice" and 2 * gains[each].deviance < best:
+                # It would take up what the better terms are about to explain.
                 continue
             columns = sum(width(c) for c in [*taken, each] if c.kind in ("curve", "surface"))
             slopes = sum(width(c) for c in [*taken, each] if c.group == each.group)
@@ -192,9 +202,7 @@ class TermSearch:
                 c.kind == each.kind != "slope" and c.group == each.group
                 for c in taken[len(chosen) :]
             )
-            if each.kind == "lattice" and any(c.kind == "lattice" for c in taken):
-                continue
-            if alike >= MOST_ALIKE and (each.group or each.kind != "curve"):
+            if alike >= (1 if each.kind == "lattice" else MOST_ALIKE) and (each.group or each.kind != "curve"):
                 continue
             if columns <= MOST_COLUMNS and (each.group == SHARED or slopes <= most):
                 taken.append(each)

@@ -15,11 +15,12 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from mtl_dask.model.families import Family, NegativeBinomial
+from mtl_dask.model.families import Family, NegativeBinomial, Poisson
 from mtl_dask.moments.statistics import Statistics
 from mtl_dask.solvers.mixed.crossed import Estimate
 from mtl_dask.solvers.mixed.design import Design
 from mtl_dask.solvers.mixed.dispersion import Deviance, shape_step
+from mtl_dask.solvers.mixed.elimination import PINNING
 from mtl_dask.solvers.mixed.learner import MOST_ROUNDS, Learner
 from mtl_dask.solvers.mixed.predictor import Predictor
 from mtl_dask.solvers.mixed.review import Review
@@ -55,6 +56,9 @@ UNSETTLED = 0.25
 FIRST_ACCURACY, ACCURACY = 1e-2, 1e-3
 #: The least dispersion, as a share of a row's working weight: a relative error of 1e-5.
 ROUNDING = 1e-10
+#: Only Poisson's likelihood holds a level's mean itself. In other families, a log-normal mean past
+#: this variance would rest on a tail that no row has shown.
+MOST_LOG_VARIANCE = 2.0
 
 
 class Start(NamedTuple):
@@ -152,6 +156,8 @@ class Iteration:
             learner.converged = converged
         review, first = None, self.learners[0]
         if self.family.link == "log" and first.learns:
+            if not isinstance(self.family, Poisson):
+                first.limit_level_variances(MOST_LOG_VARIANCE)
             review = Review.of(first, self.family, self.given_rows)
             self.passes += 1
             first.noise = review.noise(first) if self.terms.task_noise else None
@@ -189,20 +195,21 @@ class Iteration:
         self.standardization = self.standardization or standardization
         self.row_weight = 1.0 if self.design.rows.schema.frequency_weights else row_weight
         predictor = start.predictor.with_codes(self.design.labels)
-        before = self._read(predictor, self.family, start.dispersion, FIRST_RESIDUAL)
+        longest = FIRST_RESIDUAL if self.family.link == "log" else LONGEST_RESIDUAL
+        before = self._read(predictor, self.family, start.dispersion, longest)
         for rows, statistics, _ in before:
             learner = self._learner(rows, statistics)
             learner.hold_dispersion(start.dispersion)
             if learner.learns:
                 learner.measure(self.stopping.of_pass([learner]))
-            learner.solve(FIRST_ACCURACY)
+            learner.solve(FIRST_ACCURACY, is_measured=learner.learns)
         after = self._read_at(self._point())
         return after if _deviance(after) <= FIRST_RISE * _deviance(before) else None
 
     def _learner(self, rows: Design, statistics: Statistics) -> Learner:
         system = System.of(self.terms, rows, statistics, self.standardization)
         self.standardization = system.standardization
-        learner = Learner(system, self.family, self.signs)
+        learner = Learner(system, self.family, self.signs, len(self.learners))
         if self.weights:
             learner.weigh(self.weights.of_levels(system.main.groupings[0].labels))
         self.learners.append(learner)
@@ -284,9 +291,9 @@ class Iteration:
                 learner.deviance = Deviance(excess, dispersion, tally.sums[DOF], rounding)
                 learner.estimate_dispersion(least)
                 gain += learner.deviance.gain(learner.dispersion[0])
-            gain, forgone = self._learn(learner, gain)
+            gain, forgone = self._learn(learner, gain, tally.sums[DEVIANCE])
         if learner.learns:
-            learner.solve(ACCURACY)
+            learner.solve(ACCURACY, is_measured=True)
         later = learner.estimate
         widening = self._spread(learner, later) - spread
         change = later.squares[0] - learner.penalty(later) - tally.squares + widening
@@ -295,9 +302,9 @@ class Iteration:
         later.shared[-1] -= tally.sums[SKEW] / weight * widening / weight / 2
         return float(change), float(gain), forgone
 
-    def _learn(self, learner: Learner, gain: float) -> tuple[float, float]:
+    def _learn(self, learner: Learner, gain: float, deviance: float) -> tuple[float, float]:
         """Add the variances' steps to a step's gain, and say what is forgone. Ends measured."""
-        tolerance = self.stopping.of_pass([learner])
+        tolerance = self.stopping.of_pass([learner], deviance / learner.dispersion[0])
         worthwhile = max(tolerance / 2, FORCING * gain)
         learner.variances.forget_steps()
         for _ in range(MOST_ROUNDS):
@@ -317,8 +324,10 @@ class Iteration:
 
     def _tolerance(self, step: Step) -> float:
         if self.learners[0].learns:
-            return self.stopping.of_pass(self.learners)
-        return self.stopping.relative * (step.deviance + self._penalty()) / step.end.dispersion
+            return self.stopping.of_pass(self.learners, step.deviance / step.end.dispersion)
+        # A pinned slope gives way a little, which leaves the gain a floor.
+        relative = max(self.stopping.relative, 10 / PINNING if self.signs else 0.0)
+        return relative * (step.deviance + self._penalty()) / step.end.dispersion
 
     def _penalty(self) -> float:
         return sum(learner.penalty(learner.estimate) for learner in self.learners)

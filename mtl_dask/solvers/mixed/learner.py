@@ -22,7 +22,7 @@ MOST_LINK_VARIANCE = 100.0
 
 
 class Learner:
-    def __init__(self, system: System, family: Family, signs: Signs) -> None:
+    def __init__(self, system: System, family: Family, signs: Signs, output: int = 0) -> None:
         self.system, self.signs, self.warm = system, signs, WarmStart()
         self.terms = terms = _without_idle_terms(system, family)
         self.family = family
@@ -37,7 +37,7 @@ class Learner:
             self.dispersion = np.full(len(spread), family.least_dispersion)
         feature_variance, row_weight = system.standardization.variance, system.main.row_weight
         self.variances = Variances(
-            terms, feature_variance, row_weight, float(self.dispersion.mean())
+            terms, feature_variance, row_weight, float(self.dispersion.mean()), output
         )
         if not family.has_dispersion:
             self.variances.most = MOST_LINK_VARIANCE
@@ -129,8 +129,9 @@ class Learner:
     def measure(self, tolerance: float, errors: bool = False) -> np.ndarray:
         """Gather the evidence under the present priors. Returns the penalised squared errors."""
         accuracy = min(1e-2, np.sqrt(tolerance / self.system.main.observations))
-        unpinned = replace(self.priors, pinned={})
-        squares, self.evidence = self.system.evidence(unpinned, self.warm, accuracy, errors)
+        self.chains = []
+        self.chains = self.system.factorized(replace(self.priors, pinned={}))
+        squares, self.evidence = self.system.evidence(self.chains, self.warm, accuracy, errors)
         self.sums = self.variances.sums(self.evidence)
         self.estimate_dispersion(squares)
         return squares
@@ -158,9 +159,14 @@ class Learner:
             self.system, self.priors, start, shrinkage, self.dof
         )
 
-    def solve(self, accuracy: float) -> None:
-        solved = solve_with_signs(self.system, self.priors, self.signs, self.warm, accuracy)
-        self.estimate, self.chains, self.priors = solved
+    def solve(self, accuracy: float, is_measured: bool = False) -> None:
+        """If the present priors have been measured, their eliminations serve again."""
+        if is_measured and not self.signs:
+            self.estimate = self.system.solve(self.chains, self.warm, accuracy)
+        else:
+            self.chains = []
+            solved = solve_with_signs(self.system, self.priors, self.signs, self.warm, accuracy)
+            self.estimate, self.chains, self.priors = solved
         if self.sums and not self.variances.absolute.any() and not self.priors.pinned:
             self.estimate_dispersion(self.estimate.squares)
         self.estimate = self.estimate._replace(variances=self._level_variances())
@@ -180,6 +186,10 @@ class Learner:
         self.variances.values = variances.copy()
         self.dispersion = np.array([dispersion])
         self.priors = self._priors()
+
+    def limit_level_variances(self, most: float) -> None:
+        variances = {name: own.clip(max=most) for name, own in self.estimate.variances.items()}
+        self.estimate = self.estimate._replace(variances=variances)
 
     def posterior_change(self, earlier: Estimate) -> float:
         """The gain from giving the levels' posteriors the variances that were last measured."""

@@ -24,7 +24,7 @@ from mtl_dask.solvers.mixed.solution import Solution, predictor_of
 from mtl_dask.solvers.mixed.terms import SHARED
 
 #: A prediction, and what a level adds to it, go at most this factor beyond those in training.
-REACH = float(__import__("os").environ.get("REACH", 10.0))
+REACH = 3.0
 
 
 class _Levels(NamedTuple):

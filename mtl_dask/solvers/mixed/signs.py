@@ -24,7 +24,8 @@ def solve_with_signs(
 ) -> tuple[Estimate, list[Factorized], Priors]:
     """`priors` may have the pins of an earlier solution to start from, and come back with these."""
     for _ in range(MOST_ROUNDS):
-        estimate, chains = system.solve(priors, warm, tolerance)
+        chains = system.factorized(priors)
+        estimate = system.solve(chains, warm, tolerance)
         pinned = _violations(system, priors, signs, estimate)
         if all(
             np.array_equal(pins, priors.pinned.get(name, 0 * pins)) for name, pins in pinned.items()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mtl_dask.solvers.mixed.learner import Learner
+from mtl_dask.solvers.mixed.terms import Terms
 
 #: Of crossed coefficients, relative to their size: where variances are given, and learned.
 EXACT, ACCURACY = 1e-11, 1e-5
@@ -11,6 +12,8 @@ EXACT, ACCURACY = 1e-11, 1e-5
 GAIN_PER_DOF, FURTHER_DOF = 5e-4, 20.0
 #: The plain mixed model is fitted for its variances, which need this share of that.
 PLAIN_SHARE = 0.02
+#: The most of the deviance that a step may leave.
+MOST_SHARE = 3e-3
 
 
 @dataclass(frozen=True)
@@ -30,18 +33,24 @@ class Stopping:
         if not terms.shrinkage:
             # Probes leave noise in the gradient.
             return self.looseness * (1e-6 if system.crossing and levels > 100 else 1e-13 * levels)
-        # To predictions, only a share of the whole deviance matters.
-        share = min(5e-6 * (self.looseness - 1), 3e-3)
+        least = self.looseness * max(1e-4, 2e-5 * levels)
+        return max(least, self._share(terms) * system.main.observations)
+
+    def of_pass(self, learners: Sequence[Learner], deviance: float = 0.0) -> float:
+        """Under a link: the gain that is not worth another pass, given any deviance over φ."""
+        terms = learners[0].terms
+        least = self.looseness**0.5 * GAIN_PER_DOF * sum(FURTHER_DOF + e.edf for e in learners)
+        if not terms.shrinkage:
+            return float(PLAIN_SHARE * least)
+        # A pass costs more than a round.
+        return float(max(least, min(3 * self._share(terms), MOST_SHARE) * deviance))
+
+    def _share(self, terms: Terms) -> float:
+        """To predictions, only a share of the whole deviance matters."""
         if not self.is_trial and any(term.drift for term in terms.terms):
             # Forecasts hang on variances that hardly change the fit to the past.
-            share = 0.0
-        return max(self.looseness * max(1e-4, 2e-5 * levels), share * system.main.observations)
-
-    def of_pass(self, learners: Sequence[Learner]) -> float:
-        """Under a link: the gain that is not worth another pass."""
-        dof = sum(FURTHER_DOF + each.edf for each in learners)
-        share = 1.0 if learners[0].terms.shrinkage else PLAIN_SHARE
-        return float(share * self.looseness**0.5 * GAIN_PER_DOF * dof)
+            return 0.0
+        return min(5e-6 * (self.looseness - 1), MOST_SHARE)
 
     def accuracy(self, learner: Learner) -> float:
         if not learner.variances.learned.any():

@@ -125,11 +125,13 @@ class System:
         regression = factorization.shared(*shared, None if pinned is None else pinned[0])
         return Factorized(factorization, regression, walks)
 
+    def factorized(self, priors: Priors) -> list[Factorized]:
+        return [self.factorize(priors, chain) for chain in range(len(self.hierarchies))]
+
     def evidence(
-        self, priors: Priors, warm: WarmStart, tolerance: float, errors: bool = False
+        self, chains: Sequence[Factorized], warm: WarmStart, tolerance: float, errors: bool
     ) -> tuple[np.ndarray, dict[str, Evidence]]:
         """Each output's penalised squared error, and the evidence on all variances."""
-        chains = [self.factorize(priors, chain) for chain in range(len(self.hierarchies))]
         evidence: dict[str, Evidence] = {}
         # The task's comes last, so that its evidence on the shared variances stands.
         for each in chains[::-1]:
@@ -139,12 +141,9 @@ class System:
         estimate, evidence = self._crossed(chains).solve(warm, tolerance, evidence)
         return estimate.squares, evidence
 
-    def solve(
-        self, priors: Priors, warm: WarmStart, tolerance: float
-    ) -> tuple[Estimate, list[Factorized]]:
-        chains = [self.factorize(priors, chain) for chain in range(len(self.hierarchies))]
+    def solve(self, chains: Sequence[Factorized], warm: WarmStart, tolerance: float) -> Estimate:
         if self.crossing is not None:
-            return self._crossed(chains).solve(warm, tolerance)[0], chains
+            return self._crossed(chains).solve(warm, tolerance)[0]
         factorization, shared, walks = chains[0]
         names = [grouping.name for grouping in self.main.groupings]
         deviations = dict(zip(names, factorization.deviations(shared.coefficients), strict=True))
@@ -152,7 +151,7 @@ class System:
             found = factorization.descend(_nothing, shared.coefficients, innermost=walks.values)
             deviations[FILTERED] = np.concatenate(found[0])
         coefficients = shared.coefficients[np.argsort(self.main.columns)]
-        return Estimate(coefficients, deviations, shared.squares), chains
+        return Estimate(coefficients, deviations, shared.squares)
 
     def shared_root(self, priors: Priors, chains: Sequence[Factorized]) -> np.ndarray:
         """A root of the shared coefficients' covariance, in the order of the task's hierarchy.

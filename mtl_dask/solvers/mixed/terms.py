@@ -36,8 +36,8 @@ class Term:
     scaling: Literal["term", "column", "none"] = "term"
     #: The learned variances of one group and pool are shrunk toward each other.
     pool: str = ""
-    #: Where to start learning θ.
-    start: float | None = None
+    #: Where to start learning θ: for each output, or for all.
+    starts: tuple[float, ...] = ()
     #: One of DRIFTS. Such a term is given with no columns.
     drift: str = ""
 

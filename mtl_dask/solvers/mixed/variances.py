@@ -50,7 +50,7 @@ class Variances:
     """The terms' variances θ, as multiples of the noise variance, while they are learned."""
 
     def __init__(
-        self, terms: Terms, feature_variance: np.ndarray, row_weight: float, dispersion: float
+        self, terms: Terms, feature_variance: np.ndarray, row_weight: float, dispersion: float, output: int
     ) -> None:
         self.terms, self._unit = terms, 1 / row_weight
         #: The largest that a learned one may be.
@@ -67,17 +67,17 @@ class Variances:
         )
         self.learned = np.array([term.is_learned for term in terms.terms], bool)
         self.absolute = np.array([term.sd is not None for term in terms.terms], bool)
-        self.values = np.array([self._start(term) for term in terms.terms])
+        self.values = np.array([self._start(term, output) for term in terms.terms])
         self.values = self._with_absolute(dispersion)
         self._pools = _pools(terms, self.learned)
         self._secants: list[tuple[np.ndarray, np.ndarray]] = []
         self._last: tuple[np.ndarray, np.ndarray] | None = None
 
-    def _start(self, term: Term) -> float:
+    def _start(self, term: Term, output: int) -> float:
         if term.variance is not None:
             return MOST * self._unit if term.variance == np.inf else term.variance
-        if term.start is not None:
-            return term.start
+        if term.starts:
+            return term.starts[output % len(term.starts)]
         if term.drift:
             return self._unit * START_SLOPES
         if term.group == SHARED:

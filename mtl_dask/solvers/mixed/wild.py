@@ -6,7 +6,6 @@ alike, which leaves its own effects as free as any task's, and bounds what it ca
 coefficients and the variances.
 """
 
-import os
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
@@ -23,9 +22,9 @@ from mtl_dask.solvers.mixed.hierarchy import Hierarchy
 from mtl_dask.solvers.mixed.noise import posterior_variances
 from mtl_dask.solvers.mixed.terms import Terms
 
-#: A task is wild once its variance is this many times the tasks' upper quartile. At the square of
-#: that, it is weighed down all the way to the quartile.
-WILD = float(os.environ.get("WILD", 100.0))
+#: A task is wild once its variance is this many times the tasks' upper quartile, to which it is
+#: then weighed down.
+WILD = 100.0
 #: More wild tasks than both of these are the tail of the data itself, and none is weighed down.
 MOST_WILD, MOST_WILD_SHARE = 3, 0.01
 
@@ -67,7 +66,7 @@ class TaskWeights:
         if not 0 < np.sum(share < 1 / WILD) <= max(MOST_WILD, MOST_WILD_SHARE * len(share)):
             return None
         order = np.argsort(labels)
-        factors = np.minimum(np.maximum((WILD * share) ** 2, share), 1)
+        factors = np.where(share < 1 / WILD, share, 1.0)
         return cls(LabelCodes(group, labels[order]), factors[order])
 
     def of_levels(self, labels: np.ndarray) -> np.ndarray:
