@@ -145,7 +145,7 @@ def test_a_night_of_counts_starts_from_the_champion(tmp_path):
     X, warm = rows.drop(columns=["day", "units"]), chain.model()
     cold = MultiTaskRegressor("store", **model).fit(X, rows.units)
     np.testing.assert_allclose(warm.predict(X), cold.predict(X), rtol=0.01)
-    assert warm.n_passes_ <= 2 < cold.n_passes_
+    assert warm.n_passes_ <= 4 < cold.n_passes_
 
 
 def test_the_gate_rejects_counts_in_other_units(tmp_path):

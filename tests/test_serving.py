@@ -112,6 +112,7 @@ def test_a_model_file_cannot_hold_code(saved, tmp_path):
 def test_every_part_of_a_model_is_served_or_known_not_to_count():
     served = {"parameters", "encoder", "tasks", "coefficients", "classes", "calibration", "basis"}
     served |= {"task_odds", "effects", "drifts", "family", "averaged", "decides_by_odds"}
+    served |= {"closures", "most_variance", "bounds"}
     others = {"estimator", "details", "uncertainty", "terms", "centre", "noise"}
     assert set(Model.__dataclass_fields__) == served | others
 

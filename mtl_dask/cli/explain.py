@@ -57,6 +57,11 @@ def explain(
     rows = len(table) if is_summary or task else len(table) // len(labels[:SHOWN]) * len(labels)
     if rows > SHOWN:
         notes.append(f"{rows - SHOWN:,} more row(s) are left out; --out writes them all.")
+    if forms := fitted.details.get("stepped_down"):
+        notes.append(
+            f"The fit stepped down to {', and then to '.join(forms)}, "
+            "which did clearly better on rows that were left out."
+        )
     if reason := fitted.details.get("no_uncertainty"):
         notes.append(f"No standard errors: {reason}.")
     elif "shared_se" in table and (caveat := error_caveat(fitted)):

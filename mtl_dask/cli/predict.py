@@ -53,4 +53,4 @@ def predict(
         got = "the shared model" + (" and their groups' effects" if fitted.encoder.groups else "")
         message = f"{rows:,} row(s) of new tasks got {got}: see the column new_task"
         warnings.warn(message, NewTaskWarning, stacklevel=1)
-    Unseen(0, Counter(scored.new_level_rows), scored.new_labels, 0).warn()
+    Unseen(0, Counter(scored.new_level_rows), scored.new_labels, scored.far_out_rows).warn()

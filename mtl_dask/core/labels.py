@@ -66,6 +66,8 @@ def _require_whole(labels: np.ndarray, role: str) -> None:
     fractional = labels[~np.isfinite(labels) | (labels != np.rint(labels))]
     if len(fractional):
         hint = "Did a scaler change them?" if role == "task" else "Is this a regression?"
+        if role == "class" and 0 < fractional[0] < 1:
+            hint += " MultiTaskClassifier.fit takes proportions, with their trials as the weights."
         raise DataError(
             f"Unknown label type: {role} labels are continuous, such as {fractional[0]}. {hint}"
         )

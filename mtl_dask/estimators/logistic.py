@@ -24,7 +24,7 @@ from mtl_dask.solvers.mixed.design import Design
 from mtl_dask.solvers.mixed.fit import fit
 from mtl_dask.solvers.mixed.iteration import Start
 from mtl_dask.solvers.mixed.predictor import Predictor
-from mtl_dask.solvers.mixed.reweighting import Targets
+from mtl_dask.solvers.mixed.responses import Targets
 from mtl_dask.solvers.mixed.solution import Solution
 from mtl_dask.solvers.mixed.standardization import Standardization
 from mtl_dask.solvers.mixed.stopping import Stopping
@@ -157,7 +157,7 @@ class MultiTaskLogistic(ProbabilisticClassifier, IterativeEstimator):
 def _design(rows: Source, counts: Moments, class_weight: ClassWeight) -> Design:
     totals = class_totals(counts.task, counts.label, counts.cells.weight, counts)
     factors = class_factors(totals, counts.classes, class_weight, keep_totals=True)
-    targets = Targets(Binomial(), LabelCodes("class", counts.classes))
+    targets = Targets(Binomial(), rows.schema, LabelCodes("class", counts.classes))
     if class_weight:
         tasks = None if rows.schema.task is None else LabelCodes("task", counts.tasks)
         targets = replace(targets, class_factors=factors, tasks=tasks)

@@ -10,7 +10,7 @@ from mtl_dask.core import progress
 from mtl_dask.core.labels import LabelCodes, require_two_classes
 from mtl_dask.core.matrices import dense
 from mtl_dask.engine.source import Source
-from mtl_dask.errors import SettingsError
+from mtl_dask.errors import SettingsError, require_rows
 from mtl_dask.estimators.grouping import (
     chains_of,
     design_of,
@@ -34,8 +34,9 @@ from mtl_dask.solvers.mixed.closures import Closures
 from mtl_dask.solvers.mixed.design import Design
 from mtl_dask.solvers.mixed.iteration import Start
 from mtl_dask.solvers.mixed.predictor import Predictor
-from mtl_dask.solvers.mixed.reweighting import Targets
+from mtl_dask.solvers.mixed.responses import Targets
 from mtl_dask.solvers.mixed.stopping import TRIAL
+from mtl_dask.solvers.mixed.terms import SHARED
 
 #: Terms are chosen on at most so many rows, and so many values of their features.
 SAMPLE_ROWS, SAMPLE_VALUES = 200_000, 4_000_000
@@ -86,8 +87,8 @@ def _sample_size(encoder: Encoder) -> int:
     return min(SAMPLE_ROWS, max(SAMPLE_VALUES // max(len(encoder.names), 1), 20_000))
 
 
-def _targets(family: Family, classes: np.ndarray | None) -> Targets:
-    return Targets(family, None if classes is None else LabelCodes("class", classes))
+def _targets(family: Family, rows: Source, classes: np.ndarray | None) -> Targets:
+    return Targets(family, rows.schema, None if classes is None else LabelCodes("class", classes))
 
 
 def _closures(settings: TermSettings, family: Family, rows: Source) -> Closures | None:
@@ -100,68 +101,75 @@ def _taken_over(earlier: Model, settings: TermSettings, rows: Source) -> MixedPr
     """Its terms and nesting, with its variances and coefficients to start from."""
     assert earlier.family is not None
     assert earlier.noise is not None
-    basis, chains = (
-        earlier.basis or Basis.of(len(earlier.encoder.names), (), ()),
-        chains_of(earlier),
-    )
-    family, classes, outputs = earlier.family, earlier.classes, earlier.coefficients.slopes.shape[1]
-    source = rows.map(_targets(family, classes))
+    assert earlier.centre is not None
+    basis = earlier.basis or Basis.of(len(earlier.encoder.names), (), ())
+    family, chains = earlier.family, chains_of(earlier)
+    source = rows.map(_targets(family, rows, earlier.classes))
     if closures := _closures(settings, family, source):
         source = source.map(closures.left_out)
-    design = Design(source, settings.groups[0], chains, typical_target=np.ones(outputs))
+    typical = family.mean(earlier.tables[SHARED].scores(earlier.centre[None], np.zeros(1, int)))
+    design = Design(source, settings.groups[0], chains, typical_target=typical[0])
+    predictor = Predictor(design.task, earlier.tables, earlier.drifts, basis)
     is_small = earlier.details["task_rows"].sum() <= _sample_size(settings.encoder)
     return MixedProblem(
         replace(settings, nested=chains[0]),
         family,
         Choice(basis, settings.terms_of(earlier, basis.width)),
         design,
-        classes,
-        Start(Predictor(design.task, earlier.tables, earlier.drifts, basis), earlier.noise.dispersion[0]),
+        earlier.classes,
+        Start(predictor, earlier.noise.dispersion[0]),
         len(earlier.tables[chains[0][0]].labels) if is_small else 0,
         closures,
+        tuple(earlier.details.get("stepped_down", ())),
     )
 
 
 def _from_sample(
     settings: TermSettings, rows: Source, sample: Sample, family: Family, classes: np.ndarray | None
 ) -> MixedProblem:
-    targets = _targets(family, classes)
-    blocks, rows = [targets(block) for block in sample.blocks], rows.map(targets)
-    seen = replace(sample, blocks=blocks).as_source(rows) if sample.is_whole else rows
-    if closures := _closures(settings, family, seen):
-        blocks, rows = list(map(closures.left_out, blocks)), rows.map(closures.left_out)
-    y, weight = np.concatenate([b.y for b in blocks]), np.concatenate([b.weights for b in blocks])
-    whole = design_of(rows, settings.groups, blocks)
-    whole = replace(whole, typical_target=weight @ y / weight.sum())
-    held = replace(whole, source=replace(sample, blocks=blocks).as_source(rows)).held()
+    targets = _targets(family, rows, classes)
+    rows, sampled = rows.map(targets), sample.as_source(rows).map(targets)
+    if closures := _closures(settings, family, sampled if sample.is_whole else rows):
+        rows, sampled = rows.map(closures.left_out), sampled.map(closures.left_out)
+    whole = design_of(rows, settings.groups, sample.blocks)
+    held = replace(whole, source=sampled).held()
     blocks = list(held.rows.blocks())
+    require_rows(len(blocks))
+    y, weight = np.concatenate([b.y for b in blocks]), np.concatenate([b.weights for b in blocks])
+    typical = weight @ y / weight.sum()
     X = np.concatenate([dense(block.X) for block in blocks], dtype=np.float64)
     periods = None
     if settings.periods:
         periods = settings.periods.training_codes(np.concatenate([b.columns[TIME] for b in blocks]))
     search = _search(settings, whole, X, level_codes(blocks, settings.groups), periods)
+    search = replace(search, is_sample=not sample.is_whole, outputs=len(typical))
     problem = MixedProblem(
         replace(settings, nested=whole.chains[0]),
         family,
         _required(search),
-        held,
+        replace(held, typical_target=typical),
         classes,
         tasks=len(held.labels.get(held.chains[0][0], ())),
         closures=closures,
     )
-
-    parameters = settings.parameters
-    if parameters["variances"] or not (parameters["shrinkage"] or settings.chooses):
-        return problem if sample.is_whole else replace(problem, design=whole, tasks=0)
-    trials, choice, least = Trials(problem), problem.choice, None
-    if settings.chooses:
-        choice = replace(search, is_sample=not sample.is_whole, outputs=y.shape[1]).run(trials.fit)
-    if settings.chooses and not settings.required and not settings.signs:
-        least = replace(problem.choice, terms=tuple(t for t in problem.choice.terms if t.group))
-    best = trials.checked(choice, least, problem.stopping if sample.is_whole else TRIAL)
+    if settings.chooses or problem.learns_noise:
+        problem = _chosen_and_checked(problem, search)
     if sample.is_whole:
-        return replace(best.problem, solution=best.solution)
-    return replace(best.continued, design=whole, tasks=0)
+        return problem
+    return replace(problem, design=replace(whole, typical_target=typical), tasks=0)
+
+
+def _chosen_and_checked(problem: MixedProblem, search: TermSearch) -> MixedProblem:
+    settings, trials = problem.settings, Trials(problem)
+    choice = search.run(trials.fit) if settings.chooses else problem.choice
+    intercepts = None
+    if settings.chooses and not settings.required and not settings.signs:
+        terms = tuple(term for term in problem.choice.terms if term.group != SHARED)
+        intercepts = replace(problem.choice, terms=terms)
+    if search.is_sample:
+        return trials.checked(choice, intercepts, TRIAL).continued
+    best = trials.checked(choice, intercepts, problem.stopping)
+    return replace(best.problem, solution=best.solution)
 
 
 def _search(

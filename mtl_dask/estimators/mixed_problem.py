@@ -25,6 +25,8 @@ from mtl_dask.solvers.mixed.terms import Terms
 
 #: Up to this many bytes, tasks keep the products of shared-only features for themselves.
 UNPOOLED_BYTES = 2**25
+#: The simpler form in which no wild task is weighed down.
+EQUAL_WEIGHTS = "equal weights for all tasks"
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,6 @@ class MixedProblem:
     tasks: int = 0
     #: Their rows have no weight in the design.
     closures: Closures | None = None
-    weighs_tasks: bool = True
     #: The simpler forms that proved clearly better than the one that was chosen.
     stepped_down: tuple[str, ...] = ()
     #: Where the sample had all the rows, and checking the terms has fitted them already.
@@ -82,7 +83,7 @@ class MixedProblem:
             task_noise=self.learns_noise,
             dispersion=dispersion,
             unpooled=unpooled,
-            weighs_tasks=self.weighs_tasks,
+            weighs_tasks=EQUAL_WEIGHTS not in self.stepped_down,
             periods=settings.periods,
         )
 
@@ -115,5 +116,3 @@ class MixedProblem:
     def fit(self, design: Design, stopping: Stopping) -> Solution:
         signs = self.settings.signs
         return fit(self.terms, design, self.family, signs, stopping=stopping, start=self.start)
-
-

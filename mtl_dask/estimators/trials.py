@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from mtl_dask.estimators.mixed_problem import MixedProblem
+from mtl_dask.estimators.mixed_problem import EQUAL_WEIGHTS, MixedProblem
 from mtl_dask.model.families import NegativeBinomial, Poisson
 from mtl_dask.selection.checking import Losses
 from mtl_dask.selection.screening import Residuals, working_residuals
@@ -40,6 +40,13 @@ class Trial:
         start = Start(predictor, solution.dispersion[0])
         return replace(self.problem, family=solution.family, start=start)
 
+    def judged(self, losses: Losses) -> Losses:
+        """With the tasks weighed as in this fit."""
+        return losses.weighted(self.solution.precision)
+
+    def surely_loses_to(self, losses: Losses) -> bool:
+        return self.judged(losses).surely_beat(self.judged(self.losses))
+
     def stepped_down(self, form: str, stopping: Stopping, **changes: Any) -> "Trial":
         forms = (*self.problem.stepped_down, form)
         return Trial.of(replace(self.problem, start=None, stepped_down=forms, **changes), stopping)
@@ -66,16 +73,17 @@ class Trials:
         """
         best = Trial.of(replace(self._problem, choice=choice), stopping)
         if best.solution.precision is not None:
-            other = best.stepped_down("equal weights for all tasks", stopping, weighs_tasks=False)
-            best = other if other.losses.surely_beat(best.losses) else best
+            equal = best.stepped_down(EQUAL_WEIGHTS, stopping)
+            protects_others = best.judged(best.losses).beat(best.judged(equal.losses))
+            best = equal if equal.losses.beat(best.losses) and not protects_others else best
         if isinstance(best.problem.family, NegativeBinomial):
             # It has the same terms, and it is just a few large counts that it fits better.
             other = best.stepped_down("the Poisson family", stopping, family=Poisson())
-            best = other if other.losses.beat(best.losses) else best
+            best = other if best.judged(other.losses).beat(best.judged(best.losses)) else best
         for form, fewer, foreseen in self._fewer_terms(intercepts):
-            if best.problem.stepped_down or foreseen.surely_beat(best.losses):
+            if best.problem.stepped_down or best.surely_loses_to(foreseen):
                 other = best.stepped_down(form, stopping, choice=fewer)
-                best = other if other.losses.surely_beat(best.losses) else best
+                best = other if best.surely_loses_to(other.losses) else best
         return best
 
     def _fewer_terms(self, intercepts: Choice | None) -> Iterator[tuple[str, Choice, Losses]]:

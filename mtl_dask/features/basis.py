@@ -45,7 +45,7 @@ class Margin:
 
     @classmethod
     def logarithm(cls, column: int, x: np.ndarray, intervals: int) -> Self:
-        """Unless all values are positive, the least comes as far above zero as most are above it."""
+        """Unless all values are positive, the least is moved up by the others' first decile."""
         least = x.min()
         shift = 0.0 if least > 0 else float(np.quantile(x[x > least] - least, 0.1) - least)
         centre = np.log(x + shift).mean(keepdims=True)

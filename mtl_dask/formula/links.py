@@ -7,6 +7,8 @@ from mtl_dask.formula.operations import Expression
 
 #: Past this, the exponential of a predictor is of no use and may overflow.
 LARGEST_LOG = 200.0
+#: Under a log link, this offset stands for that of no exposure, which is minus infinity.
+NO_EXPOSURE = -1e4
 LINKS = {"gaussian": "identity", "binomial": "logit", "multinomial": "softmax"}
 LINKS |= dict.fromkeys(("poisson", "negative_binomial", "tweedie", "gamma"), "log")
 

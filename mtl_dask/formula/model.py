@@ -92,12 +92,17 @@ class ModelFormula:
                     shared = formula.step(shared)
                     added = [("-", ("+", added[0], parts[0][0]), shared)]
                     parts[0] = [shared]
-                added = [("clip", formula.step(added[0]), *self._cells(f"{name} bounds", bounds, row))]
+                added = [
+                    ("clip", formula.step(added[0]), *self._cells(f"{name} bounds", bounds, row))
+                ]
             parts.append(added)
             if name:
                 variances.append(self._cells(f"{name} variance", effects["variance"], row))
         parts += [self._drift(each, levels[each["group"]]) for each in document.get("drifts", ())]
         offset = self._schema["offset"] and self._encoding.number(self._schema["offset"])
+        if offset and self._link == "log":
+            is_none = ("<", offset, links.NO_EXPOSURE)
+            offset = formula.step(("case", is_none, links.NO_EXPOSURE, offset))
         if offset:
             parts.append([offset] * len(parts[0]))
         etas = [formula.step(combined("+", list(each))) for each in zip(*parts, strict=True)]

@@ -27,6 +27,8 @@ from mtl_dask.storage.folder import Folder, Location
 #: These go before the name of a category or group, in columns that are counted but not written:
 #: whether a row's level is new, and for a group that level's label.
 _NEW_LEVEL, _NEW_LABEL = "new level:", "new label:"
+#: Likewise: whether a row's prediction was held at a bound.
+_FAR_OUT = "far out:"
 
 
 class Scored(NamedTuple):
@@ -38,6 +40,7 @@ class Scored(NamedTuple):
     new_level_rows: dict[str, int]
     #: For each group, the first few such levels.
     new_labels: dict[str, list[str]]
+    far_out_rows: int
 
 
 def score_files(
@@ -67,16 +70,23 @@ def score_files(
     def count(table: pa.Table) -> None:
         if model.schema.task is not None:
             counts["new_task"] += pc.sum(table["new_task"]).as_py()
-        counts.update({flag: pc.sum(table[flag]).as_py() for flag in flags.values()})
+        counts.update({flag: pc.sum(table[flag]).as_py() for flag in (*flags.values(), _FAR_OUT)})
         for name, earlier in labels.items():
             found = table[_NEW_LABEL + name].drop_null().unique().to_pylist()
             labels[name] = first_labels(earlier + found)
 
     compute = partial(_columns, scorer, kept, constants or {}, levels)
-    unwritten = [*flags.values(), *(_NEW_LABEL + name for name in labels)]
+    unwritten = [_FAR_OUT, *flags.values(), *(_NEW_LABEL + name for name in labels)]
     rows = write_output(source, compute, output, count, unwritten)
     level_rows = {name: counts[flag] for name, flag in flags.items() if counts[flag]}
-    return Scored(rows, counts["new_task"], sum(files.set_aside.values()), level_rows, labels)
+    return Scored(
+        rows,
+        counts["new_task"],
+        sum(files.set_aside.values()),
+        level_rows,
+        labels,
+        counts[_FAR_OUT],
+    )
 
 
 def open_to_score(
@@ -109,7 +119,7 @@ def _columns(
     levels: np.ndarray | None,
     block: Block,
 ) -> dict[str, Any]:
-    scores, new = model.score(block)
+    scores, new, far_out = model.scored(block)
     given = {name: block.columns[VERBATIM + name] for name in kept}
     added = _by_name("prediction", model.tasks, model.prediction(scores))
     if model.classes is not None and model.calibration is not None:
@@ -125,7 +135,7 @@ def _columns(
     if model.schema.task is not None:
         given[model.schema.task] = block.columns.get(VERBATIM, block.task)
         added["new_task"] = new
-    added |= _new_level_columns(model, block)
+    added |= _new_level_columns(model, block) | {_FAR_OUT: far_out}
     added |= {name: pa.repeat(value, len(block)) for name, value in constants.items()}
     if taken := given.keys() & added.keys():
         raise SettingsError(f"column {min(taken)!r} cannot be kept: the scores have one so called")

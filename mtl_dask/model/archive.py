@@ -135,7 +135,8 @@ def _to_fields(model: Model) -> dict[str, Any]:
 
 
 def _drift(fields: dict[str, Any]) -> Drift:
-    return Drift(**fields | {"periods": Periods(**fields["periods"])})
+    fields["periods"] = Periods(**fields["periods"])
+    return Drift(**fields)
 
 
 def _from_fields(fields: dict[str, Any]) -> Model:

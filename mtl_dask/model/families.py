@@ -229,7 +229,8 @@ class Binomial(Family):
         return Working(weight, (y - mean) / weight, deviance, np.copysign(low + high - 1, -eta))
 
     def deviance(self, y: np.ndarray, mean: np.ndarray) -> np.ndarray:
-        return -2 * (_times_log(y, mean) + _times_log(1 - y, 1 - mean))
+        least = _times_log(y, y) + _times_log(1 - y, 1 - y)
+        return 2 * (least - _times_log(y, mean) - _times_log(1 - y, 1 - mean))
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,8 @@ def outcomes(model: Model, block: Block) -> Outcomes:
     variance, ahead, dispersion = (each[:, 0] for each in _variances(model, block))
     prediction, weight = model.predictor(block), model.noise.row_weight
     eta = model.held(prediction.eta, block)[:, 0]
-    is_new, effects = prediction.codes[model.task_group] < 0, ()
+    is_new = prediction.codes[model.task_group] < 0
+    effects: tuple[float, ...] = ()
     if is_new.any() and model.averaged and len(model.tasks) >= FEWEST_TASKS:
         effects, replaced = _task_effects(model)
         variance = np.maximum(variance - replaced * is_new, 0)

@@ -17,6 +17,7 @@ from mtl_dask.errors import DataError, MissingValueError
 from mtl_dask.features import Encoder
 from mtl_dask.features.basis import Basis
 from mtl_dask.features.periods import TIME
+from mtl_dask.formula.links import NO_EXPOSURE
 from mtl_dask.model.deferred import Deferred, resolved
 from mtl_dask.model.details import Details
 from mtl_dask.model.drift import Drift
@@ -167,12 +168,18 @@ class Model:
         """Within any bounds."""
         if not self.bounds:
             return scores
-        offset = 0.0 if block.offset is None else block.offset.astype(np.float64)[:, None]
+        given = self._with_exposure(block).offset
+        offset = 0.0 if given is None else given.astype(np.float64)[:, None]
         return np.clip(scores, self.bounds[0] + offset, self.bounds[1] + offset)
+
+    def _with_exposure(self, block: Block) -> Block:
+        if block.offset is None or self.family is None or self.family.link != "log":
+            return block
+        return replace(block, offset=np.maximum(block.offset, NO_EXPOSURE))
 
     def expanded(self, block: Block) -> Iterator[tuple[Block, dict[str, np.ndarray]]]:
         """Raw rows in pieces, encoded and expanded, and each row's code in each grouping."""
-        block = self.encoder.with_group_labels(block, training=False)
+        block = self.encoder.with_group_labels(self._with_exposure(block), training=False)
         for encoded in self.encoder.encode(block):
             for piece in self.basis.expand(encoded) if self.basis else [encoded]:
                 known = {"": np.zeros(len(piece), np.intp), self.task_group: self.task_codes(piece)}

@@ -67,6 +67,8 @@ def score(
     log.info("Scored %s rows, %s, into %s", f"{scored.rows:,}", new, out)
     for column, rows in scored.new_level_rows.items():
         log.info("%s rows have a level of %r that was not in training", f"{rows:,}", column)
+    if scored.far_out_rows:
+        log.warning("%s rows were far out, and were held at a bound", f"{scored.far_out_rows:,}")
     return scored._asdict() | {"out": str(out)} | constants
 
 

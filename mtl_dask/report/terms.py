@@ -43,7 +43,7 @@ def curve_sections(model: Model) -> Iterator[Section]:
     shared.sort(key=lambda pair: -np.ptp(pair[1], axis=1).max())
     scale = _SCALES.get(model.family.link if model.family else "", "the prediction")
     for curve, values in shared[:MOST_CURVES]:
-        text = f"What its slope and curve add to {scale}. Beyond the ends, only its slope and any logarithm go on."
+        text = f"What its slope and curve add to {scale}. Beyond the ends, the bend is held."
         of_tasks = np.empty((0, len(curve.knots)))
         if model.classes is not None and len(values) > 1:
             colours = zip(model.classes, figures.CLASS_COLOURS, strict=False)

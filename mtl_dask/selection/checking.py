@@ -23,6 +23,8 @@ class Losses:
     """Each judged row's, times its weight."""
 
     values: np.ndarray
+    #: Each one's sorted level in the innermost grouping.
+    levels: np.ndarray
 
     @classmethod
     def of_fit(cls, solution: Solution, design: Design) -> Self:
@@ -38,7 +40,7 @@ class Losses:
         odds = solution.leverage_odds(block, codes, working.weight * weight[:, None])
         link = family.averaged(eta - odds * working.residual, variance)
         link = np.clip(link, *solution.bounds) if solution.bounds else link
-        return cls._of(family, block, family.mean(link + offset))
+        return cls._of(family, design, block, family.mean(link + offset))
 
     @classmethod
     def of_task_means(cls, family: Family, design: Design) -> Self:
@@ -51,14 +53,21 @@ class Losses:
         typical = np.append(design.typical_target, 1) * block.weights.mean()
         others = totals[group_column(design.task, design.task, block)] - _sums(block)
         others = others.clip(min=0 if family.link != "identity" else None) + typical
-        return cls._of(family, block, others[:, :-1] / others[:, -1:])
+        return cls._of(family, design, block, others[:, :-1] / others[:, -1:])
 
     @classmethod
-    def _of(cls, family: Family, block: Block, mean: np.ndarray) -> Self:
+    def _of(cls, family: Family, design: Design, block: Block, mean: np.ndarray) -> Self:
         # The negative binomial's own deviance hardly minds a mean that is far too large.
         family = Poisson() if isinstance(family, NegativeBinomial) else family
         mean = np.maximum(mean, 1e-100) if family.link == "log" else mean
-        return cls(block.weights * family.deviance(block.y, mean).sum(axis=1))
+        levels = group_column(design.task, design.chains[0][0], block)
+        return cls(block.weights * family.deviance(block.y, mean).sum(axis=1), levels)
+
+    def weighted(self, precision: np.ndarray | None) -> "Losses":
+        """With any wild tasks weighed down."""
+        if precision is None:
+            return self
+        return Losses(self.values * precision[self.levels], self.levels)
 
     def beat(self, other: "Losses") -> bool:
         return bool(CLEARLY * self.values.sum() < other.values.sum())
@@ -87,5 +96,7 @@ def _joined(blocks: list[Block]) -> Block:
         return None if arrays[0] is None else np.concatenate(arrays)
 
     X = np.concatenate([dense(block.X) for block in blocks], dtype=np.float64)
-    columns = {name: np.concatenate([b.columns[name] for b in blocks]) for name in blocks[0].columns}
+    columns = {
+        name: np.concatenate([b.columns[name] for b in blocks]) for name in blocks[0].columns
+    }
     return Block(X, of("y"), of("task"), of("weight"), of("offset"), columns=columns)

@@ -1,8 +1,8 @@
 """A bounded sample of the rows, the same however they are chunked.
 
 Half of it is random levels of each grouping, whose rows together show how levels differ. No level
-brings more than a few hundred, so that none can crowd out the others. The rest is random rows, which
-show the features' range and shape.
+brings more than a few hundred, so that none can crowd out the others. The rest is random rows,
+which show the features' range and shape.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,6 +22,7 @@ from mtl_dask.features.periods import NO_TIMES, TIME, Times
 from mtl_dask.moments.hashing import label_hashes
 from mtl_dask.selection.folds import row_fraction
 from mtl_dask.solvers.mixed.design import group_column
+from mtl_dask.solvers.mixed.responses import has_proportions
 
 _SEED = 0x5A3F
 LEVEL_ROWS = 256
@@ -53,7 +54,9 @@ class Sample:
     def of_rows(self, kept: np.ndarray) -> Self:
         """Given a mask over all its blocks."""
         masks = np.split(kept, np.cumsum([len(block) for block in self.blocks[:-1]]))
-        triples = [each for each in zip(self.blocks, self.keys, masks, strict=True) if each[2].any()]
+        triples = [
+            each for each in zip(self.blocks, self.keys, masks, strict=True) if each[2].any()
+        ]
         blocks = [block if mask.all() else block.take(mask) for block, _, mask in triples]
         return replace(self, blocks=blocks, keys=[keys[:, mask] for _, keys, mask in triples])
 
@@ -126,13 +129,17 @@ def _sample(groups: Sequence[str], most: int, classes: bool, blocks: Iterator[Bl
     for block in filter(len, map(Block.counted, blocks)):
         hashes = (label_hashes(group_column(groups[0], g, block), block, g) for g in groups)
         keys = np.stack([row_fraction(block, _SEED), *(each * 2.0**-64 for each in hashes)])
-        seen = labels.distinct(block.y, block, "class")[1] if classes else sample.classes
+        seen = _classes(block) if classes else sample.classes
         times = Times.of(block.columns[TIME]) if TIME in block.columns else NO_TIMES
         own = Sample([block], [keys], len(block), seen, times)
         sample = _joined([sample, own.of_rows(limits.admit(keys)) if limits else own])
         if sample.size > most:
             sample, limits = _thinned(sample, most)
     return sample
+
+
+def _classes(block: Block) -> np.ndarray:
+    return np.arange(2) if has_proportions(block) else labels.distinct(block.y, block, "class")[1]
 
 
 def _merge(most: int, parts: Sequence[Sample]) -> Sample:

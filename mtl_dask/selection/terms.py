@@ -26,6 +26,8 @@ LEAST_GAIN, LEAST_SHARE = 3.0, 2e-4
 NESTED_COST, CROSSED_COST = 0.004, 0.02
 #: A lattice is one more crossed grouping, so it must gain this share.
 LATTICE_SHARE = 0.01
+#: More of them can fit rare rows between them, by effects that cancel only in those rows.
+MOST_LATTICES = 2
 #: A further stage is worth its time while the candidates promise this share of the deviance.
 WORTH_A_STAGE = 1e-2
 #: A term with fewer degrees of freedom than this, for each 10,000 rows and one more, earns nothing.
@@ -34,8 +36,8 @@ LEAST_EDF = 0.3
 HIDDEN_CURVES, PAIRED_SOURCES = 8, 8
 #: The same of logarithms. One stays if its slope is two standard errors from zero.
 MOST_LOGS, LEAST_LOG_EDF = 32, 0.75
-#: Related features speak for the same effect, so a stage adds only the best few surfaces, lattices,
-#: or curves of one grouping.
+#: Related features speak for the same effect, so a stage adds only the best few surfaces, or
+#: curves of one grouping.
 MOST_ALIKE = 3
 #: The most columns that curves and surfaces add, and the most slopes that a grouping has: one that
 #: is crossed with the task pays for them in every iteration.
@@ -202,7 +204,9 @@ class TermSearch:
                 c.kind == each.kind != "slope" and c.group == each.group
                 for c in taken[len(chosen) :]
             )
-            if alike >= (1 if each.kind == "lattice" else MOST_ALIKE) and (each.group or each.kind != "curve"):
+            if each.kind == "lattice" and sum(c.kind == "lattice" for c in taken) >= MOST_LATTICES:
+                continue
+            if alike >= MOST_ALIKE and (each.group or each.kind != "curve"):
                 continue
             if columns <= MOST_COLUMNS and (each.group == SHARED or slopes <= most):
                 taken.append(each)

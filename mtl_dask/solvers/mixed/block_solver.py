@@ -55,7 +55,9 @@ class BlockSolver:
         The rows have the columns of the hierarchy's cells, and then a one.
         """
         variance = np.zeros(len(rows))
-        for own, loadings, covariances in zip(levels, self._loadings, self._covariances, strict=True):
+        for own, loadings, covariances in zip(
+            levels, self._loadings, self._covariances, strict=True
+        ):
             random = rows[:, None, self._first :]
             variance += (random @ covariances[own] @ random.mT)[:, 0, 0]
             rows = rows - (random @ loadings[own])[:, 0]

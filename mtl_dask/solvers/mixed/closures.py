@@ -157,7 +157,9 @@ def _read(task: str, periods: Periods, blocks: Iterator[Block]) -> tuple[np.ndar
             require_memory(4 * count * len(periods), what, "Use a shorter window, or drift=False.")
             shown = np.pad(shown, ((0, count - len(shown)), (0, 0)))
         period = periods.training_codes(block.columns[TIME])
-        np.maximum.at(shown, (codes, period), np.where(block.y[:, 0] > 0, SOME, ZEROS).astype(np.int8))
+        np.maximum.at(
+            shown, (codes, period), np.where(block.y[:, 0] > 0, SOME, ZEROS).astype(np.int8)
+        )
     return known.labels, shown
 
 

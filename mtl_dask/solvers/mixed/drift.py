@@ -95,7 +95,7 @@ def drift_tables(learner: Learner, estimate: Estimate) -> Iterator[tuple[Drift, 
 
 
 def _levels(learner: Learner, group: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each one's weight and the multiple of its noise, and their sorted order. A new one is last."""
+    """Each one's weight and multiple of the noise, and their sorted order. A new one is last."""
     system, priors = learner.system, learner.priors
     if group == SHARED:
         return system.main.total.weight, np.ones(1), np.zeros(1, np.intp)

@@ -19,8 +19,8 @@ from mtl_dask.solvers.mixed.iteration import Iteration, Start
 from mtl_dask.solvers.mixed.learner import Learner
 from mtl_dask.solvers.mixed.nesting import without_nesting
 from mtl_dask.solvers.mixed.noise import shared_gap
+from mtl_dask.solvers.mixed.responses import Targets
 from mtl_dask.solvers.mixed.review import Review
-from mtl_dask.solvers.mixed.reweighting import Targets
 from mtl_dask.solvers.mixed.series import TooManyLevelsError
 from mtl_dask.solvers.mixed.signs import Signs
 from mtl_dask.solvers.mixed.solution import Solution
@@ -115,10 +115,11 @@ def _noise_from_rows(learner: Learner, design: Design) -> tuple[np.ndarray | Non
     """And the passes that it took. Crossed or pooled cells only bound each task's errors."""
     if design.source is None or len(learner.dispersion) > 1:
         return None, 0
-    if not design.labels and learner.precision is None:
-        if learner.noise is None or learner.noise.mean() * (1 / learner.noise).mean() < UNEVEN:
-            return None, 0
-    rows = replace(design, source=design.rows.map(Targets(GAUSSIAN)))
+    bounds = learner.noise
+    is_uneven = bounds is not None and bounds.mean() * (1 / bounds).mean() > UNEVEN
+    if not (design.labels or is_uneven):
+        return None, 0
+    rows = replace(design, source=design.rows.map(Targets(GAUSSIAN, design.rows.schema)))
     return Review.of(learner, GAUSSIAN, rows).noise(learner), 1
 
 

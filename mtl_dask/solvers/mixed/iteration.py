@@ -230,7 +230,12 @@ class Iteration:
             elif (step := step.halved()).gain < tolerance:
                 # No step in Newton's direction gains the tolerance.
                 self._move_to(step.origin)
-                break
+                return step, True
+        if step.forgone and not self.stopping.is_trial:
+            # A step that is too short to need a check still makes the variances more exact.
+            for learner in self.learners:
+                learner.take(learner.propose())
+                learner.solve(ACCURACY)
         return step, True
 
     def _read_at(self, point: Point) -> list[Pass]:
@@ -266,7 +271,9 @@ class Iteration:
         changes, gains, forgone = zip(*map(advance, self.learners, found), strict=True)
         if self.family.link == "softmax":
             _centre_classes(self.learners)
-        return Step(origin, self._point(), deviance, sum(changes) - shape_gain, sum(gains), sum(forgone))
+        return Step(
+            origin, self._point(), deviance, sum(changes) - shape_gain, sum(gains), sum(forgone)
+        )
 
     def _advance(self, gain: float, learner: Learner, found: Pass) -> tuple[float, float, float]:
         """Solve one output's least-squares problem. Returns a `Step`'s last three figures."""
@@ -284,7 +291,9 @@ class Iteration:
             least = learner.estimate.squares
         decrement = max(penalised - least[0], 0)
         gain += decrement / dispersion
-        if learner.learns and decrement <= UNSETTLED * (tally.sums[DEVIANCE] + penalised - tally.squares):
+        if learner.learns and decrement <= UNSETTLED * (
+            tally.sums[DEVIANCE] + penalised - tally.squares
+        ):
             if DOF in tally.sums:
                 excess = tally.sums[DEVIANCE] - tally.squares - spread
                 rounding = ROUNDING * learner.system.main.row_weight
@@ -342,8 +351,8 @@ class Iteration:
 
     def _move_to(self, point: Point) -> None:
         self.family = point.family
-        for learner, *own in zip(self.learners, point.estimates, point.variances, strict=True):
-            learner.move_to(*own, point.dispersion)
+        for k, learner in enumerate(self.learners):
+            learner.move_to(point.estimates[k], point.variances[k], point.dispersion)
 
 
 def _deviance(found: Sequence[Pass]) -> float:

@@ -41,6 +41,9 @@ class Learner:
         )
         if not family.has_dispersion:
             self.variances.most = MOST_LINK_VARIANCE
+        elif family.least_dispersion:
+            # Large counts weigh much, which says nothing of how far their logs lie apart.
+            self.variances.most = max(self.variances.most, MOST_LINK_VARIANCE)
         #: For each innermost level: the factor on its weights where some are wild, and its noise
         #: as a multiple of the dispersion where they differ.
         self.precision: np.ndarray | None = None
@@ -109,12 +112,7 @@ class Learner:
     def learn_on_sample(self, tolerance: float) -> float:
         """Among many tasks, take the first steps on some. Returns the last steps' tolerance."""
         system, step = self.system, int(self.system.main.bounds[-1]) // SAMPLED_TASKS
-        if (
-            step < 3
-            or system.series
-            or not system.is_reweightable
-            or not self.terms.shrinkage
-        ):
+        if step < 3 or system.series or not system.is_reweightable or not self.terms.shrinkage:
             return tolerance
         precision = self.precision
         self.system = replace(system, hierarchies=[system.main.sample(step)])
@@ -227,7 +225,9 @@ class Learner:
             total += (squares if self.priors.spread is None else squares / self.priors.spread).sum()
         return float(total)
 
-    def _priors(self, ) -> Priors:
+    def _priors(
+        self,
+    ) -> Priors:
         variances = {
             group: self.variances.of_group(group) for group in (SHARED, *self.terms.groups)
         }

@@ -17,7 +17,7 @@ def noise_multiples(
     """Each task's variance over the one that a fit finds, given its factors on their weights."""
     if (variances := posterior_variances(errors, dof)) is None:
         return None
-    weighted = errors if precision is None else errors * precision
+    weighted = errors.clip(min=0) * (1 if precision is None else precision)
     return variances * dof.clip(min=0).sum() / weighted.sum()
 
 

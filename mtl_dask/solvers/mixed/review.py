@@ -40,12 +40,12 @@ class _Levels(NamedTuple):
 
     @classmethod
     def empty(cls, count: int) -> Self:
-        return cls(*np.zeros((3, count)), np.full(count, np.inf), np.full(count, -np.inf))
+        return cls._make([*np.zeros((3, count)), np.full(count, np.inf), np.full(count, -np.inf)])
 
     @classmethod
     def merge(cls, parts: Sequence[Self]) -> Self:
         *sums, low, high = np.stack(parts, axis=1)
-        return cls(*np.sum(sums, axis=1), low.min(axis=0), high.max(axis=0))
+        return cls._make([*np.sum(sums, axis=1), low.min(axis=0), high.max(axis=0)])
 
     def add(self, effects: Effects, block: Block, codes: np.ndarray, weighted: np.ndarray) -> None:
         """`weighted` is each row's prediction times its weight."""
@@ -98,9 +98,9 @@ class Review(NamedTuple):
 
     @classmethod
     def merge(cls, parts: Sequence["Review"]) -> "Review":
-        errors, dof, gaps, low, high, levels = zip(*parts, strict=True)
+        *sums, low, high, levels = zip(*parts, strict=True)
         merged = {name: _Levels.merge([each[name] for each in levels]) for name in levels[0]}
-        return cls(sum(errors), sum(dof), sum(gaps), min(low), max(high), merged)
+        return cls._make([*np.sum(sums, axis=1), min(low), max(high), merged])
 
     def noise(self, learner: Learner) -> np.ndarray | None:
         """In the learner's order. A task's drift counts toward it, as it does in forecasts."""

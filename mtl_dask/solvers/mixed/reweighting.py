@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mtl_dask.core.block import Block, as_numbers
-from mtl_dask.core.labels import LabelCodes, positive_classes
+from mtl_dask.core.block import Block
 from mtl_dask.model.families import Family, NegativeBinomial
 from mtl_dask.moments import Moments
 from mtl_dask.moments.statistics import Statistics
@@ -30,33 +29,6 @@ SHAPE = ("loss below", "loss above", "information")
 
 
 @dataclass(frozen=True)
-class Targets:
-    """Turns a block's y into a column for each output."""
-
-    family: Family
-    classes: LabelCodes | None = None
-    #: (tasks, classes), or one row for all tasks: a factor on the rows' weights.
-    class_factors: np.ndarray | None = None
-    tasks: LabelCodes | None = None
-
-    def __call__(self, block: Block) -> Block:
-        if self.classes is None:
-            y = as_numbers(block.y, "the target").astype(np.float64, copy=False).ravel()
-            block.require_finite(y, ["the target"])
-            name, support = self.family.name, self.family.support
-            problem = f"the {name} family needs a target that is {support}; not so"
-            block.require(self.family.supports(y), problem)
-            return replace(block, y=y[:, None])
-        block = block.counted()
-        label, known = self.classes.find(block.y, block), self.classes.labels
-        block.require(label >= 0, "the data changed during the fit: there is a new class")
-        if self.class_factors is not None:
-            task = 0 if self.tasks is None else self.tasks.find(block.task, block)
-            block = replace(block, weight=block.weights * self.class_factors[task, label])
-        return replace(block, y=np.eye(len(known))[:, positive_classes(known)].take(label, axis=0))
-
-
-@dataclass(frozen=True)
 class Starting:
     """The first pass fits a guess of the predictor, with the same curvature for every row."""
 
@@ -66,7 +38,9 @@ class Starting:
 
     @property
     def weight(self) -> float:
-        """It keeps the units of the later passes' weights."""
+        """A dispersion that has units has those of the later passes' weights."""
+        if self.family.least_dispersion:
+            return 1.0
         return float(self.family.curvature(self.typical)[self.output]) or 1.0
 
     def __call__(self, block: Block) -> Block:

@@ -50,7 +50,12 @@ class Variances:
     """The terms' variances θ, as multiples of the noise variance, while they are learned."""
 
     def __init__(
-        self, terms: Terms, feature_variance: np.ndarray, row_weight: float, dispersion: float, output: int
+        self,
+        terms: Terms,
+        feature_variance: np.ndarray,
+        row_weight: float,
+        dispersion: float,
+        output: int,
     ) -> None:
         self.terms, self._unit = terms, 1 / row_weight
         #: The largest that a learned one may be.

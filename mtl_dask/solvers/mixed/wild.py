@@ -46,7 +46,7 @@ class TaskWeights:
     def of_rows(cls, design: Design, family: Family) -> Self | None:
         """Under a log link, by one light pass."""
         assert design.typical_target is not None
-        group, pivot = design.chains[0][0], max(design.typical_target[0], 1e-100)
+        group, pivot = design.chains[0][0], design.typical_target.clip(min=1e-100)
         schema = replace(design.rows.schema, numeric=(), target=("the target",) * 3)
         rows = replace(design, source=design.rows.map(partial(_columns, family, pivot), schema))
         statistics = rows.scan(Terms(0, (group,), ()), (group,))
@@ -89,7 +89,7 @@ def _target_squares(cells: Cells) -> np.ndarray:
     return squares * (squares > 1e-24 * cells.weight * cells.mean[:, -1] ** 2)
 
 
-def _columns(family: Family, pivot: float, block: Block) -> Block:
+def _columns(family: Family, pivot: np.ndarray, block: Block) -> Block:
     """The target as a rate, its deviance about any one value, and whether it is above zero."""
     y = block.y if block.offset is None else block.y * np.exp(-block.offset[:, None])
     weight = block.weight
@@ -99,7 +99,7 @@ def _columns(family: Family, pivot: float, block: Block) -> Block:
     return replace(block, X=np.empty((len(block), 0)), y=columns, weight=weight, offset=None)
 
 
-def _deviances(family: Family, pivot: float, moments: Moments) -> tuple[np.ndarray, ...]:
+def _deviances(family: Family, pivot: np.ndarray, moments: Moments) -> tuple[np.ndarray, ...]:
     """Each task's label, its deviance about its own mean, and the degrees of freedom of that."""
     weight, count = moments.cells.weight, moments.cell_observations
     mean, about_pivot, positive = (moments.cells.mean + moments.origin).T
