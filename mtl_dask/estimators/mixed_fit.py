@@ -152,7 +152,8 @@ def _from_sample(
         tasks=len(held.labels.get(held.chains[0][0], ())),
         closures=closures,
     )
-    if settings.chooses or problem.learns_noise:
+    # On all of the rows, the check's own fit is the final one, and so comes at little cost.
+    if settings.chooses or (problem.learns_noise and sample.is_whole):
         problem = _chosen_and_checked(problem, search)
     if sample.is_whole:
         return problem

@@ -25,7 +25,7 @@ from mtl_dask.solvers.mixed.design import group_column
 from mtl_dask.solvers.mixed.responses import has_proportions
 
 _SEED = 0x5A3F
-LEVEL_ROWS = 256
+LEVEL_ROWS, PIECE_ROWS = 256, 2**18
 
 
 @dataclass(frozen=True)
@@ -71,10 +71,11 @@ class _LevelLimits(NamedTuple):
 
     @classmethod
     def of(cls, row_keys: np.ndarray, level_keys: np.ndarray, size: int) -> Self:
-        levels, codes, counts = np.unique(level_keys, return_inverse=True, return_counts=True)
+        codes, levels = pd.factorize(level_keys, sort=True)
+        counts = np.bincount(codes)
         last = np.searchsorted(np.minimum(counts, LEVEL_ROWS).cumsum(), size)
         full = np.flatnonzero(counts[: last + 1] >= LEVEL_ROWS)
-        is_full = np.isin(codes, full)
+        is_full = (counts >= LEVEL_ROWS).take(codes) & (codes <= last)
         ordered = row_keys[is_full][np.lexsort((row_keys[is_full], codes[is_full]))]
         greatest = ordered[counts[full].cumsum() - counts[full] + LEVEL_ROWS - 1]
         level = levels[last] if last < len(levels) else 1.0
@@ -82,7 +83,8 @@ class _LevelLimits(NamedTuple):
 
     def admit(self, row_keys: np.ndarray, level_keys: np.ndarray) -> np.ndarray:
         kept = level_keys <= self.level
-        kept[kept] = row_keys[kept] <= self.rows[self.full.get_indexer(level_keys[kept])]
+        if len(self.full):
+            kept[kept] = row_keys[kept] <= self.rows[self.full.get_indexer(level_keys[kept])]
         return kept
 
 
@@ -126,7 +128,9 @@ def _least(keys: np.ndarray, count: int) -> float:
 
 def _sample(groups: Sequence[str], most: int, classes: bool, blocks: Iterator[Block]) -> Sample:
     sample, limits = Sample([], [], 0, np.empty(0, np.int64)), None
-    for block in filter(len, map(Block.counted, blocks)):
+    # In pieces, so that the limits which the first ones set spare work on the others.
+    pieces = (piece for block in blocks for piece in block.counted().split(PIECE_ROWS))
+    for block in pieces:
         hashes = (label_hashes(group_column(groups[0], g, block), block, g) for g in groups)
         keys = np.stack([row_fraction(block, _SEED), *(each * 2.0**-64 for each in hashes)])
         seen = _classes(block) if classes else sample.classes

@@ -9,53 +9,41 @@ gain. The next pass shows how much of the gain was real, and the step is halved 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import NamedTuple, Self
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from mtl_dask.model.families import Family, NegativeBinomial, Poisson
 from mtl_dask.moments.statistics import Statistics
-from mtl_dask.solvers.mixed.crossed import Estimate
 from mtl_dask.solvers.mixed.design import Design
-from mtl_dask.solvers.mixed.dispersion import Deviance, shape_step
+from mtl_dask.solvers.mixed.dispersion import shape_step
 from mtl_dask.solvers.mixed.elimination import PINNING
-from mtl_dask.solvers.mixed.learner import MOST_ROUNDS, Learner
+from mtl_dask.solvers.mixed.learner import Learner
+from mtl_dask.solvers.mixed.newton import ACCURACY, Newton, Pass, Point, Step, centre_classes
 from mtl_dask.solvers.mixed.predictor import Predictor
 from mtl_dask.solvers.mixed.review import Review
 from mtl_dask.solvers.mixed.reweighting import (
     DEVIANCE,
-    DOF,
     LONGEST_RESIDUAL,
     SHAPE,
-    SKEW,
     Reweighting,
     Starting,
-    Tally,
     tallied,
 )
 from mtl_dask.solvers.mixed.signs import Signs
 from mtl_dask.solvers.mixed.solution import Solution, predictor_of
 from mtl_dask.solvers.mixed.standardization import Standardization
-from mtl_dask.solvers.mixed.stopping import EXACT, Stopping
+from mtl_dask.solvers.mixed.stopping import Stopping
 from mtl_dask.solvers.mixed.system import System
-from mtl_dask.solvers.mixed.terms import SHARED, Terms
+from mtl_dask.solvers.mixed.terms import Terms
 from mtl_dask.solvers.mixed.wild import TaskWeights
 
-#: A step stands if it brings this share of the gain that was expected of it.
-SUFFICIENT = 0.25
-#: A step from other terms' predictor cannot be halved. So its working residuals are at most this,
-#: and if it multiplies the deviance by more than this the fit starts afresh.
+#: A step from other terms' predictor cannot be halved. So under a log link its working residuals
+#: are at most this, and if it multiplies the deviance by more than this the fit starts afresh.
 FIRST_RESIDUAL, FIRST_RISE = 4.0, 1.5
-#: Variances are learned until a round gains less than this share of the coefficients' own step.
-FORCING = 0.5
-#: While that step would remove this share of the deviance, the rows say nothing of variances yet.
-UNSETTLED = 0.25
-#: Of crossed coefficients, relative to their size: in the first step, and in the others.
-FIRST_ACCURACY, ACCURACY = 1e-2, 1e-3
-#: The least dispersion, as a share of a row's working weight: a relative error of 1e-5.
-ROUNDING = 1e-10
+#: Of crossed coefficients in a first step, relative to their size.
+FIRST_ACCURACY = 1e-2
 #: Only Poisson's likelihood holds a level's mean itself. In other families, a log-normal mean past
 #: this variance would rest on a tail that no row has shown.
 MOST_LOG_VARIANCE = 2.0
@@ -66,58 +54,6 @@ class Start(NamedTuple):
 
     predictor: Predictor
     dispersion: float = 1.0
-
-
-@dataclass(frozen=True)
-class Point:
-    """All that the objective depends on. The lists have an entry for each output."""
-
-    estimates: list[Estimate]
-    variances: list[np.ndarray]
-    dispersion: float
-    family: Family
-
-    def halfway_to(self, other: Self) -> "Point":
-        family = self.family
-        if isinstance(family, NegativeBinomial) and isinstance(other.family, NegativeBinomial):
-            family = NegativeBinomial(float(np.sqrt(family.alpha * other.family.alpha)))
-        pairs = zip(self.variances, other.variances, strict=True)
-        return Point(
-            list(map(Estimate.halfway_to, self.estimates, other.estimates)),
-            [np.sqrt(ours) * np.sqrt(theirs) for ours, theirs in pairs],
-            float(np.sqrt(self.dispersion * other.dispersion)),
-            family,
-        )
-
-
-@dataclass(frozen=True)
-class Step:
-    origin: Point
-    end: Point
-    #: The deviance at the origin, and by how much the least-squares problem says that it changes.
-    deviance: float
-    change: float
-    #: The fall in the objective that this would mean.
-    gain: float
-    #: What the variances would still gain, by a step that was not worth taking yet.
-    forgone: float
-
-    def halved(self) -> "Step":
-        end = self.origin.halfway_to(self.end)
-        return replace(self, end=end, change=self.change / 2, gain=self.gain / 2)
-
-    def stands(self, deviance: float) -> bool:
-        """Given the deviance at its end."""
-        shortfall = deviance - self.deviance - self.change - 1e-12 * abs(self.deviance)
-        return shortfall / self.end.dispersion <= (1 - SUFFICIENT) * self.gain
-
-
-class Pass(NamedTuple):
-    """For one output: the reweighted rows, and what they add up to."""
-
-    design: Design
-    statistics: Statistics
-    tally: Tally
 
 
 class Iteration:
@@ -267,69 +203,15 @@ class Iteration:
         if isinstance(self.family, NegativeBinomial) and not self.terms.dispersion:
             sums = [found[0].tally.sums[column] for column in SHAPE]
             self.family, shape_gain = shape_step(self.family, deviance, sums)
-        advance = partial(self._advance, shape_gain)
-        changes, gains, forgone = zip(*map(advance, self.learners, found), strict=True)
+        parts = []
+        for learner, (rows, statistics, tally) in zip(self.learners, found, strict=True):
+            system = System.of(self.terms, rows, statistics, self.standardization)
+            newton = Newton(learner, tally, self.stopping, self.averaged, shape_gain)
+            parts.append(newton.advance(system))
         if self.family.link == "softmax":
-            _centre_classes(self.learners)
-        return Step(
-            origin, self._point(), deviance, sum(changes) - shape_gain, sum(gains), sum(forgone)
-        )
-
-    def _advance(self, gain: float, learner: Learner, found: Pass) -> tuple[float, float, float]:
-        """Solve one output's least-squares problem. Returns a `Step`'s last three figures."""
-        earlier, dispersion, tally = learner.estimate, learner.dispersion[0], found.tally
-        centre = learner.system.main.centre[-1]
-        learner.system = System.of(self.terms, found.design, found.statistics, self.standardization)
-        earlier.shared[-1] += centre - learner.system.main.centre[-1]
-        penalised, spread = tally.squares + learner.penalty(earlier), self._spread(learner, earlier)
-        learner.deviance, forgone = None, 0.0
-        if learner.learns:
-            least = learner.measure(self.stopping.of_pass([learner]))
-            gain += learner.posterior_change(earlier) * self.averaged
-        if self.signs or not learner.learns:
-            learner.solve(ACCURACY if learner.learns else EXACT)
-            least = learner.estimate.squares
-        decrement = max(penalised - least[0], 0)
-        gain += decrement / dispersion
-        if learner.learns and decrement <= UNSETTLED * (
-            tally.sums[DEVIANCE] + penalised - tally.squares
-        ):
-            if DOF in tally.sums:
-                excess = tally.sums[DEVIANCE] - tally.squares - spread
-                rounding = ROUNDING * learner.system.main.row_weight
-                learner.deviance = Deviance(excess, dispersion, tally.sums[DOF], rounding)
-                learner.estimate_dispersion(least)
-                gain += learner.deviance.gain(learner.dispersion[0])
-            gain, forgone = self._learn(learner, gain, tally.sums[DEVIANCE])
-        if learner.learns:
-            learner.solve(ACCURACY, is_measured=True)
-        later = learner.estimate
-        widening = self._spread(learner, later) - spread
-        change = later.squares[0] - learner.penalty(later) - tally.squares + widening
-        # A wider posterior moves every mean, which the least-squares problem cannot see.
-        weight = learner.system.main.total.weight[0]
-        later.shared[-1] -= tally.sums[SKEW] / weight * widening / weight / 2
-        return float(change), float(gain), forgone
-
-    def _learn(self, learner: Learner, gain: float, deviance: float) -> tuple[float, float]:
-        """Add the variances' steps to a step's gain, and say what is forgone. Ends measured."""
-        tolerance = self.stopping.of_pass([learner], deviance / learner.dispersion[0])
-        worthwhile = max(tolerance / 2, FORCING * gain)
-        learner.variances.forget_steps()
-        for _ in range(MOST_ROUNDS):
-            proposal = learner.propose()
-            gain += proposal.realised
-            if proposal.promised < worthwhile:
-                break
-            learner.take(proposal)
-            learner.measure(tolerance)
-        return gain, proposal.promised / 2
-
-    def _spread(self, learner: Learner, estimate: Estimate) -> float:
-        """What the posterior's variance adds to the least-squares problem's squares."""
-        groupings = learner.system.groupings
-        sums = (groupings[name][0].weight @ own for name, own in estimate.variances.items())
-        return float(sum(sums)) * self.averaged
+            centre_classes(self.learners)
+        change, gain, forgone = np.sum(parts, axis=0)
+        return Step(origin, self._point(), deviance, change - shape_gain, gain, forgone)
 
     def _tolerance(self, step: Step) -> float:
         if self.learners[0].learns:
@@ -357,18 +239,3 @@ class Iteration:
 
 def _deviance(found: Sequence[Pass]) -> float:
     return float(sum(each.tally.sums[DEVIANCE] for each in found))
-
-
-def _centre_classes(learners: Sequence[Learner]) -> None:
-    """What all classes have in common changes no probability, so take it where it costs least."""
-    for name, (_, hierarchy) in [(SHARED, (None, None)), *learners[0].system.groupings.items()]:
-        columns = slice(-1) if hierarchy is None else hierarchy.random_columns
-        values = [
-            each.estimate.deviations[name] if name else each.estimate.shared[:-1]
-            for each in learners
-        ]
-        precisions = np.array([1 / each.priors.variances[name][columns, None] for each in learners])
-        shares = precisions / precisions.sum(axis=0)
-        common = sum(share * own for share, own in zip(shares, values, strict=True))
-        for own in values:
-            own -= common
