@@ -35,10 +35,10 @@ class Deviance:
     #: Below this dispersion, the deviance is rounding error.
     least: float
 
-    def dispersion(self, squares: np.ndarray, dof: float) -> np.ndarray:
-        """The best one, given that problem's least squares and what is left of the dof."""
-        found = (squares + self.excess) / dof
-        return np.clip(found, self.assumed / LONGEST, self.assumed * LONGEST)
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """Those of the dispersion, within which that problem is to be trusted."""
+        return max(self.assumed / LONGEST, self.least), max(self.assumed * LONGEST, self.least)
 
     def gain(self, dispersion: float) -> float:
         """That of a move to the best one."""

@@ -52,7 +52,7 @@ class Learner:
         self._weighs_cells = False
         self.evidence: dict[str, Evidence] = {}
         self.sums: TermSums | None = None
-        #: What the dispersion was estimated from, unless it is known or at its least.
+        #: What the dispersion was estimated from, unless it is known or at a bound.
         self._dispersion_dof: float | None = None
         self.converged, self.rounds = True, 0
         self.priors = self._priors()
@@ -257,12 +257,12 @@ class Learner:
             )
         errors = np.maximum(squares - self.sums.squares[given].sum(axis=0), 1e-14 * squares)
         dof = max(dof, 1e-6 if given.any() else 1)
-        found, least = errors / dof, self.family.least_dispersion
+        least, most = self.family.least_dispersion, np.inf
         if self.deviance:
-            found = self.deviance.dispersion(errors, dof)
-            least = max(least, self.deviance.least)
-        self.dispersion = np.maximum(found, least)
-        self._dispersion_dof = max(dof, 1) if (found >= least).all() else None
+            errors = errors + self.deviance.excess
+            least, most = np.maximum(self.deviance.bounds, least)
+        self.dispersion = np.clip(errors / dof, least, most)
+        self._dispersion_dof = max(dof, 1) if (self.dispersion == errors / dof).all() else None
 
 
 def _without_idle_terms(system: System, family: Family) -> Terms:

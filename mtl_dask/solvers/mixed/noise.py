@@ -9,6 +9,8 @@ import numpy as np
 SIGNIFICANT, OUTLYING = 3.0, 7.0
 #: Of the search for the prior's scale, which approaches it from above.
 SCALE_STEPS = 4
+#: A task with no more degrees of freedom than these says nothing of its noise.
+LEAST_DOF = 0.5
 
 
 def noise_multiples(
@@ -18,7 +20,7 @@ def noise_multiples(
     if (variances := posterior_variances(errors, dof)) is None:
         return None
     weighted = errors.clip(min=0) * (1 if precision is None else precision)
-    return variances * dof.clip(min=0).sum() / weighted.sum()
+    return variances * dof[dof > LEAST_DOF].sum() / weighted[dof > LEAST_DOF].sum()
 
 
 def posterior_variances(squares: np.ndarray, dof: np.ndarray) -> np.ndarray | None:
@@ -26,11 +28,11 @@ def posterior_variances(squares: np.ndarray, dof: np.ndarray) -> np.ndarray | No
 
     The cube root of a mean square is close to Gaussian (Wilson and Hilferty), even if it is zero.
     """
-    squares, dof = np.maximum(squares, 0) * (dof > 0.5), dof * (dof > 0.5)
+    squares, dof = np.maximum(squares, 0) * (dof > LEAST_DOF), dof * (dof > LEAST_DOF)
     if np.count_nonzero(squares) < 2:
         return None
     bias = 2 / (9 * np.maximum(dof, 1))
-    root = np.cbrt(squares / np.maximum(dof, 0.5)) / (1 - bias)
+    root = np.cbrt(squares / np.maximum(dof, LEAST_DOF)) / (1 - bias)
     sampling = bias / (1 - bias) ** 2
     # Wild tasks are left out of the prior, which would otherwise stop shrinking the others.
     usual = (dof > 0) & (root <= 3 * np.quantile(root[root > 0], 0.75, method="lower"))

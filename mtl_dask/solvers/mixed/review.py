@@ -18,7 +18,7 @@ from mtl_dask.model.families import Family, bounded_exp
 from mtl_dask.solvers.mixed.design import Design
 from mtl_dask.solvers.mixed.dispersion import row_dof
 from mtl_dask.solvers.mixed.learner import Learner
-from mtl_dask.solvers.mixed.noise import noise_multiples, shared_gap
+from mtl_dask.solvers.mixed.noise import LEAST_DOF, noise_multiples, shared_gap
 from mtl_dask.solvers.mixed.predictor import Predictor
 from mtl_dask.solvers.mixed.solution import Solution, predictor_of
 from mtl_dask.solvers.mixed.terms import SHARED
@@ -75,9 +75,10 @@ class _Levels(NamedTuple):
 
 class Review(NamedTuple):
     #: For each sorted innermost level: its deviance, the degrees of freedom of that before any are
-    #: spent on the fit, and by how much its targets' weighted sum exceeds its predictions'.
+    #: spent on the fit, its rows that are not zero, and what its predictions' weighted sum lacks.
     errors: np.ndarray
     dof: np.ndarray
+    nonzero: np.ndarray
     gaps: np.ndarray
     #: The least and the greatest link of a prediction, less its offset.
     low: float
@@ -108,8 +109,11 @@ class Review(NamedTuple):
         evidence, place = learner.evidence[task.name], np.argsort(np.argsort(task.labels))
         precision = 1.0 if learner.precision is None else learner.precision
         errors = self.errors[place] + evidence.drift_squares / precision
-        dof = self.dof[place] - evidence.level_edf + evidence.drift_edf
-        return noise_multiples(errors, dof, learner.precision)
+        spent = evidence.level_edf - evidence.drift_edf
+        mean_square = errors / np.maximum(self.dof[place] - spent, LEAST_DOF)
+        # Among zeros, a deviance is only as steady as the rows above zero are many.
+        dof = np.minimum(self.dof, self.nonzero)[place] - spent
+        return noise_multiples(mean_square * dof, dof, learner.precision)
 
     def applied_to(self, solution: Solution, balances: bool) -> Solution:
         """Under a log link. Unless it `balances`, the shared intercept stays as it was fitted."""
@@ -136,7 +140,7 @@ class _Reader:
 
     def __call__(self, blocks: Iterator[Block]) -> Review:
         family, effects = self.family, self.predictor.effects
-        errors, dof, gaps = np.zeros((3, len(effects[self.innermost].labels)))
+        errors, dof, nonzero, gaps = np.zeros((4, len(effects[self.innermost].labels)))
         groups = effects.keys() - {SHARED} if family.link == "log" else ()
         levels = {name: _Levels.empty(len(effects[name].labels)) for name in groups}
         low, high = np.inf, -np.inf
@@ -147,14 +151,17 @@ class _Reader:
             link = link if block.offset is None else link + block.offset
             y, mean, weight = block.y[:, 0], family.mean(link), block.weights
             np.add.at(errors, codes[self.innermost], weight * family.deviance(y, mean))
-            np.add.at(dof, codes[self.innermost], self._dof(y, link, weight))
+            counts = weight if self.frequency_weights else np.ones(len(y))
+            np.add.at(dof, codes[self.innermost], counts * self._dof(y, link, weight / counts))
+            np.add.at(
+                nonzero, codes[self.innermost], counts * ((y > 0) | (family.link == "identity"))
+            )
             np.add.at(gaps, codes[self.innermost], weight * (y - mean))
             for name, own in levels.items():
                 own.add(effects[name], block, codes[name], weight * mean)
-        return Review(errors, dof, gaps, low, high, levels)
+        return Review(errors, dof, nonzero, gaps, low, high, levels)
 
-    def _dof(self, y: np.ndarray, link: np.ndarray, weight: np.ndarray) -> np.ndarray:
-        counts = weight if self.frequency_weights else np.ones(len(y))
+    def _dof(self, y: np.ndarray, link: np.ndarray, precision: np.ndarray) -> np.ndarray | float:
         if self.family.link == "identity":
-            return counts
-        return counts * row_dof(self.family, y, link, weight / counts / self.dispersion)
+            return 1.0
+        return row_dof(self.family, y, link, precision / self.dispersion)

@@ -19,7 +19,7 @@ from mtl_dask.moments import Cells, Moments
 from mtl_dask.solvers.mixed.design import Design, group_column
 from mtl_dask.solvers.mixed.dispersion import row_dof
 from mtl_dask.solvers.mixed.hierarchy import Hierarchy
-from mtl_dask.solvers.mixed.noise import posterior_variances
+from mtl_dask.solvers.mixed.noise import LEAST_DOF, posterior_variances
 from mtl_dask.solvers.mixed.terms import Terms
 
 #: A task is wild once its variance is this many times the tasks' upper quartile, to which it is
@@ -61,7 +61,7 @@ class TaskWeights:
     ) -> Self | None:
         if (variances := posterior_variances(squares, dof)) is None:
             return None
-        quartile = np.quantile(variances[(squares > 0) & (dof > 0.5)], 0.75, method="lower")
+        quartile = np.quantile(variances[(squares > 0) & (dof > LEAST_DOF)], 0.75, method="lower")
         share = max(quartile, least) / variances
         if not 0 < np.sum(share < 1 / WILD) <= max(MOST_WILD, MOST_WILD_SHARE * len(share)):
             return None

@@ -1,0 +1,1 @@
+"""The default estimators on real tables that nobody chose."""
