@@ -37,12 +37,22 @@ def test_models_score_as_they_did(stored, name):
         assert (model.standard_errors()[0] > 0).all()
 
 
+@pytest.mark.parametrize("version", [2, 3])
 @pytest.mark.parametrize("name", ["grouped", "drifting"])
-def test_models_with_groups_curves_and_drift_score_as_they_did(name):
-    stored = ROOT / "tests/fixtures/format-2"
+def test_models_with_groups_curves_and_drift_score_as_they_did(name, version):
+    stored = ROOT / f"tests/fixtures/format-{version}"
     model, expected = load(stored / name), pd.read_csv(stored / f"{name}.csv")
     np.testing.assert_allclose(model.predict(rows_in(stored)), expected.prediction)
     assert {"shop", "colour"} <= set(model.variances_.group)
+
+
+@pytest.mark.filterwarnings("ignore::mtl_dask.errors.FarOutWarning")
+def test_a_model_with_logs_bounds_and_closures_scores_as_it_did():
+    stored = ROOT / "tests/fixtures/format-3"
+    model, rows = load(stored / "counts"), pd.read_csv(stored / "later.csv", parse_dates=["day"])
+    assert model.model_.closures
+    assert "log(size)" in set(model.variances_.column)
+    np.testing.assert_allclose(model.predict(rows), pd.read_csv(stored / "counts.csv").prediction)
 
 
 def test_a_history_of_realised_accuracy_opens():

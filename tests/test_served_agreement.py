@@ -198,6 +198,36 @@ def with_lattice():
     return estimator, pd.DataFrame(values / [1, 1, 4], columns=["task", "a", "b"])
 
 
+@cache
+def with_logs_and_bounds():
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"task": rng.integers(0, 30, 3000), "size": rng.lognormal(0, 1.5, 3000)})
+    rows = rows.assign(age=rng.normal(size=len(rows)), base=rng.normal(size=len(rows)))
+    slope = rng.normal(0.3, 0.3, 30)[rows.task]
+    y = rng.poisson(rows["size"] * np.exp(slope * rows.age + rows.base))
+    estimator = mtl_dask.MultiTaskRegressor("task", family="poisson", features={"offset": "base"})
+    assert "log(size)" in set(estimator.fit(rows, y).variances_.column)
+    far_out = {"size": [0, -5, 1e9, np.nan], "age": [9999, -9999, 8], "task": [77]}
+    rows = rows[:60].copy()
+    for name, values in (far_out | {"base": [-np.inf]}).items():
+        rows.loc[rng.choice(60, 3 * len(values), replace=False), name] = values * 3
+    return estimator, rows
+
+
+@cache
+def with_closures():
+    rng, days = np.random.default_rng(0), pd.date_range("2024-01-01", periods=100, unit="us")
+    rows = pd.MultiIndex.from_product([range(9), days], names=["task", "day"]).to_frame(index=False)
+    is_open = (rows.task > 2) | (rows.day < days[30 + 20 * rows.task.clip(upper=2)])
+    past = rows.day < days[80]
+    estimator = mtl_dask.MultiTaskRegressor("task", family="poisson", time_column="day")
+    estimator.fit(
+        rows[past & (rows.task < 8)], (rng.poisson(50, 900) * is_open)[past & (rows.task < 8)]
+    )
+    assert estimator.model_.closures
+    return estimator, rows[::7].reset_index(drop=True)
+
+
 def of_format_1(name):
     fixtures = ROOT / "tests/fixtures/format-1"
     estimator, rows = mtl_dask.load(fixtures / name), pd.read_csv(fixtures / "rows.csv")
@@ -206,6 +236,7 @@ def of_format_1(name):
 
 #: Each gives an estimator, and rows to score.
 CASES = {name: partial(fitted, name) for name in MODELS} | {"lattice": with_lattice}
+CASES |= {"logs and bounds": with_logs_and_bounds, "closures": with_closures}
 CASES |= {
     f"format 1 {name}": partial(of_format_1, name)
     for name in ("regressor", "classifier", "dirty", "workdir")

@@ -18,7 +18,7 @@ spec:
       securityContext: {runAsNonRoot: true, fsGroup: 1000}
       containers:
         - name: scheduler
-          image: registry.example.com/mtl-dask:0.2.0
+          image: registry.example.com/mtl-dask:0.3.0
           # The operator calls port 8787 before it removes workers. That port serves no page.
           args: [tls-cluster, scheduler, 0.0.0.0, --dashboard-address, ":8787"]
           envFrom:
@@ -52,7 +52,7 @@ spec:
       securityContext: {runAsNonRoot: true, fsGroup: 1000}
       containers:
         - name: worker
-          image: registry.example.com/mtl-dask:0.2.0
+          image: registry.example.com/mtl-dask:0.3.0
           args:
             [tls-cluster, worker, "tls://mtl-dask-scheduler:8786", --name, $(DASK_WORKER_NAME), --nthreads, "4"]
           envFrom:

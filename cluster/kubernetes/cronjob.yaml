@@ -28,7 +28,7 @@ spec:
           securityContext: {runAsNonRoot: true, fsGroup: 1000}
           containers:
             - name: run
-              image: registry.example.com/mtl-dask:0.2.0
+              image: registry.example.com/mtl-dask:0.3.0
               # `run` and not `submit`, so that the job lasts as long as the run.
               args:
                 - tls-cluster

@@ -82,6 +82,8 @@ class Iteration:
         self.stopping = stopping
         self.learners: list[Learner] = []
         self.row_weight = 1.0
+        #: The most that a step may change the log of a variance.
+        self.reach = np.inf
         #: Whether the deviance is averaged over the posterior, or taken at its mode.
         self.averaged = family.link != "softmax" and any(term.is_learned for term in terms.terms)
 
@@ -162,7 +164,8 @@ class Iteration:
             found = self._read_at(step.end)
             if step.stands(_deviance(found)):
                 self._move_to(step.end)
-                step = self._step(step.end, found)
+                last, step = step, self._step(step.end, found)
+                self.reach = step.next_reach(last, self.reach)
             elif (step := step.halved()).gain < tolerance:
                 # No step in Newton's direction gains the tolerance.
                 self._move_to(step.origin)
@@ -206,6 +209,7 @@ class Iteration:
         parts = []
         for learner, (rows, statistics, tally) in zip(self.learners, found, strict=True):
             system = System.of(self.terms, rows, statistics, self.standardization)
+            learner.variances.keep_within(self.reach)
             newton = Newton(learner, tally, self.stopping, self.averaged, shape_gain)
             parts.append(newton.advance(system))
         if self.family.link == "softmax":

@@ -30,6 +30,8 @@ FORCING = 0.5
 #: While the coefficients' step would remove this share of the penalised deviance, the rows say
 #: nothing of the variances or the dispersion yet.
 UNSETTLED = 0.25
+#: By which the variances' reach grows after a step that did not turn back.
+REACH_GROWTH = 1.2
 #: Of crossed coefficients, relative to their size.
 ACCURACY = 1e-3
 #: The least dispersion, as a share of a row's working weight: a relative error of 1e-5.
@@ -73,6 +75,17 @@ class Step:
     def halved(self) -> "Step":
         end = self.origin.halfway_to(self.end)
         return replace(self, end=end, change=self.change / 2, gain=self.gain / 2)
+
+    @property
+    def logs(self) -> np.ndarray:
+        """Of the factors by which it multiplies the variances."""
+        return np.log(np.concatenate(self.end.variances) / np.concatenate(self.origin.variances))
+
+    def next_reach(self, last: Self, reach: float) -> float:
+        """Half as far where it takes the variances most of the way back, or else a bit further."""
+        if self.logs @ last.logs < -last.logs @ last.logs / 2:
+            return float(np.abs([self.logs, last.logs]).max() / 2)
+        return reach * REACH_GROWTH
 
     def stands(self, deviance: float) -> bool:
         """Given the deviance at its end."""

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mtl_dask.model.families import bounded_exp
 from mtl_dask.solvers.mixed.evidence import Evidence
 from mtl_dask.solvers.mixed.terms import ABSENT, DRIFTS, FILTERED, SHARED, Term, Terms
 
@@ -77,6 +78,7 @@ class Variances:
         self._pools = _pools(terms, self.learned)
         self._secants: list[tuple[np.ndarray, np.ndarray]] = []
         self._last: tuple[np.ndarray, np.ndarray] | None = None
+        self._floor, self._ceiling = np.zeros(len(self.values)), np.full(len(self.values), np.inf)
 
     def _start(self, term: Term, output: int) -> float:
         if term.variance is not None:
@@ -166,8 +168,9 @@ class Variances:
         curvature = self._with_secants(curvature, slope)
         # A variance that has sunk out of sight may come back in one step.
         longest = np.maximum(LONGEST, 0.1 * sums.edf / information)
-        lowest = np.maximum(SHORTEST, LEAST * self._unit / self.values).clip(max=1) - 1
-        highest = np.minimum(longest, self.most / self.values).clip(min=1) - 1
+        floor, ceiling = self._floor.clip(min=LEAST * self._unit), self._ceiling.clip(max=self.most)
+        lowest = np.maximum(SHORTEST, floor / self.values).clip(max=1) - 1
+        highest = np.minimum(longest, ceiling / self.values).clip(min=1) - 1
         step = _bounded_solve(curvature, slope, lowest * learned, highest * learned)
         factors = self._factors(step, information, pools)
         gain += float(abs(slope @ step))
@@ -183,6 +186,10 @@ class Variances:
             by_ratio = (1 + common) * np.clip(1 + step[pool] - common, 0.2, 5)
             factors[pool] *= (by_ratio / factors[pool]) ** (weight / (weight + information[pool]))
         return factors
+
+    def keep_within(self, reach: float) -> None:
+        """Of their present logs."""
+        self._floor, self._ceiling = np.outer(bounded_exp(np.array([-reach, reach])), self.values)
 
     def forget_steps(self) -> None:
         """The moments have changed, so earlier slopes say nothing of the curvature."""
