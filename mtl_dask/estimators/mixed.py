@@ -124,7 +124,8 @@ class MultiTaskRegressor(Regressor, MixedEstimator):
     forbid : terms that are not to be chosen, as `contributions` names them.
     signs : for some features, 1 or -1: the sign of their slope in every task.
     variances : standard deviations that are given, not learned: {group: {column: sd}}.
-    noise : "task" learns a noise variance for each task where they differ; "common" has one.
+    noise : "task" learns a noise variance for each task's intervals, and weighs down a few wild
+        tasks; "common" does neither.
     shrinkage : the pull of related variances toward each other, as a number of levels. 0 gives
         the plain mixed model, with one noise variance and no penalty on the shared slopes.
     likelihood : what the variances maximise: "reml", the restricted one, or "ml".
@@ -197,6 +198,7 @@ class MultiTaskClassifier(ProbabilisticClassifier, MixedEstimator):
     """Binomial or multinomial logistic regression on grouped rows, which chooses its own terms.
 
     It takes the parameters of `MultiTaskRegressor`, but for `family`, `noise` and `power`.
+    y may hold proportions, with the numbers of trials as `sample_weight`.
     """
 
     def __init__(
