@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from benchmarks.sweep.problems import draw, tables
 from mtl_dask import MultiTaskClassifier, MultiTaskRegressor
 from mtl_dask.errors import FarOutWarning
 from tests.nights import command
@@ -77,6 +78,12 @@ def test_tasks_that_a_line_fits_exactly_do_not_ruin_the_rest():
     held_out = np.random.default_rng(0).random(len(X)) < 0.3
     model = MultiTaskRegressor("id").fit(X[~held_out], y[~held_out])
     assert rmse(model.predict(X[held_out]), y[held_out]) < 0.1
+
+
+def test_a_target_that_the_features_give_exactly_converges():
+    problem = draw(*next(table for table in tables() if table[1] == "hpc_cv"), seed=101)
+    X, y = problem.training
+    np.testing.assert_allclose(MultiTaskRegressor(problem.task).fit(X, y).predict(X), y, atol=1e-8)
 
 
 @pytest.mark.parametrize("seed", range(10))

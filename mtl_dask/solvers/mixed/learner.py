@@ -17,6 +17,8 @@ from mtl_dask.solvers.mixed.terms import ABSENT, FILTERED, FLAT, SHARED, Term, T
 from mtl_dask.solvers.mixed.variances import Proposal, TermSums, Variances
 
 MOST_ROUNDS, SAMPLED_TASKS = 200, 10_000
+#: The error in a sum of squared errors, as a share of the target's own squares.
+ROUNDING = 1e-13
 #: Classes that a term separates would raise its variance for ever.
 MOST_LINK_VARIANCE = 100.0
 
@@ -86,9 +88,16 @@ class Learner:
             self.measure(tolerance, errors)
             proposal = self.propose()
             self.take(proposal)
-            if proposal.promised < tolerance:
+            gain = proposal.promised - self._rounding_gain()
+            if gain < tolerance:
                 break
-        self.converged = proposal.promised < max(tolerance, 1e-2)
+        self.converged = gain < max(tolerance, 1e-2)
+
+    def _rounding_gain(self) -> float:
+        """What a step may seem to gain where the errors are next to nothing beside the target."""
+        squares = self.system.main.total.squares()[0, self.terms.n_features :]
+        rows = self.system.main.observations
+        return float(rows * np.max(ROUNDING * squares / rows / self.dispersion) ** 2)
 
     def propose(self) -> Proposal:
         """The variances' next step, from the last measurement."""
