@@ -1,5 +1,8 @@
 """Factors, proportions and exposures mean what they do to users of lme4 and glm."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +10,7 @@ import statsmodels.api as sm
 
 from mtl_dask import MultiTaskClassifier, MultiTaskRegressor
 from mtl_dask.errors import DataError
+from tests.nights import command
 
 PLAIN = {
     "slopes": False,
@@ -78,6 +82,28 @@ def test_rows_with_no_exposure_and_no_count_say_nothing():
     expected = model.fit(X[has_exposure], y[has_exposure]).predict(X)
     np.testing.assert_allclose(model.fit(X, y).predict(X), expected, rtol=1e-6)
     assert expected[~has_exposure].max() < 1e-12
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_commands_take_rows_with_no_exposure(tmp_path, monkeypatch):
+    X, y, _ = exposed()
+    monkeypatch.chdir(tmp_path)
+    day = pd.Timestamp("2024-01-01") + pd.to_timedelta(X.index // 51, "D")
+    X.assign(claims=y, day=day).to_csv("rows.csv", index=False)
+    Path("pipeline.yaml").write_text(
+        "name: claims\nworkdir: work\nfeatures: {offset: log_years}\nmodel: {family: poisson}\n"
+        "data: {source: rows.csv, task: area, target: claims, time: day, settle_seconds: 0}\n"
+    )
+    for line in (
+        "fit rows.csv --task area --target claims --offset log_years --family poisson --out model",
+        "run pipeline.yaml --as-of 2024-02-05",
+        "run pipeline.yaml --as-of 2024-02-07",
+        "backtest pipeline.yaml",
+        "models list work",
+    ):
+        result = command(*line.split())
+        assert result.code == 0, result.err
+        assert not re.search(r"\b(nan|inf)\b|invalid", result.out + result.err, re.IGNORECASE)
 
 
 def test_a_count_with_no_exposure_is_refused_by_the_columns_name():

@@ -97,6 +97,12 @@ class Block:
         """Those of the rows as float64, ones if they have none."""
         return np.ones(len(self)) if self.weight is None else self.weight.astype(np.float64)
 
+    def exposed(self) -> Self:
+        """Without the rows whose offset is the log of no exposure."""
+        if self.offset is None or not (is_idle := np.isneginf(self.offset)).any():
+            return self
+        return self.take(~is_idle)
+
     def counted(self) -> Self:
         """Without the rows of weight zero, whose tasks and classes nothing else knows of."""
         weight = self.checked_weight()

@@ -52,7 +52,7 @@ class Baselines:
     def of(cls, target: Target, blocks: Iterator[Block]) -> Self:
         none = np.empty(0, np.int64)
         total = cls(none, none, np.empty((0, 2, 0 if target.is_class else 2)), np.empty(0), 0)
-        for block in filter(len, map(Block.counted, blocks)):
+        for block in filter(len, (each.counted().exposed() for each in blocks)):
             total = cls.merge([total, cls._of_block(target, target.by_task(block))])
         return total
 

@@ -16,6 +16,7 @@ from mtl_dask.metrics.baselines import NaiveForecasts, Target
 from mtl_dask.metrics.level_sums import LevelSums
 from mtl_dask.metrics.tally import deviance_family, require_supported
 from mtl_dask.model import Model, intervals
+from mtl_dask.model.families import bounded_exp
 
 MODELS = ("multi-task", "task-mean", "last-value")
 #: What is added up for the rows, and then for each model: of numbers, or of classes.
@@ -109,7 +110,7 @@ class ForecastScorer:
         for forecast in (mean, *self.baselines.forecasts(self.target, rows)):
             squares = np.square(error := forecast - y)
             if family and forecast is not mean:
-                exposure = 1.0 if rows.offset is None else np.exp(rows.offset)
+                exposure = 1.0 if rows.offset is None else bounded_exp(rows.offset)
                 least = max(LEAST_BASELINE * self.baselines.levels[-1, 0], 1e-12) * exposure
             deviance = family.deviance(y, np.maximum(forecast, least)) if family else squares
             columns += [forecast, np.abs(error), squares, deviance]

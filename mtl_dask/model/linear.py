@@ -241,8 +241,8 @@ class Model:
             scores = block.X @ slopes[:-1, 0].T + intercepts[:-1, 0]
         else:
             scores = row_scores(block.X, codes, self.coefficients)
-        if block.offset is not None:
-            scores += block.offset[:, None]
+        if (offset := self._with_exposure(block).offset) is not None:
+            scores += offset[:, None]
         if not np.isfinite(scores.sum()):
             block.require_finite(block.X, self.encoder.names)
             block.require(np.isfinite(scores).all(axis=1), "the offset or score is not finite")

@@ -22,7 +22,7 @@ def task_means(source: Source, statistics: Statistics | None, like: Model) -> Mo
     """
     family = like.family if like.family and like.family.link == "log" else None
     if statistics is None or family:
-        rows = source.map(_per_exposure) if family else source
+        rows = source.map(Block.exposed).map(_per_exposure) if family else source
         rows = rows.map(_without_features, replace(rows.schema, numeric=()))
         statistics = OnePass(like.encoder, like.classes is not None).scan(rows)
     moments = statistics.view(targets_alone).gathered()
