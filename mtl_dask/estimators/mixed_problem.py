@@ -4,9 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mtl_dask.estimators.grouping import (
-    require_useful_groups,
-)
+from mtl_dask.estimators.grouping import require_useful_groups
 from mtl_dask.estimators.passes import OnePass
 from mtl_dask.estimators.term_settings import TermSettings
 from mtl_dask.model.families import Family

@@ -168,18 +168,20 @@ class Model:
         """Within any bounds."""
         if not self.bounds:
             return scores
-        given = self._with_exposure(block).offset
+        given = self._offset(block)
         offset = 0.0 if given is None else given.astype(np.float64)[:, None]
         return np.clip(scores, self.bounds[0] + offset, self.bounds[1] + offset)
 
-    def _with_exposure(self, block: Block) -> Block:
+    def _offset(self, block: Block) -> np.ndarray | None:
+        """Under a log link, that of no exposure is finite."""
         if block.offset is None or self.family is None or self.family.link != "log":
-            return block
-        return replace(block, offset=np.maximum(block.offset, NO_EXPOSURE))
+            return block.offset
+        return np.maximum(block.offset, NO_EXPOSURE)
 
     def expanded(self, block: Block) -> Iterator[tuple[Block, dict[str, np.ndarray]]]:
         """Raw rows in pieces, encoded and expanded, and each row's code in each grouping."""
-        block = self.encoder.with_group_labels(self._with_exposure(block), training=False)
+        block = replace(block, offset=self._offset(block))
+        block = self.encoder.with_group_labels(block, training=False)
         for encoded in self.encoder.encode(block):
             for piece in self.basis.expand(encoded) if self.basis else [encoded]:
                 known = {"": np.zeros(len(piece), np.intp), self.task_group: self.task_codes(piece)}
@@ -241,7 +243,7 @@ class Model:
             scores = block.X @ slopes[:-1, 0].T + intercepts[:-1, 0]
         else:
             scores = row_scores(block.X, codes, self.coefficients)
-        if (offset := self._with_exposure(block).offset) is not None:
+        if (offset := self._offset(block)) is not None:
             scores += offset[:, None]
         if not np.isfinite(scores.sum()):
             block.require_finite(block.X, self.encoder.names)

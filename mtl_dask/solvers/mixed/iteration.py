@@ -20,7 +20,7 @@ from mtl_dask.solvers.mixed.design import Design
 from mtl_dask.solvers.mixed.dispersion import shape_step
 from mtl_dask.solvers.mixed.elimination import PINNING
 from mtl_dask.solvers.mixed.learner import Learner
-from mtl_dask.solvers.mixed.newton import ACCURACY, Newton, Pass, Point, Step, centre_classes
+from mtl_dask.solvers.mixed.newton import Newton, Pass, Point, Step, centre_classes
 from mtl_dask.solvers.mixed.predictor import Predictor
 from mtl_dask.solvers.mixed.review import Review
 from mtl_dask.solvers.mixed.reweighting import (
@@ -34,7 +34,7 @@ from mtl_dask.solvers.mixed.reweighting import (
 from mtl_dask.solvers.mixed.signs import Signs
 from mtl_dask.solvers.mixed.solution import Solution, predictor_of
 from mtl_dask.solvers.mixed.standardization import Standardization
-from mtl_dask.solvers.mixed.stopping import Stopping
+from mtl_dask.solvers.mixed.stopping import FIRST_ACCURACY, STEP_ACCURACY, Stopping
 from mtl_dask.solvers.mixed.system import System
 from mtl_dask.solvers.mixed.terms import Terms
 from mtl_dask.solvers.mixed.wild import TaskWeights
@@ -42,8 +42,6 @@ from mtl_dask.solvers.mixed.wild import TaskWeights
 #: A step from other terms' predictor cannot be halved. So under a log link its working residuals
 #: are at most this, and if it multiplies the deviance by more than this the fit starts afresh.
 FIRST_RESIDUAL, FIRST_RISE = 4.0, 1.5
-#: Of crossed coefficients in a first step, relative to their size.
-FIRST_ACCURACY = 1e-2
 #: Only Poisson's likelihood holds a level's mean itself. In other families, a log-normal mean past
 #: this variance would rest on a tail that no row has shown.
 MOST_LOG_VARIANCE = 2.0
@@ -174,7 +172,7 @@ class Iteration:
             # A step that is too short to need a check still makes the variances more exact.
             for learner in self.learners:
                 learner.take(learner.propose())
-                learner.solve(ACCURACY)
+                learner.solve(STEP_ACCURACY)
         return step, True
 
     def _read_at(self, point: Point) -> list[Pass]:

@@ -234,9 +234,7 @@ class Learner:
             total += (squares if self.priors.spread is None else squares / self.priors.spread).sum()
         return float(total)
 
-    def _priors(
-        self,
-    ) -> Priors:
+    def _priors(self) -> Priors:
         variances = {
             group: self.variances.of_group(group) for group in (SHARED, *self.terms.groups)
         }

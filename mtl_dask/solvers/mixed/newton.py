@@ -12,13 +12,8 @@ from mtl_dask.solvers.mixed.crossed import Estimate
 from mtl_dask.solvers.mixed.design import Design
 from mtl_dask.solvers.mixed.dispersion import Deviance
 from mtl_dask.solvers.mixed.learner import MOST_ROUNDS, Learner
-from mtl_dask.solvers.mixed.reweighting import (
-    DEVIANCE,
-    DOF,
-    SKEW,
-    Tally,
-)
-from mtl_dask.solvers.mixed.stopping import EXACT, Stopping
+from mtl_dask.solvers.mixed.reweighting import DEVIANCE, DOF, SKEW, Tally
+from mtl_dask.solvers.mixed.stopping import EXACT, STEP_ACCURACY, Stopping
 from mtl_dask.solvers.mixed.system import System
 from mtl_dask.solvers.mixed.terms import SHARED
 
@@ -32,8 +27,6 @@ FORCING = 0.5
 UNSETTLED = 0.25
 #: By which the variances' reach grows after a step that did not turn back.
 REACH_GROWTH = 1.2
-#: Of crossed coefficients, relative to their size.
-ACCURACY = 1e-3
 #: The least dispersion, as a share of a row's working weight: a relative error of 1e-5.
 ROUNDING = 1e-10
 
@@ -128,7 +121,7 @@ class Newton:
         forgone = 0.0
         if learner.learns:
             forgone = self._learn(earlier)
-            learner.solve(ACCURACY, is_measured=True)
+            learner.solve(STEP_ACCURACY, is_measured=True)
         else:
             learner.solve(EXACT)
             self.gain += self._decrement(earlier, learner.estimate.squares) / learner.dispersion[0]
@@ -145,7 +138,7 @@ class Newton:
         learner, deviance = self.learner, self.tally.sums[DEVIANCE]
         squares = learner.measure(self.stopping.of_pass([learner]))
         if learner.signs:
-            learner.solve(ACCURACY)
+            learner.solve(STEP_ACCURACY)
             squares = learner.estimate.squares
         decrement, dispersion = self._decrement(earlier, squares), learner.dispersion[0]
         self.gain += decrement / dispersion

@@ -8,6 +8,8 @@ from mtl_dask.solvers.mixed.terms import Terms
 
 #: Of crossed coefficients, relative to their size: where variances are given, and learned.
 EXACT, ACCURACY = 1e-11, 1e-5
+#: The same under a link: in the first step, and in later ones.
+FIRST_ACCURACY, STEP_ACCURACY = 1e-2, 1e-3
 #: Under a link, what a pass may gain for each degree of freedom, of which there are so many more.
 GAIN_PER_DOF, FURTHER_DOF = 5e-4, 20.0
 #: The plain mixed model is fitted for its variances, which need this share of that.
